@@ -1,0 +1,53 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench docs matrix
+
+demo: $(VENV)/.train
+	$(BIN)/python scripts/train.py optimizer=adamw grouping=swin_layer_decay schedule=poly
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python scripts/bench.py
+
+docs: $(VENV)/.train
+	$(BIN)/python scripts/reference.py > docs/reference.md
+
+$(VENV)/.train $(VENV)/.dev: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[$(subst .,,$(@F))]'
+	touch $@
+
+# The library's tests on the oldest and the newest Python and torch, each with Hydra 1.3 and 1.4.
+OLDEST_PYTHON ?= python3.10
+OLDEST := .venv-oldest
+NEXT_HYDRA := .venv-hydra-1.4
+LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/config/registration.py \
+	tests/config tests/grouping tests/optimizers tests/schedules tests/test_own_app.py
+
+matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
+	$(BIN)/pytest $(LIBRARY_TESTS)
+	PYTHONPATH=$(abspath $(NEXT_HYDRA)) $(BIN)/pytest $(LIBRARY_TESTS)
+	$(OLDEST)/bin/pytest $(LIBRARY_TESTS)
+	PYTHONPATH=$(abspath $(NEXT_HYDRA)) $(OLDEST)/bin/pytest $(LIBRARY_TESTS)
+
+$(OLDEST)/.ready: pyproject.toml
+	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install -q -e . torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
+		hydra-core==1.3.8 omegaconf==2.3.1 pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Both packages are pure Python, so one copy serves both environments.
+$(NEXT_HYDRA)/.ready: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(NEXT_HYDRA) hydra-core==1.4.0rc3 omegaconf==2.4.1rc2
+	touch $@
