@@ -1,0 +1,3 @@
+# No clipping.
+defaults:
+  - /hydra_optim_clip_none@_here_

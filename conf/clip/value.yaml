@@ -1,0 +1,3 @@
+# Clamps each element.
+defaults:
+  - /hydra_optim_clip_value@_here_

@@ -1,0 +1,17 @@
+# Our messages as plain lines, and other libraries' warnings.
+version: 1
+formatters:
+  plain:
+    format: '%(message)s'
+handlers:
+  console:
+    class: logging.StreamHandler
+    formatter: plain
+    stream: ext://sys.stdout
+root:
+  level: WARNING
+  handlers: [console]
+loggers:
+  hydra_optim:
+    level: INFO
+disable_existing_loggers: false

@@ -1,0 +1,3 @@
+# apex's FusedLAMB, without apex.
+defaults:
+  - /hydra_optim_optimizer_fused_lamb@_here_

@@ -1,0 +1,3 @@
+# LARS, as timm's.
+defaults:
+  - /hydra_optim_optimizer_lars@_here_

@@ -1,0 +1,3 @@
+# Adam with Nesterov momentum, as torch's.
+defaults:
+  - /hydra_optim_optimizer_nadam@_here_

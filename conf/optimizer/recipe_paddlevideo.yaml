@@ -1,0 +1,7 @@
+# Part of recipe=paddlevideo.
+defaults:
+  - sgd
+  - _self_
+
+lr: 0.02
+master_weights: true

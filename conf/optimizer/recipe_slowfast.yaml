@@ -1,0 +1,8 @@
+# Part of recipe=slowfast.
+defaults:
+  - sgd
+  - _self_
+
+lr: 0.1
+nesterov: true
+weight_decay: 1.0e-4

@@ -1,0 +1,3 @@
+# RMSprop, as torch's.
+defaults:
+  - /hydra_optim_optimizer_rmsprop@_here_

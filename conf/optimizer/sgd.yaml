@@ -1,0 +1,3 @@
+# SGD with momentum; also Paddle's Momentum.
+defaults:
+  - /hydra_optim_optimizer_sgd@_here_

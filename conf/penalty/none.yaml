@@ -1,0 +1,3 @@
+# No penalty.
+defaults:
+  - /hydra_optim_penalty_none@_here_

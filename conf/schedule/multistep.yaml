@@ -1,0 +1,3 @@
+# Times gamma at each milestone.
+defaults:
+  - /hydra_optim_schedule_multistep@_here_

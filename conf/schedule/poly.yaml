@@ -1,0 +1,3 @@
+# (1 - progress) ** power.
+defaults:
+  - /hydra_optim_schedule_poly@_here_

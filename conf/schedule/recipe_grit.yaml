@@ -1,0 +1,6 @@
+# Part of recipe=grit.
+defaults:
+  - cosine
+  - _self_
+
+warmup: 1%

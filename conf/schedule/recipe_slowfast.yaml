@@ -1,0 +1,6 @@
+# Part of recipe=slowfast.
+defaults:
+  - cosine
+  - _self_
+
+warmup: 17%

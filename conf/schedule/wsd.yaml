@@ -1,0 +1,3 @@
+# Warm-up, stable, decay.
+defaults:
+  - /hydra_optim_schedule_wsd@_here_

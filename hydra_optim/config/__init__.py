@@ -1,0 +1,1 @@
+"""Schemas, and everything that knows Hydra. Nothing here loads torch."""

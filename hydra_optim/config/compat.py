@@ -1,0 +1,41 @@
+"""Every difference between Hydra 1.3 and 1.4, detected by feature."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import hydra
+import hydra.utils
+import hydra.version
+from omegaconf import OmegaConf
+
+_WHITELISTS = "execution_whitelist" in inspect.signature(hydra.main).parameters
+
+
+def _allowed() -> list[str]:
+    """The targets that 1.4 may run, on top of those that the user's own app allows."""
+    own = os.environ.get("HYDRA_OPTIM_ALLOW", "").replace(",", " ").split()
+    return ["hydra_optim.*", "torch.optim.*", "torch.nn.utils.*", "timm.optim.*", *own]
+
+
+def main_arguments() -> dict[str, Any]:
+    """The arguments of `hydra.main` that depend on the version."""
+    return {"execution_whitelist": _allowed()} if _WHITELISTS else {"version_base": "1.3"}
+
+
+def instantiate(node: dict[str, Any]) -> Any:
+    extra = {"_execution_whitelist_": _allowed()} if _WHITELISTS else {}
+    return hydra.utils.instantiate(node, **extra)
+
+
+def set_version_base() -> None:
+    if not _WHITELISTS:
+        hydra.version.setbase("1.3")
+
+
+def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
+    # OmegaConf 2.4 moves this function to the name of an older one, which 2.3 still has.
+    modern = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
+    register: Any = OmegaConf.register_resolver if modern else OmegaConf.register_new_resolver
+    register(name, resolver, replace=True)

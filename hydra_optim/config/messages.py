@@ -1,0 +1,44 @@
+"""Hydra's and OmegaConf's errors, said in a few lines with the likely mend."""
+
+import dataclasses
+import re
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
+
+from hydra_optim.config.schema import keys_of
+from hydra_optim.errors import suggest
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return f"{group}={option} is not an option. {suggest(option, error.options)}"
+
+    if isinstance(error, OverrideParseException):
+        key, _, value = error.override.partition("=")
+        return (
+            f"{error.override} can't be parsed: {str(error).splitlines()[0]}. If its value is text, "
+            f"such as a path with = or a comma, quote it twice: \"{key}='{value}'\""
+        )
+
+    lines = str(error).split("\nConfig search path")[0].strip().splitlines()
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__
+    if cause is None:
+        return "\n".join(lines[:8])
+
+    name = str(cause.full_key)
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{name} has no value. Give it one: {name}=..."
+    schema = cause.object_type
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and dataclasses.is_dataclass(schema):
+        return f"{name} is not a key here. {suggest(str(cause.key), keys_of(schema))}"  # type: ignore[arg-type]
+    reason = re.sub(r" '(\w+)'$", r" \1", str(cause).splitlines()[0])
+    return f"{name}: {reason}" if cause is error else "\n".join([*lines[:3], f"{name}: {reason}"])

@@ -1,0 +1,121 @@
+"""Making our groups known to Hydra: in a user's app, or with no app at all."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from hydra_optim.config import compat
+from hydra_optim.config.messages import describe
+from hydra_optim.config.schema import SCHEMAS
+from hydra_optim.config.schemas import application, gradients, grouping, optimizer, schedule  # noqa: F401
+from hydra_optim.errors import ConfigError
+
+GROUPS = ("optimizer", "grouping", "schedule", "clip", "penalty")
+_ENTRY = "hydra_optim"
+
+
+def store_schemas() -> None:
+    """Store each schema outside every group, where `--help` doesn't list it. YAML files pull them in."""
+    named = {f"{schema.group}_{schema.option}": schema for schema in SCHEMAS.values()}
+    store = ConfigStore.instance()
+    for name, schema in {**named, "train": application.Train, "explain": application.Explain}.items():
+        if f"hydra_optim_{name}.yaml" not in store.repo:
+            store.store(name=f"hydra_optim_{name}", node=schema, provider="hydra_optim")
+
+
+class _LibrarySource(ImportlibResourcesConfigSource):
+    """Our `conf/` without the trainer's part: a group `model` would capture a user's plain key `model`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "hydra-optim"
+
+    @staticmethod
+    def _offers(path: str) -> bool:
+        return path.split("/")[0].removesuffix(".yaml") in ("", _ENTRY, "recipe", *GROUPS)
+
+    def is_group(self, config_path: str) -> bool:
+        return self._offers(config_path) and super().is_group(config_path)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._offers(config_path) and super().is_config(config_path)
+
+    def list(self, config_path: str, results_filter: Any) -> list[str]:
+        return [name for name in super().list(config_path, results_filter) if self._offers(config_path or name)]
+
+
+class _SearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("hydra_optim", f"{_LibrarySource.scheme()}://hydra_optim.conf")
+
+
+def register() -> None:
+    """Offer our config groups to your own Hydra app. Call it before `@hydra.main` runs."""
+    plugins = Plugins.instance()
+    if _SearchPath not in plugins.discover(SearchPathPlugin) and GlobalHydra.instance().is_initialized():
+        raise ConfigError("hydra_optim.register() came after Hydra had started. Call it before main().")
+    store_schemas()
+    plugins.register(_LibrarySource)
+    plugins.register(_SearchPath)
+
+
+@functools.cache
+def _loader() -> ConfigLoaderImpl:
+    Plugins.instance()  # registers Hydra's own config sources
+    path = ConfigSearchPathImpl()
+    path.append("hydra", "pkg://hydra.conf")
+    path.append("main", "pkg://hydra_optim.conf")
+    path.append("schema", "structured://")
+    return ConfigLoaderImpl(config_search_path=path)
+
+
+@contextmanager
+def _own_singletons() -> Iterator[None]:
+    """Composing sets Hydra's job name and reads its version base. A running app keeps its own."""
+    kinds = (JobRuntime, VersionBase)
+    theirs: dict[type, Any] = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
+    try:
+        JobRuntime.instance().set("name", _ENTRY)
+        compat.set_version_base()
+        yield
+    finally:
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(theirs)
+
+
+def compose(overrides: Sequence[str] = ()) -> DictConfig:
+    """Compose our groups from command-line overrides, inside or outside a running Hydra app.
+
+    >>> compose(["optimizer=sgd", "optimizer.lr=0.5"]).optimizer.lr
+    0.5
+    """
+    if isinstance(overrides, str):
+        raise ConfigError(f"compose takes a list of overrides, such as {overrides.split()}.")
+    try:
+        with _own_singletons():
+            loader = _loader()
+            store_schemas()
+            cfg = loader.load_configuration(_ENTRY, list(overrides), RunMode.RUN, from_shell=False)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(describe(error)) from error
+    with open_dict(cfg):
+        del cfg["hydra"]
+    return cfg

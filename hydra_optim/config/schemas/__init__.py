@@ -1,0 +1,1 @@
+"""One dataclass an option: its keys, their defaults, their checks and their documentation."""
