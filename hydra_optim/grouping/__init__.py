@@ -1,0 +1,1 @@
+"""From a model to a plan: named tensors, then depth, then exemptions and rules."""

@@ -1,0 +1,96 @@
+"""Deciding each tensor's settings: the option's rate, the exemptions, and the rules on top."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import nn
+
+from hydra_optim.config.schemas.grouping import Grouping, Rule
+from hydra_optim.grouping.depth import Level
+from hydra_optim.grouping.exemptions import find_exempt
+from hydra_optim.grouping.freezing import find_frozen
+from hydra_optim.grouping.patterns import Selector
+from hydra_optim.grouping.plan import Entry, Plan
+from hydra_optim.grouping.roles import find_roles
+from hydra_optim.grouping.rules import agreed, match_rules, setting
+from hydra_optim.grouping.tree import NamedTensor, Tree, is_batch_norm
+
+
+@dataclass
+class Rate:
+    """What an option says of one tensor."""
+
+    lr: float
+    reason: str
+    place: str = "all"  # names its group
+    order: int = 0  # groups are listed from the head (0) down
+    level: Level | None = None
+
+
+Rates = Callable[..., dict[NamedTensor, Rate]]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many linked objects and frees none. Each full collection would walk all of torch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
+def decide(s: Grouping, rates: Rates, model: nn.Module, lr: float, weight_decay: float) -> Plan:
+    tree = Tree(model)
+    select = Selector(tree, s.strict)
+    rules = match_rules(s, select)
+    frozen = find_frozen(s, select, rules)
+    exempt = find_exempt(s, select)
+    roles = find_roles(tree)
+    entries = []
+    for tensor, rate in rates(s, select, set(frozen), lr).items():
+        entry = Entry(tensor, rate.lr, weight_decay, rate.place, rate.order, rate.level, roles[tensor])
+        entry.frozen = frozen.get(tensor)
+        if not entry.frozen:
+            matched = rules.get(tensor, {})
+            entry.rules = tuple(matched)
+            _set_rate(entry, rate, matched)
+            _set_decay(entry, s, exempt.get(tensor), matched)
+            _set_options(entry, matched)
+        entries.append(entry)
+    return Plan(tree, entries, lr, weight_decay)
+
+
+def _set_rate(entry: Entry, rate: Rate, rules: dict[str, Rule]) -> None:
+    entry.reasons.append(rate.reason)
+    if fixed := setting(entry.tensor, rules, "lr"):
+        entry.lr = fixed[1]
+        entry.reasons.append(f"rate {entry.lr:g} by rule {fixed[0]}")
+    factors = [(rule.lr_mult, name) for name, rule in rules.items() if rule.lr_mult is not None]
+    for factor, name in sorted(factors):  # one order, so that equal products are equal floats
+        entry.lr *= factor
+        entry.reasons.append(f"rate times {factor:g} by rule {name}")
+
+
+def _set_decay(entry: Entry, s: Grouping, exemption: str | None, rules: dict[str, Rule]) -> None:
+    value, reason = (0.0, exemption) if exemption else (None, "optimizer.weight_decay")
+    if s.bn_weight_decay is not None and any(is_batch_norm(use.owner) for use in entry.tensor.uses):
+        value, reason = s.bn_weight_decay, "grouping.bn_weight_decay"
+    if fixed := setting(entry.tensor, rules, "weight_decay"):
+        value, reason = fixed[1], f"rule {fixed[0]}"
+    entry.exempt = value == 0
+    entry.weight_decay = entry.weight_decay if value is None else value
+    entry.reasons.append(f"no decay: {reason}" if entry.exempt else f"decay {entry.weight_decay:g}: {reason}")
+
+
+def _set_options(entry: Entry, rules: dict[str, Rule]) -> None:
+    for key in sorted({key for rule in rules.values() for key in rule.options}):
+        given = ((name, rule.options.get(key)) for name, rule in rules.items())
+        if fixed := agreed(entry.tensor, f"options.{key}", given):
+            entry.options[key] = fixed[1]
+            entry.reasons.append(f"{key} {fixed[1]} by rule {fixed[0]}")
