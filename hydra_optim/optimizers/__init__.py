@@ -1,0 +1,1 @@
+"""Optimizer factories, and the step that adds clipping, penalties and master weights."""
