@@ -1,0 +1,1 @@
+"""Durations, curves, and the one scheduler that applies them."""

@@ -1,0 +1,48 @@
+"""Turning durations into updates."""
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal
+
+from hydra_optim.config.durations import Duration, split
+from hydra_optim.errors import ConfigError
+
+
+@dataclass
+class Clock:
+    """What is known of a run's length. Both numbers count optimizer updates."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is None:
+                continue
+            if isinstance(value, bool | str) or not 1 <= value < math.inf or value != int(value):
+                raise ConfigError(f"{name}={value!r} must be a whole number of updates, at least 1.")
+            setattr(self, name, int(value))
+
+    def total(self, asker: str) -> int:
+        if self.total_steps is None:
+            raise ConfigError(f"{asker} needs the length of the run. Pass total_steps, in updates.")
+        return self.total_steps
+
+    def epoch(self, asker: str) -> int:
+        if self.steps_per_epoch is None:
+            raise ConfigError(f"{asker} needs the length of an epoch. Pass steps_per_epoch, in updates.")
+        return self.steps_per_epoch
+
+    def updates(self, key: str, value: Duration) -> int:
+        """`value` to the nearest update; a half rounds up."""
+        amount, unit = split(value)
+        if amount and unit != "updates":
+            amount *= (self.epoch if unit == "epochs" else self.total)(f"{key}={value}")
+        return int(amount + Decimal("0.5"))
+
+    def length(self, key: str, value: Duration) -> int:
+        """As `updates`, for a duration that can't be empty."""
+        updates = self.updates(key, value)
+        if updates < 1:
+            raise ConfigError(f"{key}={value} is less than one update. Make it longer.")
+        return updates
