@@ -1,0 +1,151 @@
+"""Running the commands: in this process where that will do, since importing torch takes seconds."""
+
+import contextlib
+import io
+import json
+import logging
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy
+import torch
+from PIL import Image
+
+from hydra_optim import cli
+
+ROOT = Path(__file__).parents[1]
+TRAIN = str(ROOT / "scripts" / "train.py")
+TINY = [
+    "train.device=cpu",
+    "model=custom",
+    "model._target_=tests.helpers.Tiny",
+    "data.image_size=8",
+    "train.epochs=2",
+    "train.batch_size=144",
+]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def call(command, *arguments):
+    out, err, status, root = io.StringIO(), io.StringIO(), 0, logging.getLogger()
+    with (
+        mock.patch.object(sys, "argv", [f"hydra-optim-{command}", *map(str, arguments)]),
+        mock.patch.object(root, "handlers", []),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            getattr(cli, command)()
+        except SystemExit as stop:
+            status = stop.code
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def train(folder, *overrides, status=0):
+    outcome = call("train", *overrides, f"hydra.run.dir={folder}")
+    assert outcome.status == status, outcome.out + outcome.err
+    return outcome
+
+
+def sweep(folder, *overrides, status=0):
+    outcome = call("train", "-m", *overrides, f"hydra.sweep.dir={folder}")
+    assert outcome.status == status, outcome.out + outcome.err
+    return outcome
+
+
+def environment():
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
+    }
+
+
+def python(*arguments, status=0, **keys):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=environment(),
+        timeout=400,
+        **keys,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def _child(arguments, log, prepare):
+    os.setpgrp()
+    sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+    sys.argv = ["hydra-optim-train", *arguments]
+    if prepare:
+        prepare()
+    cli.train()
+
+
+def start(arguments, log, prepare=None):
+    """The trainer as a real process, forked from one that has done its imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.commands", "tests.helpers", "hydra_optim.train.run", "sklearn.datasets", "torch._dynamo"]
+    )
+    process = context.Process(target=_child, args=([str(argument) for argument in arguments], log, prepare))
+    process.start()
+    return process
+
+
+def wait_until(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+
+
+def result(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def rows(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(folder / name, weights_only=True)
+
+
+def assert_same_run(one, other):
+    """Bit for bit."""
+    assert (one / "metrics.jsonl").read_bytes() == (other / "metrics.jsonl").read_bytes()
+    assert result(one)["val_loss"] == result(other)["val_loss"]
+    for name in ("last.pt", "best.pt"):
+        a, b = checkpoint(one, name), checkpoint(other, name)
+        torch.testing.assert_close(
+            [a["model"], a["optimizer"]["state"]], [b["model"], b["optimizer"]["state"]], rtol=0, atol=0
+        )
+        assert a["optimizer"]["param_groups"] == b["optimizer"]["param_groups"]
+        assert [a[key] for key in ("scheduler", "scaler", "progress")] == [
+            b[key] for key in ("scheduler", "scaler", "progress")
+        ]
+
+
+def write_images(root, classes=("cat", "dog", "eel"), count=10, side=16):
+    """Noise, tinted by class."""
+    draw = numpy.random.default_rng(0)
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for at in range(count):
+            pixels = draw.integers(0, 100, (side, side, 3), dtype="uint8")
+            pixels[..., label % 3] += 150
+            Image.fromarray(pixels).save(root / name / f"{at}.png")
+    return root

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# One thread here and in every child: pytest's workers fill the cores, and results depend on the count.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*"
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -1,0 +1,275 @@
+import copy
+import json
+
+import pytest
+import timm
+import timm.optim
+import timm.scheduler
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
+
+import hydra_optim
+from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
+from tests.helpers import (
+    Holder,
+    build,
+    config,
+    give_gradients,
+    meta,
+    net,
+    settings,
+    small_vit,
+    tensors,
+    vit_tiny,
+)
+
+RATES = {
+    "cls_token": 2.3757e-5,
+    "blocks.0.mlp.fc1.weight": 3.1676e-5,
+    "blocks.11.mlp.fc1.weight": 7.5e-4,
+    "head.weight": 1e-3,
+}
+
+
+def exempt(model, *overrides):
+    return {name for name, tensor in tensors(model, *overrides).items() if tensor["weight_decay"] == 0}
+
+
+@pytest.mark.parametrize("grouping", ["layer_decay", "vit_layer_decay"])
+@pytest.mark.parametrize("scheduler", ["none", "ours", "torch", "timm"])
+def test_layer_decay_holds_under_any_scheduler(grouping, scheduler):
+    optimizer, ours = build(vit_tiny(), f"grouping={grouping}", "schedule=constant")
+    step = {
+        "none": lambda: lambda: None,
+        "ours": lambda: ours.step,
+        "torch": lambda: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 1).step,
+        "timm": lambda: lambda s=timm.scheduler.CosineLRScheduler(optimizer, 10**9): s.step(1),  # noqa: B008
+    }[scheduler]()
+    for _ in range(101):
+        found = settings(optimizer)
+        assert {name: found[name][0] for name in RATES} == pytest.approx(RATES, rel=1e-4)
+        optimizer.step(), step()
+
+
+def test_groups_are_few_named_and_begin_with_the_head():
+    groups = build(vit_tiny(), "grouping=vit_layer_decay")[0].param_groups
+    assert len(groups) == len({group["name"] for group in groups}) == 28
+    assert (groups[0]["param_names"], groups[0]["lr"], groups[0]["weight_decay"]) == (
+        ["head.weight"],
+        1e-3,
+        0.05,
+    )
+    assert not any("lr_scale" in group for group in groups)
+    assert len(build(vit_tiny(), "optimizer=sgd")[0].param_groups) == 1  # no decay to be exempt from
+    assert len(build(vit_tiny(), "grouping=layer_decay", "grouping.min_scale=0.5")[0].param_groups) == 8
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_tiny_patch16_224", "swin_tiny_patch4_window7_224", "resnet18", "beit_base_patch16_224"]
+)
+def test_no_decay_is_timms(name):
+    model = meta(timm.create_model, name)
+    theirs = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.05).param_groups
+    spared = {p for group in theirs if not group["weight_decay"] for p in group["params"]}
+    assert exempt(model) == {name for name, p in model.named_parameters() if p in spared}
+
+
+class OwnRMSNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1, 4, 1))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", "scale fc.bias odd.weight odd.bias own.gain"),
+        ("grouping=none", ""),
+        ("grouping.exempt_bias=false", "scale odd.weight odd.bias own.gain"),
+        ("grouping.exempt_norm=false", "scale fc.bias"),
+        ("grouping=none grouping.exempt_bias=true", "fc.bias odd.bias"),
+        ("grouping=none grouping.exempt_norm=true", "odd.weight odd.bias own.gain"),
+        ("grouping=none grouping.exempt_keywords=[gai,fc.w]", "own.gain fc.weight"),
+    ],
+)
+def test_exemption_keys(overrides, expected):
+    model = Holder(scale=nn.Parameter(torch.ones(4)), fc=nn.Linear(4, 4), odd=nn.LayerNorm((4, 4)), own=OwnRMSNorm())
+    assert exempt(model, *overrides.split()) == set(expected.split())
+
+
+def test_keywords_in_one_string_are_split_at_spaces():
+    assert exempt(net(), "grouping=none", "grouping.exempt_keywords='0.w 5.b'") == {"0.weight", "5.bias"}
+
+
+def test_hints_are_relative_to_their_module():
+    class Hinting(Holder):
+        def no_weight_decay(self):
+            return {"a", "b.weight", "c*", "absent"}
+
+        def no_weight_decay_keywords(self):
+            return {"table"}
+
+    def linears(*names):
+        return {name: nn.Linear(2, 2, bias=False) for name in names}
+
+    model = Holder(table=Hinting(**linears("a", "ab", "b", "cd", "my_table")), **linears("a"))
+    assert exempt(model) == {f"table.{name}.weight" for name in ("a", "b", "cd", "my_table")}
+    assert not exempt(model, "grouping.exempt_hinted=false")
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, DistributedDataParallel, checkpoint_wrapper])
+def test_wrappers_change_nothing(wrap, one_rank):
+    model, expected = small_vit(), tensors(small_vit(), "grouping=layer_decay")
+    model.blocks[1] = checkpoint_wrapper(model.blocks[1])
+    assert tensors(wrap(model), "grouping=layer_decay") == expected
+
+
+def test_a_users_own_module_called_module_keeps_its_name():
+    assert "module.0.weight" in tensors(Holder(module=net()))
+
+
+def test_backbone_head():
+    for model, prefix, head in [
+        (Holder(backbone=vit_tiny(num_classes=0), fc=nn.Linear(4, 4)), "backbone.", "fc.weight"),
+        (vit_tiny(), "", "head.weight"),
+        (Holder(net=vit_tiny()), "net.", "net.head.weight"),
+    ]:
+        found = settings(build(model, "grouping=backbone_head")[0])
+        assert found[f"{prefix}norm.weight"] == found[f"{prefix}pos_embed"] == (1e-4, 0)
+        assert (found[f"{prefix}blocks.0.attn.qkv.weight"], found[head]) == ((1e-4, 0.05), (1e-3, 0.05))
+
+
+def test_backbone_head_refuses_to_guess():
+    with pytest.raises(ConfigError, match=r"Set grouping\.backbone"):
+        build(net(), "grouping=backbone_head")
+    bert_like = Holder(bert=Holder(embeddings=nn.Embedding(4, 4), encoder=nn.Linear(4, 4)), fc=nn.Linear(4, 4))
+    with pytest.raises(ConfigError, match=r"grouping.backbone=\[bert\]"):
+        build(bert_like, "grouping=backbone_head")
+    with pytest.raises(ConfigError, match="leaves no head"):
+        build(net(), "grouping=backbone_head", "grouping.backbone=*")
+
+
+def test_a_tied_tensor_is_in_one_group_and_moves_once():
+    model = Holder(embed=nn.Embedding(4, 4), out=nn.Linear(4, 4, bias=False))
+    model.out.weight = model.embed.weight
+    before = model.out.weight.detach().clone()
+    optimizer, _ = build(model, "optimizer=sgd", "+grouping.rules={a:{match:out,lr_mult:2}}")
+    give_gradients(model, 0)
+    optimizer.step()
+    assert [group["param_names"] for group in optimizer.param_groups] == [["embed.weight"]]
+    torch.testing.assert_close(model.out.weight, before - 0.2 * model.out.weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fsdp1_is_refused(one_rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    with pytest.raises(ConfigError, match=r"FSDP1.*flattened"):
+        build(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
+
+
+def test_lazy_modules_are_refused():
+    with pytest.raises(ConfigError, match="forward pass"):
+        build(nn.LazyLinear(3))
+
+
+def test_rules_combine_setting_by_setting():
+    rules = (
+        "{fast:{match:head.*,lr_mult:10},fixed:{match:blocks.0,lr:0.5},half:{ndim:1,exclude:norm,lr_mult:0.5},"
+        "norms:{module_type:layernorm,match:'re:^blocks\\.1\\.',weight_decay:0.2,options:{betas:[0.5,0.6]}}}"
+    )
+    optimizer, _ = build(vit_tiny(), "grouping=layer_decay", f"+grouping.rules={rules}")
+    found = settings(optimizer)
+    assert (found["head.weight"], found["head.bias"]) == ((1e-2, 0.05), (5e-3, 0))
+    assert (found["blocks.0.mlp.fc1.weight"], found["blocks.0.mlp.fc1.bias"]) == ((0.5, 0.05), (0.25, 0))
+    assert found["blocks.1.norm1.weight"] == (pytest.approx(0.5e-3 * 0.75**11), 0.2)
+    assert found["blocks.10.norm1.weight"][1] == 0
+    assert found["norm.weight"] == (7.5e-4, 0)
+    special = [group for group in optimizer.param_groups if group["betas"] == (0.5, 0.6)]
+    assert [len(group["params"]) for group in special] == [4]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "+grouping.rules={a:{match:head,lr:1},b:{ndim:2,lr:2}}",
+            r"rules.a sets lr=1.*rules.b sets lr=2.*head.weight",
+        ),
+        ("+grouping.rules={a:{match:head,options:{eps:1}},b:{ndim:2,options:{eps:2}}}", "options.eps"),
+        ("+grouping.rules={a:{match:haed,lr:1}}", "matches no tensor. The nearest names are head"),
+        ("+grouping.rules={a:{match:head,ndim:3,lr:1}}", "none meets all"),
+        ("+grouping.rules={a:{module_type:Linaer,lr:1}}", "Did you mean Linear"),
+        ("+grouping.rules={a:{match:head}}", "sets nothing"),
+        ("+grouping.rules={a:{lr:1}}", "has no condition"),
+        (
+            "+grouping.rules={a:{match:head,options:{momentum:0.5}}}",
+            "momentum can't be set for one group of adamw",
+        ),
+        ("+grouping.rules={a:{match:head,options:{betas:[2,2]}}}", "below 1"),
+        ("+grouping.rules={a:{match:head,lr:1},b:{match:head,freeze:true}}", "only frozen tensors"),
+        ("grouping.freeze='re:('", "not a regular expression"),
+        ("grouping.freeze=fc1", "nearest names are blocks.0.mlp.fc1"),
+        ("grouping.exempt_keywords=pos_embd", "nearest names are pos_embed"),
+    ],
+)
+def test_wrong_rules_and_patterns(override, message):
+    with pytest.raises(ConfigError, match=message):
+        hydra_optim.plan(config(override), vit_tiny())
+
+
+def test_without_strict_a_miss_warns():
+    with pytest.warns(ConfigWarning, match="matches no tensor"):
+        build(net(), "grouping.freeze=nothing", "grouping.strict=false")
+
+
+def test_a_modules_path_takes_only_what_is_under_it():
+    model = vit_tiny()
+    spare = "+grouping.rules={norms:{module_type:LayerNorm,freeze:false}}"
+    optimizer, _ = build(model, "grouping.freeze=blocks.1", spare)
+    frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+    assert frozen == {f"blocks.1.{name}" for name, _ in model.blocks[1].named_parameters() if "norm" not in name}
+    assert frozen.isdisjoint(settings(optimizer))
+
+
+def test_freezing_must_come_before_ddp(one_rank):
+    cfg = config("grouping.freeze=0", "schedule=constant")
+    with pytest.raises(ConfigError, match=r"hydra_optim\.freeze"):
+        hydra_optim.build(cfg, DistributedDataParallel(net()))
+    hydra_optim.freeze(cfg, model := net())
+    assert "0.weight" not in settings(hydra_optim.build(cfg, DistributedDataParallel(model))[0])
+
+
+def test_a_plan_explains_itself_and_changes_nothing():
+    model = vit_tiny()
+    cfg = config("grouping=layer_decay", "grouping.freeze=blocks.0", "+grouping.rules={a:{match:head,lr:1}}")
+    cfg["grouping"]["rules"]["<b>"] = cfg["grouping"]["rules"].pop("a")
+    before = copy.deepcopy(cfg)
+    plan = hydra_optim.plan(cfg, model)
+    assert all(p.requires_grad for p in model.parameters()) and cfg == before
+    assert "level 0 of 13 (by group_matcher); no decay: named by the model's no_weight_decay" in plan.explain(
+        "pos_embed"
+    )
+    assert "frozen: grouping.freeze=blocks.0" in plan.explain("blocks.0.*.bias")
+    assert "Frozen: 12 tensors (444,864 parameters): blocks.0." in str(plan)
+    assert "head+&lt;b&gt;" in plan._repr_html_()
+    stored = json.loads(json.dumps(plan.to_dict()))
+    optimizer, _ = hydra_optim.build(cfg, model, total_steps=10)
+    assert [(g["name"], g["lr"]) for g in stored["groups"]] == [(g["name"], g["lr"]) for g in optimizer.param_groups]
+    with pytest.raises(ConfigError, match="pos_embed"):
+        plan.explain("pos_embd")
+
+
+def test_roles():
+    roles = {name: tensor["role"] for name, tensor in tensors(vit_tiny()).items()}
+    assert (roles["patch_embed.proj.weight"], roles["head.weight"], roles["pos_embed"]) == (
+        "embedding",
+        "head",
+        "other",
+    )
+    assert {name for name, role in roles.items() if role == "hidden"} == {
+        f"blocks.{at}.{layer}.weight" for at in range(12) for layer in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+    }
