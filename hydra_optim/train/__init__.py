@@ -1,0 +1,1 @@
+"""The applications: training, and explaining what training would do."""

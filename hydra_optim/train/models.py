@@ -1,0 +1,105 @@
+"""Making the model that a config names."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from hydra_optim.config.nodes import Node
+from hydra_optim.config.schema import factory
+from hydra_optim.config.schemas.application import Data, Digits, TimmModel
+from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.train.data import Input
+from hydra_optim.train.weights import load_weights
+
+
+@factory(TimmModel, "num_classes", "image_size")
+def timm_model(s: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
+    """`checkpoint` is loaded by `make_model`, as it is for every model."""
+    name, args = _registered(s.name), dict(s.args)
+    if args.setdefault("num_classes", num_classes) != num_classes:
+        raise ConfigError(f"model.args.num_classes={args['num_classes']}, but the data has {num_classes}. Remove it.")
+    known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    if image_size and ("img_size" in args or (known and known.fixed_input_size)):
+        args["img_size"] = image_size
+    pretrained = s.pretrained and not s.checkpoint
+    if pretrained and known and not known.has_weights:
+        raise ConfigError(f"model.pretrained=true, but timm has no weights for {name}. Set it to false.")
+    try:
+        model = timm.create_model(name, pretrained=pretrained, **args)
+    except Exception as error:  # from the constructor, the network or the hub's client
+        cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+        if pretrained and not isinstance(error, TypeError):
+            raise ConfigError(
+                f"model.pretrained=true, but the weights of {name} can't be downloaded or loaded ({cause}). Check the "
+                "connection, give a file as model.checkpoint, or set model.pretrained=false."
+            ) from error
+        raise ConfigError(f"timm can't build model.name={name} with model.args={args} ({cause}).") from error
+    if size := args.get("img_size"):
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        model.pretrained_cfg = {**model.pretrained_cfg, "input_size": (3, *sides), "fixed_input_size": True}
+    return model
+
+
+def _registered(given: str) -> str:
+    if ":" in given:  # hf-hub:owner/name and local-dir:path are case-sensitive, and not in the registry
+        return given
+    name, _, tag = given.strip().lower().partition(".")
+    names = {known.lower(): known for known in timm.list_models()}
+    if name not in names:
+        raise ConfigError(f"model.name={given} is not in timm. {suggest(name, names)}")
+    tagged = {known.lower(): known for known in timm.list_models(f"{names[name]}.*", include_tags=True)}
+    if tag and f"{name}.{tag}" not in tagged:
+        raise ConfigError(f"model.name={given} has an unknown tag. {suggest(given, tagged)}")
+    return tagged[f"{name}.{tag}"] if tag else names[name]
+
+
+def make_model(node: Node, data: Data, classes: list[str], *, weights: bool = True) -> nn.Module:
+    """Without `weights`, nothing is downloaded or read: they aren't needed, or come from elsewhere."""
+    if node.settings is not None:
+        keys = node.keys if weights else {**node.keys, "pretrained": False}
+        model = timm_model(num_classes=len(classes), image_size=data.image_size, **keys)
+    else:
+        own = Node("model", {key: value for key, value in node.config.items() if key != "checkpoint"})
+        if "num_classes" in own.parameters:
+            own.config.setdefault("num_classes", len(classes))
+        model = own.instantiate(partial=False)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model._target_={node.config['_target_']} gave a {type(model).__name__}, not a module.")
+    if weights and node.keys.get("checkpoint"):
+        load_weights(model, str(node.keys["checkpoint"]), classes)
+    return model
+
+
+def input_of(model: nn.Module, data: Data) -> Input:
+    """timm's settings for the model; ImageNet's for any other."""
+    known: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
+    size = tuple(known.get("input_size", (3, 224, 224))[1:])
+    if data.image_size or (isinstance(data, Digits) and not known.get("fixed_input_size")):
+        size = (data.image_size or 32,) * 2
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    channels = getattr(model, "in_chans", 1 if first is not None and first.in_channels == 1 else 3)
+    given = {key: known[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if known.get(key)}
+    return Input((size[0], size[1]), channels, **given)
+
+
+def logits_of(output: Any) -> torch.Tensor:
+    """transformers' and torchvision's models may wrap them."""
+    return getattr(output, "logits", output)
+
+
+def check_fit(model: nn.Module, wanted: Input, classes: int, device: torch.device) -> None:
+    """One forward pass, so that a model that doesn't fit the data fails before the run starts."""
+    shape = (2, wanted.channels, *wanted.size)
+    try:
+        with torch.no_grad():
+            logits = logits_of(model.eval()(torch.zeros(shape, device=device)))
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise ConfigError(f"The model fails on images of shape {shape}: {error} Check data.image_size.") from error
+    if not isinstance(logits, torch.Tensor) or logits.shape != (2, classes):
+        gave = tuple(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        raise ConfigError(
+            f"For 2 images of {classes} classes the model gives {gave}. Make it a classifier of that many classes, "
+            f"with +model.num_classes={classes} for instance."
+        )

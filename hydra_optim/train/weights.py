@@ -1,0 +1,93 @@
+"""Starting a model from published weights, with a new head where the classes differ."""
+
+import logging
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.grouping.levels import classifier_names
+from hydra_optim.grouping.roles import find_roles
+from hydra_optim.grouping.tree import Tree, without_wrappers
+from hydra_optim.train import checkpoints
+
+log = logging.getLogger(__name__)
+
+Weights = dict[str, Tensor]
+
+_PLACES = ("model", "state_dict", "model_state", "model_state_dict", "module")
+
+
+def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
+    path = Path(file).expanduser()
+    content = checkpoints.read(path, "model.checkpoint")
+    own = model.state_dict()
+    weights = _best_reading(_tensors(content, path), model, own)
+
+    tree = Tree(model)
+    heads = [f"{name}." for name in classifier_names(tree.root)] or [
+        f"{tensor.uses[0].owner.path}." for tensor, role in find_roles(tree).items() if role == "head"
+    ]
+    classifier = [name for name in own if name.startswith(tuple(heads))]
+    relabelled = checkpoints.is_ours(content) and content["classes"] != classes
+    if relabelled or not all(_fits(weights, own, name) for name in classifier):
+        weights = {name: tensor for name, tensor in weights.items() if name not in classifier}
+
+    # Pre-training has no use for what feeds the classifier, so that may be missing too.
+    optional = (*heads, "head.", "fc_norm.")
+    fresh = [name for name in own if not _fits(weights, own, name) and not name.endswith("num_batches_tracked")]
+    if unloaded := [name for name in fresh if not name.startswith(optional)]:
+        name = unloaded[0]
+        detail = f"its names begin with {some(weights, 2)}"
+        if name in weights:
+            detail = f"{name} is {tuple(weights[name].shape)} there and {tuple(own[name].shape)} here"
+        raise ConfigError(
+            f"model.checkpoint={file} leaves {len(unloaded)} of the trunk's tensors unloaded ({some(unloaded, 3)}); "
+            f"{detail}. Check that model.name and model.args are those that it was made with."
+        )
+    model.load_state_dict({name: weights[name] for name in own if _fits(weights, own, name)}, strict=False)
+    log.info("Loaded %s.%s", file, f" New: {some(fresh)}." if fresh else "")
+    if unused := [name for name in weights if name not in own]:
+        log.warning("Not used from %s: %s.", file, some(unused))
+
+
+def _fits(weights: Weights, own: Weights, name: str) -> bool:
+    return name in weights and weights[name].shape == own[name].shape
+
+
+def _tensors(content: dict[str, Any], path: Path) -> Weights:
+    inner = next((content[place] for place in _PLACES if isinstance(content.get(place), dict)), None)
+    if inner is not None:
+        return _tensors(inner, path)
+    tensors = {without_wrappers(str(name)): value for name, value in content.items() if isinstance(value, Tensor)}
+    if not tensors:
+        raise ConfigError(f"model.checkpoint={path} holds no weights, only {some(content)}.")
+    return tensors
+
+
+def _best_reading(weights: Weights, model: nn.Module, own: Weights) -> Weights:
+    """Try each prefix, with and without timm's filter for this family, and keep what loads the most."""
+    prefixes = Counter(".".join(name.split(".")[:depth]) + "." for name in weights for depth in (1, 2, 3))
+    convert = getattr(sys.modules.get(type(model).__module__), "checkpoint_filter_fn", None)
+    readings = []
+    for prefix in ["", *(prefix for prefix, count in prefixes.most_common(8) if 2 * count >= len(own))]:
+        stripped = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+        readings.append((prefix, stripped))
+        if convert is not None and not all(_fits(stripped, own, name) for name in own):
+            try:
+                readings.append((prefix, convert(dict(stripped), model)))
+            except Exception as error:  # filters assume their own layout; under a wrong prefix they may fail
+                log.debug("timm's filter failed under the prefix %r: %r", prefix, error)
+    scores = [sum(_fits(reading, own, name) for name in own) for _, reading in readings]
+    best = [
+        (prefix, reading) for (prefix, reading), score in zip(readings, scores, strict=True) if score == max(scores)
+    ]
+    prefix, reading = best[0]
+    if rivals := [other for other, _ in best if prefix and not other.startswith(prefix) and max(scores)]:
+        raise ConfigError(
+            f"model.checkpoint holds this model twice, under {prefix} and {rivals[0]}. Save the one you want alone."
+        )
+    return reading

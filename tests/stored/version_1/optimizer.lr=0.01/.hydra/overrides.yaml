@@ -1,0 +1,10 @@
+- model=vit_mini
+- model.args.embed_dim=8
+- model.args.depth=1
+- grouping=vit_layer_decay
+- clip=global_norm
+- train.device=cpu
+- train.epochs=2
+- train.batch_size=288
+- +model.args.qkv_bias=False
+- optimizer.lr=0.01

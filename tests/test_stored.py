@@ -1,0 +1,47 @@
+"""What each format version stored must open in every later release. Never regenerate tests/stored/."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.commands import ROOT, call, checkpoint, result, rows, sweep, train
+
+# version_1 is a sweep of this over optimizer.lr=0.01,0.02, whose second job was interrupted at update 7.
+JOB = [
+    "model=vit_mini",
+    "model.args.embed_dim=8",
+    "model.args.depth=1",
+    "grouping=vit_layer_decay",
+    "clip=global_norm",
+    "train.device=cpu",
+    "train.epochs=2",
+    "train.batch_size=288",
+    "+model.args.qkv_bias=false",
+]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/version_1", tmp_path / "sweep")
+
+
+def test_its_report_is_rebuilt(stored):
+    said = call("report", stored).out
+    assert "Best: optimizer.lr=0.01" in said and "optimizer.lr=0.02: interrupted" in said
+
+
+def test_the_sweep_skips_its_finished_job_and_resumes_the_other(stored, tmp_path):
+    said = sweep(stored, *JOB, "optimizer.lr=0.01,0.02").out
+    assert "is finished" in said and "at update 7" in said and "Warning" not in said
+    train(tmp_path / "unbroken", *JOB, "optimizer.lr=0.02")
+    resumed, unbroken = stored / "optimizer.lr=0.02", tmp_path / "unbroken"
+    assert len(rows(resumed)) == 2
+    # Another processor rounds differently.
+    torch.testing.assert_close(checkpoint(resumed)["model"], checkpoint(unbroken)["model"], rtol=1e-2, atol=1e-3)
+
+
+def test_its_weights_start_a_new_run(stored, tmp_path):
+    job = stored / "optimizer.lr=0.01"
+    train(tmp_path / "new", *JOB, f"model.checkpoint='{job}/last.pt'", "optimizer.lr=0")
+    assert result(tmp_path / "new")["val_loss"] == pytest.approx(result(job)["val_loss"], rel=1e-4)

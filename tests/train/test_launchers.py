@@ -1,0 +1,80 @@
+"""Hydra's joblib and submitit launchers and its Optuna sweeper, for real."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+import torch
+import yaml
+
+from hydra_optim.train import machine
+from tests.commands import (
+    TINY,
+    TRAIN,
+    assert_same_run,
+    call,
+    environment,
+    python,
+    result,
+    rows,
+    sweep,
+    train,
+    wait_until,
+)
+from tests.train.test_sweeps import summary
+
+
+def test_joblib_shares_out_the_cores_and_survives_a_failure(tmp_path):
+    swept = "hydra/launcher=parallel", "optimizer.lr=-1,0.01,0.02", "hydra.sweep.dir=sweep"
+    done = python(TRAIN, "-m", *TINY, *swept, cwd=tmp_path, status=1)
+    assert [row["status"] for row in summary(tmp_path / "sweep")] == ["failed", "finished", "finished"]
+    job, threads = tmp_path / "sweep" / "optimizer.lr=0.01", max(1, len(os.sched_getaffinity(0)) // 2)
+    assert result(job)["threads"] == threads and f"train.threads={threads}" in done.stdout
+    assert "Traceback" not in done.stderr
+    train(tmp_path / "alone", *TINY, "optimizer.lr=0.01", f"train.threads={threads}")
+    assert_same_run(job, tmp_path / "alone")
+
+
+def test_parallel_jobs_take_different_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with ExitStack() as first, ExitStack() as others:
+        slots = [machine.take_slot(tmp_path, stack) for stack in (first, others, others)]
+        first.close()
+        slots.append(machine.take_slot(tmp_path, others))
+    assert [machine.choose_device("auto", slot, machine.Ranks()).index for slot in slots] == [0, 1, 0, 0]
+
+
+def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path):
+    job = *TINY, "train.epochs=30", "train.checkpoint_every=100%"
+    command = [sys.executable, TRAIN, "-m", *job, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
+    folder = tmp_path / "sweep" / "job"
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL) as launcher:
+        wait_until(lambda: rows(folder) or launcher.poll() is not None)
+        children = psutil.Process(launcher.pid).children(recursive=True)
+        (task,) = [child for child in children if "submitit.core._submit" in child.cmdline()]
+        task.send_signal(signal.SIGTERM), task.send_signal(signal.SIGUSR2)  # as Slurm does
+        assert launcher.wait(300) == 0
+    log = (folder / "train.log").read_text()
+    assert "Stopped at update" in log and "Resuming" in log
+    train(tmp_path / "alone", *job)
+    assert_same_run(folder, tmp_path / "alone")
+
+
+def test_the_slurm_config_composes():
+    launcher = yaml.safe_load(call("train", "hydra/launcher=slurm", "--cfg", "hydra").out)["hydra"]["launcher"]
+    assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_optuna_searches_decay_and_rate(tmp_path):
+    job = "grouping=layer_decay", "train.epochs=1", "train.batch_size=144"
+    sweep(tmp_path, *job, "hydra/sweeper=search", "hydra.sweeper.n_trials=5")
+    found = summary(tmp_path)
+    assert len({row["optimizer.lr"] for row in found}) == len({row["grouping.layer_decay"] for row in found}) == 5
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert best["best_value"] == max(float(row["val_accuracy"]) for row in found)

@@ -1,0 +1,235 @@
+import functools
+import os
+import random
+import resource
+import shlex
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+
+from tests.commands import (
+    TINY,
+    assert_same_run,
+    call,
+    checkpoint,
+    result,
+    rows,
+    start,
+    train,
+    wait_until,
+    write_images,
+)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Everything that has state or draws random numbers: 20 updates, in 4 epochs."""
+    images = write_images(tmp_path_factory.mktemp("images"), count=20)
+    return [
+        *TINY,
+        *f"data=folder data.root={images} data.auto_augment=rand-m5 data.random_erase=0.5 data.workers=0".split(),
+        "+model.batch_norm=true",
+        "train.mixup=0.5",
+        "train.precision=fp16",
+        "clip=global_norm",
+        "schedule.warmup=3",
+        "train.epochs=4",
+        "train.batch_size=5",
+        "train.accumulate=2",
+        "train.log_every=1",
+        "train.checkpoint_every=2",
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(job, tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("unbroken"), *job)
+    return folder
+
+
+def die_at(name, count):
+    """Kill this process just before its `count`th call of `os.fsync` or `os.replace`."""
+    original, calls = getattr(os, name), iter(range(1, 10**6))
+    setattr(
+        os,
+        name,
+        lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == count else original(*args),
+    )
+
+
+@pytest.mark.parametrize("count", range(1, 18))
+def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
+    process = start(
+        [*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", functools.partial(die_at, "replace", count)
+    )
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    train(tmp_path / "run", *job, "train.resume=auto")
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path):
+    folder, draw, kills = tmp_path / "run", random.Random(seed), 0
+    while True:
+        before = len(rows(folder))
+        process = start([*job, "train.resume=auto", f"hydra.run.dir={folder}"], tmp_path / "log")
+        wait_until(lambda: len(rows(folder)) > before + 1 or not process.is_alive())  # noqa: B023
+        time.sleep(draw.random() * 0.05)
+        process.kill(), process.join()
+        if result(folder)["status"] == "finished":
+            break
+        assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
+        assert all(checkpoint(folder, path.name)["version"] == 1 for path in folder.glob("*.pt"))
+        kills += 1
+    assert kills
+    assert_same_run(folder, unbroken)
+
+
+def signal_group_at(number, update):
+    """Just after `update`: the run stops in the validation that follows, or else after one more update."""
+    from hydra_optim.train.monitor import Monitor
+
+    Monitor.update = lambda self, epoch, done, *_: done == update and os.killpg(0, number)
+
+
+def interrupted(job, tmp_path, number=signal.SIGTERM, update=6):
+    arguments = [*job, f"hydra.run.dir={tmp_path}/run"]
+    process = start(arguments, tmp_path / "log", functools.partial(signal_group_at, number, update))
+    process.join()
+    assert process.exitcode == 128 + number, (tmp_path / "log").read_text()
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    ("number", "update", "saved"), [(signal.SIGINT, 6, 7), (signal.SIGTERM, 5, 5), (signal.SIGTERM, 20, 20)]
+)
+def test_a_signal_saves_and_says_how_to_go_on(number, update, saved, job, unbroken, tmp_path):
+    folder = interrupted(job, tmp_path, number, update)
+    assert result(folder)["status"] == "interrupted" and checkpoint(folder)["progress"]["updates"] == saved
+    command = shlex.split((tmp_path / "log").read_text().split("To go on:")[1])
+    assert call("train", *command[1:]).status == 0
+    assert_same_run(folder, unbroken)
+
+
+def test_loader_workers_change_nothing_and_outlast_a_signal(job, tmp_path):
+    train(tmp_path / "none", *job, "train.threads=2")
+    folder = interrupted([*job, "train.threads=2", "data.workers=2"], tmp_path)
+    train(folder, *job, "train.threads=2", "train.resume=auto")
+    assert_same_run(folder, tmp_path / "none")
+
+
+@pytest.fixture(scope="module")
+def _half_done(job, tmp_path_factory):
+    return interrupted(job, tmp_path_factory.mktemp("half"))
+
+
+@pytest.fixture
+def half_done(_half_done, tmp_path):
+    return shutil.copytree(_half_done, tmp_path / "half")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix not in (".log", "")}
+
+
+def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done, tmp_path):
+    before = contents(half_done)
+    train(tmp_path / "new", *job, f"train.resume={half_done}/last.pt")
+    assert_same_run(tmp_path / "new", unbroken)
+    assert contents(half_done) == before
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(job, unbroken, half_done, tmp_path):
+    saved = (half_done / "last.pt").read_bytes()
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(saved) // 2,) * 2)
+    process = start([*job, "train.resume=auto", f"hydra.run.dir={half_done}"], tmp_path / "log", limit)
+    process.join()
+    said = (tmp_path / "log").read_text()
+    assert process.exitcode == 1 and "last.pt can't be written" in said and "Traceback" not in said
+    assert (half_done / "last.pt").read_bytes() == saved and not list(half_done.glob(".*.tmp"))
+    train(half_done, *job, "train.resume=auto")
+    assert_same_run(half_done, unbroken)
+
+
+def test_a_changed_rate_applies_with_one_warning(job, half_done):
+    outcome = train(half_done, *job, "train.resume=auto", "optimizer.lr=1e-4", "train.epochs=5")
+    assert outcome.out.count("Warning") == 1
+    assert "optimizer.lr 0.001 -> 0.0001; train.epochs 4 -> 5" in outcome.out
+    rates = [row["lr"] for row in rows(half_done) if row["kind"] == "train"]
+    assert len(rates) == 25 and max(rates[7:]) < 1e-4 < rates[6]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("train.seed=0", "already holds a run"),
+        ("optimizer.lr=0.5", "optimizer.lr 0.001 -> 0.5"),
+        ("train.resume={}/best.pt", "already holds a run"),
+        ("train.resume=auto train.seed=1", "train.seed 0 -> 1"),
+        ("train.resume=auto train.batch_size=4", "train.batch_size"),
+        ("train.resume=auto data.split_seed=1", "the samples, or their split"),
+        ("train.resume=auto model.checkpoint=other.pt", "model.checkpoint None -> other.pt"),
+        ("train.resume=auto optimizer=sgd", "state of adamw"),
+        ("train.resume=auto train.epochs=1", "leaves nothing to train"),
+        ("train.resume=auto optimizer.lr=-1", "optimizer.lr=-1"),
+    ],
+)
+def test_another_runs_folder_is_left_as_it_was(overrides, words, job, half_done):
+    before = contents(half_done)
+    assert words in train(half_done, *job, *overrides.format(half_done).split(), status=1).err
+    assert contents(half_done) == before
+
+
+def test_a_folder_in_use_or_with_foreign_files_is_refused(tmp_path):
+    with FileLock(tmp_path / ".lock"):
+        assert "in use" in train(tmp_path, *TINY, status=1).err
+    (tmp_path / "result.json").write_text('{"mine": 1}')
+    assert "wasn't written by hydra_optim" in train(tmp_path, *TINY, status=1).err
+
+
+def test_a_finished_run_is_not_repeated_and_can_be_extended(job, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    before = contents(folder)
+    assert "is finished" in train(folder, *job, "train.resume=AUTO").out
+    assert "leaves nothing to train" in train(folder, *job, "train.resume=auto", "optimizer.lr=1", status=1).err
+    assert contents(folder) == before
+    train(folder, *job, "train.resume=auto", "train.epochs=5")
+    assert result(folder)["epochs"] == 5
+
+
+def test_auto_says_when_the_folder_can_never_hold_anything(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "has a timestamp" in call("train", *TINY, "train.resume=auto").out
+    assert "has a timestamp" not in train(tmp_path / "fixed", *TINY, "train.resume=auto").out
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("key", ["train.resume", "model.checkpoint"])
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("text", "no checkpoint"),
+        ("cut", "cut short"),
+        ("newer", "format version 2"),
+        ("code", "could run code"),
+    ],
+)
+def test_files_that_are_no_good(key, kind, words, job, half_done, tmp_path):
+    path, good = tmp_path / "file.pt", (half_done / "last.pt").read_bytes()
+    path.write_bytes(b"hello" if kind == "text" else good[: len(good) // 2])
+    if kind in ("newer", "code"):
+        torch.save({**checkpoint(half_done), "version": 2 if kind == "newer" else Trap(tmp_path / "ran")}, path)
+    assert words in train(tmp_path / "run", *job, f"{key}={path}", status=1).err
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,97 @@
+import csv
+import functools
+import shlex
+import signal
+
+import pytest
+
+from hydra_optim.train.sweeping import safe_name
+from tests.commands import TINY, assert_same_run, call, result, start, sweep
+from tests.train.test_resume import die_at, signal_group_at
+
+
+def summary(folder):
+    with (folder / "summary.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_main_sweep_ends_with_a_command_that_repeats_its_best_job(tmp_path):
+    job = (
+        "optimizer=adamw",
+        "grouping=swin_layer_decay",
+        "schedule=poly",
+        "train.epochs=1",
+        "train.device=cpu",
+    )
+    said = sweep(tmp_path / "sweep", *job, "grouping.layer_decay=0.65,0.75,0.85", "train.seed=0,1").out
+    found = summary(tmp_path / "sweep")
+    assert [row["job"] for row in found] == [
+        f"grouping.layer_decay={d},train.seed={s}" for d in (0.65, 0.75, 0.85) for s in (0, 1)
+    ]
+    means = {row["grouping.layer_decay"]: 0 for row in found}
+    for row in found:
+        means[row["grouping.layer_decay"]] += float(row["val_accuracy"]) / 2
+    best = max(means, key=means.get)
+    assert f"Best: grouping.layer_decay={best}, with val_accuracy {means[best]:.4f}" in said
+    command = shlex.split(said.split("To repeat it:\n")[1].splitlines()[0])
+    assert call("train", *command[1:], f"hydra.run.dir={tmp_path}/alone").status == 0
+    assert_same_run(tmp_path / "alone", tmp_path / "sweep" / f"grouping.layer_decay={best},train.seed=0")
+
+
+def test_two_of_three_jobs_fail(tmp_path):
+    outcome = sweep(tmp_path, *TINY, "optimizer=sgd", "optimizer.lr=-1,1e30,0.1", status=1)
+    assert [row["status"] for row in summary(tmp_path)] == ["failed", "finished", "diverged"]
+    assert [bool(row["reason"]) for row in summary(tmp_path)] == [True, False, True]
+    assert "must be a finite number" in outcome.out and "The run diverged" in outcome.out
+    again = sweep(tmp_path, *TINY, "optimizer=sgd", "optimizer.lr=-1,1e30,0.1", status=1)
+    assert "epoch 1/2" not in again.out and len(summary(tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        (functools.partial(signal_group_at, signal.SIGINT, 13), "interrupted"),
+        (functools.partial(die_at, "replace", 11), "killed"),
+    ],
+)
+def test_again_skips_resumes_and_adds(stop, status, tmp_path):
+    folder = tmp_path / "sweep"
+    process = start(["-m", *TINY, "optimizer.lr=1e-2,1e-3", f"hydra.sweep.dir={folder}"], tmp_path / "log", stop)
+    process.join()
+    assert f"optimizer.lr=0.01: {status}" in call("report", folder).out
+    assert len(summary(folder)) == 1
+
+    assert "Resuming" in sweep(folder, *TINY, "optimizer.lr=0.01,0.001").out
+    stamp = (folder / "optimizer.lr=0.01" / "last.pt").stat().st_mtime_ns
+    sweep(folder, *TINY, "optimizer.lr=0.01,0.1", "train.resume=auto")
+    sweep(folder, *TINY, "optimizer.lr=0.05")
+    assert (folder / "optimizer.lr=0.01" / "last.pt").stat().st_mtime_ns == stamp
+    assert {row["optimizer.lr"]: row["status"] for row in summary(folder)} == dict.fromkeys(
+        ["0.001", "0.01", "0.05", "0.1"], "finished"
+    )
+    sweep(tmp_path / "unbroken", *TINY, "optimizer.lr=0.01")
+    assert_same_run(folder / "optimizer.lr=0.01", tmp_path / "unbroken" / "job")
+
+
+def test_another_fixed_value_makes_new_jobs_and_a_dropped_one_is_refused(tmp_path):
+    sweep(tmp_path, *TINY, "clip=norm", "train.seed=0,1")
+    assert "Best: train.epochs=" in sweep(tmp_path, *TINY, "clip=norm", "train.seed=0", "train.epochs=1").out
+    assert result(tmp_path / "train.epochs=1,train.seed=0")["epochs"] == 1
+    assert "already holds a run with other settings" in sweep(tmp_path, *TINY, "train.seed=0,1", status=1).err
+
+
+def test_any_value_gives_a_safe_folder_and_stays_text(tmp_path):
+    values = ["../../up", "<script>alert(1)</script>", "=cmd|' /C calc'!A0", "$a_b^$", "A", "a", "é" * 300]
+    quoted = ",".join(f'"{value}"' for value in values)
+    sweep(tmp_path / "in", *TINY, "train.epochs=1", "grouping.strict=false", f"grouping.freeze={quoted}")
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    found = summary(tmp_path / "in")
+    assert len({row["job"].lower() for row in found}) == len(values)
+    assert {row["grouping.freeze"] for row in found} == {f"'{v}" if v[0] == "=" else v for v in values}
+    page = (tmp_path / "in" / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page
+
+
+def test_names_are_kept_where_they_can_be():
+    assert safe_name("grouping.layer_decay=0.65,train.seed=0") == "grouping.layer_decay=0.65,train.seed=0"
+    assert safe_name("..") != ".." and safe_name("a/b") != safe_name("a_b") != safe_name("a:b")

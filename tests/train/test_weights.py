@@ -1,0 +1,96 @@
+import argparse
+import re
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+
+from hydra_optim import ConfigError
+from hydra_optim.train.weights import load_weights
+from tests.commands import TINY, checkpoint, train, write_images
+from tests.helpers import EXACT, assert_same_weights, small_swin, small_vit
+
+CLASSES = list("abcd")
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda w: w,
+        lambda w: {"model": w, "args": argparse.Namespace(lr=1), "max_accuracy": numpy.float64(0.8)},
+        lambda w: {"state_dict": prefixed("module._orig_mod.", w)},
+        lambda w: {
+            "model": {
+                **prefixed("encoder.", w),
+                "decoder.0.weight": torch.ones(1),
+                "mask_token": torch.ones(1),
+            }
+        },
+        None,
+    ],
+)
+def test_weights_as_they_are_published(pack, tmp_path):
+    source, model, path = small_vit(1), small_vit(2), tmp_path / ("w.pth" if pack else "w.safetensors")
+    torch.save(pack(source.state_dict()), path) if pack else safetensors.torch.save_file(source.state_dict(), path)
+    load_weights(model, str(path), CLASSES)
+    assert_same_weights(model, source, **EXACT)
+
+
+def test_microsofts_swin_goes_through_timms_filter(tmp_path):
+    source, model = small_swin(), small_swin()
+    for parameter in source.parameters():
+        parameter.data.normal_()
+    renamed = {
+        re.sub(r"layers.1.downsample", "layers.0.downsample", name): t for name, t in source.state_dict().items()
+    }
+    torch.save(
+        {"model": prefixed("encoder.", {n: t for n, t in renamed.items() if "head" not in n})},
+        tmp_path / "w.pth",
+    )
+    load_weights(model, str(tmp_path / "w.pth"), CLASSES)
+    assert_same_weights(model.layers, source.layers, **EXACT)
+    assert_same_weights(model.head, small_swin().head, **EXACT)
+
+
+def test_a_head_for_other_classes_is_new(tmp_path):
+    source, model = small_vit(1), small_vit(2)
+    source.reset_classifier(7)
+    torch.save(source.state_dict(), tmp_path / "w.pt")
+    load_weights(model, str(tmp_path / "w.pt"), CLASSES)
+    assert_same_weights(model.blocks, source.blocks, **EXACT)
+    assert_same_weights(model.head, small_vit(2).head, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda w: {n: t for n, t in w.items() if n != "blocks.1.norm1.bias"},
+            r"leaves 1 .*blocks.1.norm1.bias",
+        ),
+        (lambda w: {**w, "norm.weight": torch.ones(3)}, r"norm.weight is \(3,\) there"),
+        (lambda w: {**prefixed("student.", w), **prefixed("teacher.", w)}, "twice"),
+        (lambda w: {"epoch": 3}, "holds no weights"),
+    ],
+)
+def test_a_trunk_left_unloaded_is_an_error(change, message, tmp_path):
+    torch.save(change(small_vit().state_dict()), tmp_path / "w.pt")
+    with pytest.raises(ConfigError, match=message):
+        load_weights(small_vit(), str(tmp_path / "w.pt"), CLASSES)
+
+
+def test_our_own_checkpoint_keeps_its_head_only_for_the_same_classes(tmp_path):
+    write_images(tmp_path / "ten", "abcdefghij", count=2)
+    train(tmp_path / "first", *TINY)
+    still = *TINY, f"model.checkpoint={tmp_path}/first/best.pt", "optimizer.lr=0"
+    train(tmp_path / "same", *still)
+    train(tmp_path / "other", *still, "data=folder", f"data.root={tmp_path}/ten")
+    first, same, other = (checkpoint(tmp_path / name, "best.pt")["model"] for name in ("first", "same", "other"))
+    torch.testing.assert_close(same, first, **EXACT)
+    assert torch.equal(other["encoder.0.weight"], first["encoder.0.weight"])
+    assert not torch.equal(other["fc.weight"], first["fc.weight"])
