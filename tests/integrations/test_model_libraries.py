@@ -1,0 +1,131 @@
+"""Depth in transformers', peft's and segmentation_models_pytorch's models."""
+
+import peft
+import pytest
+import segmentation_models_pytorch as smp
+import transformers
+
+from hydra_optim import ConfigError
+from tests.grouping.test_depth import assert_blocks, swin_summary
+from tests.helpers import levels, meta, tensors, vit_tiny
+
+
+def make(name, **keys):
+    cls = getattr(transformers, name)
+    return meta(lambda: cls(cls.config_class(**keys)))
+
+
+FLAT, STAGED = r".*\.(layers?|h)\.\d+", r".*\.(layers|stages)\.\d\.(blocks|layers)\.\d+"
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "stem", "head", "count"),
+    [
+        ("ViTForImageClassification", FLAT, "vit.embeddings", "vit.layernorm|classifier", 12),
+        ("Dinov2ForImageClassification", FLAT, "dinov2.embeddings", "dinov2.layernorm|classifier", 12),
+        ("BertForMaskedLM", FLAT, "bert.embeddings", "cls", 12),
+        ("DistilBertForSequenceClassification", FLAT, "distilbert.embeddings", "(pre_)?classifier", 6),
+        ("MobileBertForMaskedLM", FLAT, "mobilebert.embeddings", "cls", 24),
+        ("GPT2LMHeadModel", FLAT, "transformer.w[tp]e", "transformer.ln_f", 12),
+        ("OPTForCausalLM", FLAT, "model.decoder.embed", "model.decoder.final", 12),
+        ("LlamaForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
+        ("MixtralForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
+        (
+            "Wav2Vec2ForCTC",
+            r".*encoder.layers.\d+",
+            "wav2vec2.(masked|feature|encoder.(pos|layer_norm))",
+            "lm_head",
+            12,
+        ),
+        ("SwinForImageClassification", STAGED, "swin.embeddings", "swin.layernorm|classifier", 12),
+        (
+            "ConvNextForImageClassification",
+            STAGED,
+            "convnext.embeddings",
+            "convnext.layernorm|classifier",
+            18,
+        ),
+        ("ResNetForImageClassification", STAGED, "resnet.embedder", "classifier", 16),
+        (
+            "SegformerForSemanticSegmentation",
+            STAGED,
+            r".*\.0.patch_emb",
+            r".*stages.3.layer_norm|decode_head",
+            8,
+        ),
+    ],
+)
+def test_transformers(name, pattern, stem, head, count):
+    assert_blocks(levels(make(name)), pattern, stem, head, count)
+
+
+def test_the_vit_and_swin_options_take_transformers_models():
+    vit = make("ViTForImageClassification")
+    assert levels(vit, "grouping=vit_layer_decay") == levels(vit)
+    assert swin_summary(make("SwinForImageClassification")) == ([2, 4, 10], 13)
+    assert swin_summary(make("Swinv2ForMaskedImageModeling")) == ([2, 4, 10], 13)
+    with pytest.raises(ConfigError, match="Use grouping=layer_decay"):
+        levels(make("BertModel"), "grouping=vit_layer_decay")
+
+
+def test_a_tied_output_layer_takes_the_stems_level():
+    embedding = tensors(make("GPT2LMHeadModel"), "grouping=layer_decay")["transformer.wte.weight"]
+    assert (embedding["level"], embedding["tied_to"], embedding["role"]) == (
+        0,
+        ["lm_head.weight"],
+        "embedding",
+    )
+
+
+def test_two_towers_are_numbered_each_alone():
+    model = make("CLIPModel", text_config={"num_hidden_layers": 4})
+    found = tensors(model, "grouping=layer_decay")
+    assert found["text_model.embeddings.token_embedding.weight"]["lr"] == pytest.approx(1e-3 * 0.75**5)
+    assert found["vision_model.embeddings.class_embedding"]["lr"] == pytest.approx(1e-3 * 0.75**13)
+    assert {found[name]["lr"] for name in ("logit_scale", "text_projection.weight")} == {1e-3}
+    with pytest.raises(ConfigError, match=r"grouping\.backbone=vision_model"):
+        levels(model, "grouping=vit_layer_decay")
+    alone = tensors(model, "grouping=vit_layer_decay", "grouping.backbone=vision_model")
+    assert {t["lr"] for name, t in alone.items() if name.startswith("text")} == {1e-3}
+
+
+def test_an_encoder_and_a_decoder_are_numbered_each_alone():
+    found = levels(make("T5ForConditionalGeneration"))
+    assert found["shared.weight"] == 0
+    for side in ("encoder", "decoder"):
+        own = {name: level for name, level in found.items() if name.startswith(side)}
+        assert_blocks(own, rf"{side}.block.\d", "$^", f"{side}.final", 6)
+
+
+@pytest.mark.parametrize(
+    ("base", "keys"),
+    [
+        (
+            lambda: make("BertForSequenceClassification"),
+            {"target_modules": ["query", "word_embeddings"], "modules_to_save": ["classifier"]},
+        ),
+        (lambda: make("LlamaForCausalLM"), {"target_modules": ["q_proj"], "layers_to_transform": [3, 30]}),
+        (vit_tiny, {"target_modules": ["qkv"], "modules_to_save": ["head"]}),
+    ],
+)
+def test_lora_adapters_take_their_layers_rate(base, keys):
+    model = base()
+    expected = tensors(model, "grouping=layer_decay")
+    found = tensors(meta(peft.get_peft_model, model, peft.LoraConfig(**keys)), "grouping=layer_decay")
+    trained = {name.removeprefix("base_model.model."): t for name, t in found.items() if not t["frozen"]}
+    assert len(trained) >= 4
+    for name, tensor in trained.items():
+        layer = name.split(".lora_")[0].split(".modules_to_save")[0]
+        assert tensor["lr"] == expected[f"{layer}.weight"]["lr"], name
+
+
+@pytest.mark.parametrize("decoder", ["Unet", "FPN", "DeepLabV3Plus"])
+def test_segmentation_decoders_are_head(decoder):
+    found = levels(meta(getattr(smp, decoder), "resnet18", encoder_weights=None))
+    assert_blocks(found, r"encoder.layer\d.\d", "encoder.(conv|bn)1", "decoder|segmentation", 8)
+
+
+def test_an_encoder_that_declares_all_patch_embeddings_first():
+    found = levels(smp.Unet("mit_b0", encoder_weights=None))
+    assert [found[f"encoder.patch_embed{at}.proj.weight"] for at in (1, 2, 3, 4)] == [0, 3, 5, 7]
+    assert [found[f"encoder.norm{at}.weight"] for at in (1, 2, 3, 4)] == [2, 4, 6, 9]
