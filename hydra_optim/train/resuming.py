@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.train.data import Dataset
 from hydra_optim.train.folder import differences
 
 # With one of these changed, the position in the run would mean something else.
@@ -20,13 +19,13 @@ _FIXED = (
 _ORIGINS = ("pretrained", "checkpoint")
 
 
-def check_resumable(state: dict[str, Any], config: dict[str, Any], data: Dataset) -> list[str]:
+def check_resumable(state: dict[str, Any], config: dict[str, Any], fingerprint: str) -> list[str]:
     """The changes that the run can go on with. Any other is an error."""
     changes = differences(state["config"], config)
     fixed = [change for key, change in changes.items() if key in _FIXED]
     # Weights to start from are never read on resume: new ones would be passed over.
     fixed += [changes[f"model.{key}"] for key in _ORIGINS if f"model.{key}" in changes and config["model"].get(key)]
-    if not fixed and state["data"] != data.fingerprint():
+    if not fixed and state["data"] != fingerprint:
         fixed = ["the samples, or their split"]
     if fixed:
         raise ConfigError(

@@ -48,7 +48,8 @@ def _train(job: Job, folder: RunFolder, source: Path | None, ranks: machine.Rank
         summary_writer()
     state = checkpoints.read_run(source) if source else None
     data = ranks.on_first(lambda: setup.data.instantiate()())
-    changes = resuming.check_resumable(state, config, data) if state else []
+    fingerprint = data.fingerprint()
+    changes = resuming.check_resumable(state, config, fingerprint) if state else []
 
     seeds.reseed(train.seed, "weights", device=device)
     model = make_model(setup.model, setup.data.settings, data.classes, weights=state is None)
@@ -70,7 +71,7 @@ def _train(job: Job, folder: RunFolder, source: Path | None, ranks: machine.Rank
         *(f"{len(data.train):,}", f"{len(data.val):,}", len(data.classes), f"{loop.total:,}"),
         *(device if ranks.size == 1 else f"{ranks.size} ranks", job.folder, as_text(learner.plan, most=8)),
     )
-    identity = {"config": config, "classes": data.classes, "data": data.fingerprint()}
+    identity = {"config": config, "classes": data.classes, "data": fingerprint}
     recorder = Recorder(folder, ranks, progress, {**identity, "steps_per_epoch": loop.per_epoch})
     signals = stack.enter_context(Signals())
     recorder.begin(stack, train, learner.plan, source)
