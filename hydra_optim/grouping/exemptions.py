@@ -7,7 +7,8 @@ from typing import Any
 
 from hydra_optim.config.schemas.grouping import Grouping
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, Use, is_norm, without_wrappers
+from hydra_optim.grouping.tree import NamedTensor, Part, Tree, Use, is_norm
+from hydra_optim.wrappers import without_wrappers
 
 
 def find_exempt(s: Grouping, select: Selector) -> dict[NamedTensor, str]:

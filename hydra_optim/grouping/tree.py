@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.wrappers import WRAPPER_NAMES
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 _CONVOLUTION = nn.modules.conv._ConvNd
 _NORM = re.compile(r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block))")
 
@@ -164,15 +164,11 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
             parallel = "FSDP"
         if "DistributedDataParallel" in classes:
             parallel = "DDP"
-        names = ("module",) if classes & {"DistributedDataParallel", "DataParallel"} else _WRAPPER_NAMES
+        names = ("module",) if classes & {"DistributedDataParallel", "DataParallel"} else WRAPPER_NAMES
         inner = next((module._modules[name] for name in names if name in module._modules), None)
         if inner is None:
             return module, parallel
         module = inner
-
-
-def without_wrappers(name: str) -> str:
-    return ".".join(piece for piece in name.split(".") if piece not in _WRAPPER_NAMES)
 
 
 def class_names(module: nn.Module) -> frozenset[str]:

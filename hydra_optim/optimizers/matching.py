@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, some
+from hydra_optim.wrappers import without_wrappers
 
 Group = dict[str, Any]
 
@@ -33,11 +34,6 @@ def labels_of(group: Group) -> list[str]:
     return [str(label) for label in group.get("param_names") or params]
 
 
-def _bare(names: list[str]) -> list[str]:
-    """Names as they would be without `torch.compile` and activation checkpointing."""
-    return [name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "") for name in names]
-
-
 def match(
     groups: list[Group], old_groups: list[Group], state: dict[Any, Any], shapes: dict[str, list[int]]
 ) -> tuple[dict[Tensor, Saved], list[str]]:
@@ -50,9 +46,9 @@ def match(
     ]
 
     named = all("param_names" in group for group in groups)
-    names = _bare([name for group in groups for name in group["param_names"]]) if named else []
+    names = [without_wrappers(name) for group in groups for name in group["param_names"]] if named else []
     if named and all("param_names" in g or all(isinstance(i, str) for i in g["params"]) for g in old_groups):
-        old_names = _bare([saved.label for saved in old])
+        old_names = [without_wrappers(saved.label) for saved in old]
         if set(names).isdisjoint(old_names):  # torch's own `named_parameters` under DDP
             names, old_names = ([name.removeprefix("module.") for name in side] for side in (names, old_names))
         if set(names).isdisjoint(old_names):

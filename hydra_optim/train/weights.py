@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.levels import classifier_names
 from hydra_optim.grouping.roles import find_roles
-from hydra_optim.grouping.tree import Tree, without_wrappers
+from hydra_optim.grouping.tree import Tree
 from hydra_optim.train import checkpoints
+from hydra_optim.wrappers import without_wrappers
 
 log = logging.getLogger(__name__)
 
