@@ -32,7 +32,7 @@ $(VENV)/.train $(VENV)/.dev: pyproject.toml constraints.txt
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
 NEXT_HYDRA := .venv-hydra-1.4
-LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/config/registration.py \
+LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/registration.py \
 	tests/config tests/grouping tests/optimizers tests/schedules tests/test_own_app.py
 
 matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready

@@ -1,5 +1,8 @@
-"""The menu of options, installed as `hydra_optim.conf`. Its YAML files need their schemas stored."""
+"""The config groups, installed as `hydra_optim.conf`. Their YAML files need their schemas stored."""
 
-from hydra_optim.config.registration import store_schemas
+from hydra_optim.registration import store_schema, store_schemas
+from hydra_optim.train import options
 
 store_schemas()
+store_schema("train", options.Train)
+store_schema("explain", options.Explain)

@@ -1,34 +1,53 @@
-"""From a config to objects: the one place that joins the five groups."""
+"""From a config to objects: the one place that joins the five config groups."""
 
 import functools
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from hydra_optim import registration  # noqa: F401  (declares every option)
+from hydra_optim.batch_scaling import scale_to_batch
 from hydra_optim.config import checks
-from hydra_optim.config.nodes import Node, read_groups
-from hydra_optim.config.schemas.optimizer import group_options
-from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.decide import decide
-from hydra_optim.grouping.foreign import ForeignPlan
+from hydra_optim.config.nodes import ConfigGroups, Node
+from hydra_optim.errors import ConfigError
+from hydra_optim.grouping.applying import apply_plan, freeze_planned
+from hydra_optim.grouping.foreign import plan_from_groups
 from hydra_optim.grouping.plan import Plan
+from hydra_optim.grouping.planning import make_plan
+from hydra_optim.optimizers import foreign
 from hydra_optim.optimizers.optimizer import Optimizer
 
-Config = DictConfig | Mapping[str, Any]
+Config = Mapping[Any, Any]  # a DictConfig, or a dict
 
 
 def build(
-    cfg: Config, model: nn.Module, *, total_steps: int | None = None, steps_per_epoch: int | None = None
+    cfg: Config,
+    model: nn.Module,
+    *,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    example_inputs: Any = None,
+    batch_size: int | None = None,
 ) -> tuple[Optimizer, LRScheduler]:
     """Make the optimizer and the scheduler that `cfg` describes, and freeze what it freezes.
 
-    `total_steps` and `steps_per_epoch` count optimizer updates, and are needed only where the schedule needs
-    them. A wrong config raises `ConfigError`, and leaves the model as it was.
+    A wrong config raises `ConfigError`, and leaves the model as it was.
+
+    Args:
+        cfg: A config with the key `optimizer`, and any of `grouping`, `schedule`, `clip` and `penalty`.
+        model: The model, after DDP or FSDP2 has wrapped it.
+        total_steps: The optimizer updates in the run, if the schedule needs them.
+        steps_per_epoch: The optimizer updates in an epoch, if the config counts in epochs.
+        example_inputs: A tensor, a tuple, a dict of keyword arguments, or a function that runs the model. With it,
+            layer decay follows the model's real data flow.
+        batch_size: The samples in one update over all devices, for `optimizer.batch_scaling`.
+
+    Returns:
+        The optimizer and the scheduler. Call `scheduler.step()` after every update.
 
     >>> import hydra_optim
     >>> cfg = hydra_optim.compose(["optimizer=sgd", "schedule=linear"])
@@ -36,113 +55,145 @@ def build(
     >>> optimizer.step(); scheduler.step(); round(scheduler.get_last_lr()[0], 6)
     0.09
     """
-    nodes = read_groups(cfg)
-    trainable = [p for p in model.parameters() if p.requires_grad] if isinstance(model, nn.Module) else []
-    try:
-        optimizer = _optimizer(nodes, _plan(nodes, model)._carry_out())
-        scheduler = _scheduler(nodes["schedule"], optimizer, total_steps, steps_per_epoch)
-    except Exception:
-        for parameter in trainable:
-            parameter.requires_grad = True
-        raise
-    optimizer.register_step_post_hook(_StillTheModels(model))
-    return optimizer, scheduler
+    with _restoring_requires_grad(model, only_on_error=True):
+        builder = Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size)
+        return builder.build(model, total_steps, steps_per_epoch)
 
 
-def plan(cfg: Config, model: nn.Module) -> Plan:
-    """What `build` would give each tensor, and why. This builds no optimizer and changes nothing."""
-    nodes = read_groups(cfg)
-    if nodes["grouping"].settings is not None:
-        return _plan(nodes, model)
+def plan(cfg: Config, model: nn.Module, *, example_inputs: Any = None, batch_size: int | None = None) -> Plan:
+    """What `build` would give each parameter, and why. This builds no optimizer and changes nothing.
+
+    Args:
+        cfg: As for `build`.
+        model: As for `build`. It may be on the meta device.
+        example_inputs: As for `build`.
+        batch_size: As for `build`.
+
+    Returns:
+        The plan. Print it, or call its `explain(pattern)` or `to_dict()`.
+
+    >>> import hydra_optim
+    >>> plan(hydra_optim.compose(), nn.Linear(4, 2)).to_dict()["tensors"]["bias"]["weight_decay"]
+    0.0
+    """
+    with _restoring_requires_grad(model, only_on_error=False):  # a user's own grouping may freeze
+        return Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size).plan
+
+
+def freeze(cfg: Config, model: nn.Module, *, example_inputs: Any = None) -> None:
+    """Freeze what `build` would. Call this before DDP or FSDP2 wraps the model, and `build` afterwards.
+
+    Args:
+        cfg: As for `build`.
+        model: The model, before it is wrapped.
+        example_inputs: As for `build`.
+
+    >>> import hydra_optim
+    >>> model = nn.Linear(4, 2)
+    >>> freeze(hydra_optim.compose(["grouping.freeze=bias"]), model); model.bias.requires_grad
+    False
+    """
+    freeze_planned(_plan_model(ConfigGroups.read(cfg), model, example_inputs))
+
+
+class Builder:
+    """The steps of `build`, for callers that plan a model once, then freeze it, wrap it and build."""
+
+    def __init__(self, groups: ConfigGroups, model: nn.Module, example_inputs: Any, batch_size: int | None):
+        self.groups, scaling_note = scale_to_batch(groups, batch_size)
+        self.plan = _plan_model(self.groups, model, example_inputs)
+        if scaling_note:
+            self.plan.notes.append(scaling_note)
+
+    def freeze(self) -> None:
+        freeze_planned(self.plan)
+
+    def build(
+        self, model: nn.Module, total_steps: int | None, steps_per_epoch: int | None
+    ) -> tuple[Optimizer, LRScheduler]:
+        """`model` is the one that was planned. DDP or FSDP2 may have wrapped it since."""
+        optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model), model)
+        scheduler = _build_scheduler(self.groups.schedule, optimizer, total_steps, steps_per_epoch)
+        return optimizer, scheduler
+
+
+@contextmanager
+def _restoring_requires_grad(model: nn.Module, *, only_on_error: bool) -> Iterator[None]:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"A grouping needs the model, an nn.Module, but got a {type(model).__name__}.")
     before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    restore = True
     try:
-        return _plan(nodes, model)
-    finally:  # a user's own grouping may freeze
-        for parameter, requires_grad in before:
-            parameter.requires_grad_(requires_grad)
+        yield
+        restore = not only_on_error
+    finally:
+        if restore:
+            for parameter, requires_grad in before:
+                parameter.requires_grad = requires_grad
 
 
-def freeze(cfg: Config, model: nn.Module) -> None:
-    """Freeze what `build` would. Call this before DDP or FSDP wraps the model, and `build` afterwards."""
-    _plan(read_groups(cfg), model)._freeze()
-
-
-def _plan(nodes: dict[str, Node], model: nn.Module) -> Plan:
-    optimizer, grouping = nodes["optimizer"], nodes["grouping"]
+def _plan_model(groups: ConfigGroups, model: nn.Module, example_inputs: Any) -> Plan:
+    optimizer, grouping = groups.optimizer, groups.grouping
     lr, weight_decay = _base_value(optimizer, "lr"), _base_value(optimizer, "weight_decay")
     if grouping.settings is None:
-        groups = grouping.instantiate()(model, lr=lr, weight_decay=weight_decay)
-        return ForeignPlan(model, groups, lr, weight_decay)
-    for rule in grouping.settings.rules.values() if optimizer.settings else ():
-        group_options(optimizer.settings, rule.options)
-    return decide(grouping.settings, grouping.target.rates, model, lr, weight_decay)  # type: ignore[attr-defined]
+        parameter_groups = grouping.instantiate()(model, lr=lr, weight_decay=weight_decay)
+        planned = plan_from_groups(model, parameter_groups, lr, weight_decay, example_inputs)
+    else:
+        planned = make_plan(grouping.settings, model, lr, weight_decay, example_inputs)
+    if optimizer.settings is not None:
+        planned.uses_muon = optimizer.settings.uses_muon
+        if grouping.settings is not None:
+            for rule in grouping.settings.rules.values():
+                optimizer.settings.check_rule_options(rule.options)
+    return planned
 
 
 def _base_value(optimizer: Node, key: str) -> float:
-    """`lr` or `weight_decay`: from our schema, from a user's node, or the default of its target."""
+    """`lr` or `weight_decay`: from our option, from a user's node, or the default of its target."""
     if optimizer.settings is not None:
         return float(getattr(optimizer.settings, key))
-    parameter = optimizer.parameters.get(key)
-    default = parameter.default if parameter else None if key == "lr" else 0.0
-    value = optimizer.keys.get(key, default)
+    if key in optimizer.keys:
+        value, shown = optimizer.keys[key], f"={optimizer.keys[key]}"
+    elif key in optimizer.parameters:
+        value, shown = optimizer.parameters[key].default, " is needed, and"
+    elif key == "lr":
+        raise ConfigError("optimizer.lr is needed, since the target has no default for it.")
+    else:
+        return 0.0
     try:
         return float(checks.NON_NEGATIVE(value))
     except checks.Invalid as problem:
-        shown = f"={value}" if key in optimizer.keys else " is needed, and"
         raise ConfigError(f"optimizer.{key}{shown} {problem}") from None
 
 
-def _optimizer(nodes: dict[str, Node], groups: list[dict[str, Any]]) -> Optimizer:
-    node = nodes["optimizer"]
-    edits = {name: nodes[name].instantiate() for name in ("clip", "penalty")}
+def _build_optimizer(groups: ConfigGroups, parameter_groups: list[dict[str, Any]], model: nn.Module) -> Optimizer:
+    node = groups.optimizer
+    clip, penalty = _build_gradient_transform(groups.clip), _build_gradient_transform(groups.penalty)
     if node.settings is not None:
-        with node.blamed():
-            return node.instantiate()(params=groups, **edits)
+        with node.reporting_bad_keys():
+            return node.settings.build(parameter_groups, clip, penalty, model)
 
-    target = node.target
-    step = getattr(target, "step", None)
-    if step is torch.optim.LBFGS.step:
-        raise ConfigError(f"optimizer._target_={node.config['_target_']} evaluates the loss many times a step.")
-    # The step is ours, so `master_weights` is our key, unless the target has one of that name.
-    ours = "master_weights" not in node.parameters
-    master_weights = node.config.pop("master_weights", True) if ours else False
+    # Keys such as `master_weights` are for our step, unless the target has an argument of that name.
+    step_keys = {key: node.keys[key] for key in foreign.STEP_KEYS if key in node.keys.keys() - node.parameters.keys()}
     numbers = {key: _base_value(node, key) for key in ("lr", "weight_decay") if key in node.keys}
-    make = functools.partial(node.instantiate(), **numbers)
-    name = getattr(target, "__name__", "your own optimizer").lower()
-    with node.blamed():
-        return Optimizer(make, groups, name=name, master_weights=master_weights, **edits)
+    make = functools.partial(node.without(*step_keys).instantiate(), **numbers)
+    with node.reporting_bad_keys():
+        return foreign.wrap(node.target, make, step_keys, parameter_groups, clip, penalty, model)
 
 
-def _scheduler(
+def _build_gradient_transform(node: Node) -> Any:
+    return node.instantiate() if node.settings is None else node.settings.build()
+
+
+def _build_scheduler(
     node: Node, optimizer: torch.optim.Optimizer, total_steps: int | None, steps_per_epoch: int | None
 ) -> LRScheduler:
-    lengths = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
+    if node.settings is not None:
+        return node.settings.build(optimizer, total_steps, steps_per_epoch)
     make = node.instantiate()
-    if node.settings is None:  # a user's own is given only the lengths that it asks for
-        lengths = node.wanted(make, lengths)
-    with node.blamed():
+    lengths = node.arguments_for(make, {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch})
+    with node.reporting_bad_keys():
         scheduler = make(optimizer=optimizer, **lengths)
     if not isinstance(scheduler, LRScheduler):
         raise ConfigError(f"schedule._target_ gave a {type(scheduler).__name__}, not a torch LRScheduler.")
     return scheduler
-
-
-class _StillTheModels:
-    """Checks at the first step that the model hasn't swapped its tensors, which would then never train."""
-
-    def __init__(self, model: nn.Module):
-        self._model: Any = weakref.ref(model)
-        self._known = {id(parameter) for parameter in model.parameters()}
-
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        model = self._model() if self._model else None
-        if model is not None:
-            held = [p for group in optimizer.param_groups for p in group["params"]]
-            current = {id(p): name for name, p in model.named_parameters()}
-            if any(id(p) in self._known and id(p) not in current and p.grad is None for p in held):
-                new = [name for key, name in current.items() if key not in self._known]
-                raise ConfigError(
-                    f"The model replaced tensors after build ({some(new) or 'some are gone'}), so the optimizer "
-                    "holds the old ones. Build after to_empty, fully_shard, a new head or assign=True."
-                )
-        self._model = None

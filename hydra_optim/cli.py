@@ -21,8 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 from hydra_optim.config import compat
 from hydra_optim.config.files import check_config_folders
 from hydra_optim.config.messages import describe
-from hydra_optim.config.registration import store_schemas
 from hydra_optim.errors import ConfigError, ConfigWarning, RunError
+from hydra_optim.registration import store_schemas
 from hydra_optim.train.sweeping import SweepStart, job_name
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -76,7 +76,7 @@ def _explain_job(cfg: DictConfig) -> None:
 
 
 def _launch(job: Callable[[DictConfig], Any], name: str) -> None:
-    check_config_folders(sys.argv[1:])
+    check_config_folders(Path(b) for a, b in zip(sys.argv, sys.argv[1:], strict=False) if a == "--config-dir")
     store_schemas()
     compat.register_resolver("hydra_optim_job_name", job_name)
     if "" not in sys.path and os.getcwd() not in sys.path:  # a user's `_target_` may lie in their folder

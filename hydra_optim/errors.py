@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ConfigError(ValueError):
-    """A config is wrong, or doesn't fit the model or the checkpoint. The message names the mend."""
+    """A config is wrong, or doesn't fit the model or the checkpoint. The message names the fix."""
 
 
 class ConfigWarning(UserWarning):

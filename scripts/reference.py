@@ -8,10 +8,11 @@ from typing import Any
 
 import yaml
 
-from hydra_optim.config.registration import GROUPS
+import hydra_optim.conf  # noqa: F401  (declares every option)
+from hydra_optim.config.nodes import GROUPS
 from hydra_optim.config.schema import SCHEMAS, Settings, keys_of
-from hydra_optim.config.schemas.application import Explain, Train
-from hydra_optim.config.schemas.grouping import Rule
+from hydra_optim.grouping.options import Rule
+from hydra_optim.train.options import Explain, Train
 
 CONF = Path(__file__).parents[1] / "conf"
 

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import hydra_optim
-from hydra_optim.config import registration  # noqa: F401  (fills SCHEMAS)
+from hydra_optim import registration  # noqa: F401  (fills SCHEMAS)
 from hydra_optim.config.nodes import plain
 from hydra_optim.config.schema import SCHEMAS
 
 
 @functools.cache
 def _composed(overrides):
-    return plain(hydra_optim.compose(overrides), "cfg")
+    return plain(hydra_optim.compose(overrides))
 
 
 def config(*overrides):

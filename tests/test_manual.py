@@ -8,8 +8,8 @@ import pytest
 
 import hydra_optim
 from hydra_optim.config.schema import SCHEMAS
-from hydra_optim.config.schemas.application import Explain, Train
-from hydra_optim.config.schemas.grouping import Rule
+from hydra_optim.grouping.options import Rule
+from hydra_optim.train.options import Explain, Train
 from tests import manual
 from tests.commands import ROOT, call, python, write_images
 from tests.train.test_distributed import on_loopback, torchrun  # noqa: F401

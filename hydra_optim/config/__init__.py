@@ -1,1 +1,1 @@
-"""Schemas, and everything that knows Hydra. Nothing here loads torch."""
+"""Declaring options and reading configs. Nothing here loads torch."""

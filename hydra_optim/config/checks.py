@@ -1,4 +1,8 @@
-"""Checks of single values. Each returns the value in its clean form, or raises `Invalid`."""
+"""Checks of single values. Each returns the value in its clean form, or raises `Invalid`.
+
+These are the one validator that every config meets. OmegaConf's types catch some mistakes earlier, but know no
+ranges, and never see a plain dict, a key added with `+`, or the arguments of `instantiate`.
+"""
 
 import math
 from collections.abc import Callable, Mapping

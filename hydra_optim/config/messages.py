@@ -1,4 +1,4 @@
-"""Hydra's and OmegaConf's errors, said in a few lines with the likely mend."""
+"""Hydra's and OmegaConf's errors, said in a few lines with the likely fix."""
 
 import dataclasses
 import re

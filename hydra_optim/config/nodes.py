@@ -1,6 +1,5 @@
-"""Reading a config: plain values, the five nodes, and what each instantiates to."""
+"""Reading a config, once, into typed objects."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,17 +9,18 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_optim.config import compat
-from hydra_optim.config.files import MAX_VALUES
 from hydra_optim.config.messages import describe
-from hydra_optim.config.registration import GROUPS
 from hydra_optim.config.schema import SCHEMAS, parse
 from hydra_optim.errors import ConfigError, suggest
 
-_ABSENT = {"grouping": "none", "schedule": "constant", "clip": "none", "penalty": "none"}
+GROUPS = ("optimizer", "grouping", "schedule", "clip", "penalty")
+
+_HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+_OPTION_IF_ABSENT = {"grouping": "none", "schedule": "constant", "clip": "none", "penalty": "none"}
 _OTHER_NAMES = {
     "optimizer": ("optim", "opt"),
     "grouping": ("param_groups", "parameter_groups", "param_group", "param_grouping", "layer_decay"),
@@ -30,30 +30,29 @@ _OTHER_NAMES = {
 }
 
 
-def plain(value: Any, where: str) -> Any:
+def plain(value: Any) -> Any:
     """`value` as dicts and lists, with its interpolations resolved."""
-    budget = MAX_VALUES
+    if OmegaConf.is_config(value):
+        with _as_config_error():
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    if isinstance(value, Mapping):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
 
-    def convert(item: Any) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0:
-            raise ConfigError(f"{where} has more than {MAX_VALUES:,} values. Use patterns, not long lists.")
-        if isinstance(item, Mapping):
-            return {name: convert(item[name]) for name in item}
-        if isinstance(item, list | tuple) or OmegaConf.is_list(item):
-            return [convert(entry) for entry in item]
-        return item
 
+@contextmanager
+def _as_config_error() -> Iterator[None]:
     try:
-        return convert(value)
+        yield
     except OmegaConfBaseException as error:
         raise ConfigError(describe(error)) from error
 
 
 @dataclass
 class Node:
-    """One group's config. `settings` is its checked schema, or None for a user's own `_target_`."""
+    """One config group's part of a config. `settings` is our option, or None for a user's own `_target_`."""
 
     group: str
     config: dict[str, Any]
@@ -61,7 +60,7 @@ class Node:
 
     @classmethod
     def read(cls, group: str, value: Any) -> "Node":
-        config = plain(value, group)
+        config = plain(value)
         if not isinstance(config, dict) or "_target_" not in config:
             raise ConfigError(
                 f"{group}={config!r} is not a node with a _target_. Mount our group in your defaults list, "
@@ -69,15 +68,18 @@ class Node:
             )
         node = cls(group, config)
         schema = SCHEMAS.get(config["_target_"])
-        if schema is not None and schema.group != group:
+        if schema is None:
+            return node
+        if schema.group != group:
             raise ConfigError(f"{group}._target_={config['_target_']} is an option of {schema.group}.")
-        if schema is not None:
-            node.settings = parse(schema, node.keys)
+        node.settings = parse(schema, node.keys)
         return node
 
     @property
     def keys(self) -> dict[str, Any]:
-        return {name: value for name, value in self.config.items() if not _is_hydras(name)}
+        return {name: value for name, value in self.config.items() if name not in _HYDRAS_KEYS}
+
+    # The rest is for a user's own `_target_`.
 
     @property
     def target(self) -> Callable[..., Any]:
@@ -92,12 +94,13 @@ class Node:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.target).parameters
 
+    def without(self, *names: str) -> "Node":
+        """This node less the keys that are for us, and not for its target."""
+        return Node(self.group, {name: value for name, value in self.config.items() if name not in names})
+
     def instantiate(self, *, partial: bool | None = None) -> Any:
-        """What the node stands for. Unless it says, it is partial if its target needs more arguments."""
-        if self.settings is not None:  # ours need no Hydra, whose 1.4 would refuse a tensor as a rate
-            bound = functools.partial(self.target, **self.keys)
-            return bound if self.settings._partial_ else bound()
-        self._check_own_keys()
+        """What the node stands for. Unless it says otherwise, it is partial if its target needs more arguments."""
+        self._check_keys()
         if partial is None:
             partial = self.config.get("_partial_", self._needs_arguments())
         try:
@@ -106,8 +109,8 @@ class Node:
             raise ConfigError(f"{self.group} can't be instantiated. {error}") from error
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """torch's, timm's and users' constructors refuse their keys with these errors."""
+    def reporting_bad_keys(self) -> Iterator[None]:
+        """Turn the errors with which torch's, timm's and users' constructors refuse keys into a `ConfigError`."""
         try:
             yield
         except ConfigError:
@@ -115,15 +118,18 @@ class Node:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{self.group}={self.config['_target_']} refuses {self.keys}: {error}") from error
 
-    def wanted(self, call: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    def arguments_for(self, call: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
         """Those of the `offered` arguments that `call` takes, and that the node doesn't set itself."""
         known = inspect.signature(call).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+        arguments = {}
         for name, value in offered.items():
-            if value is None and name in known and known[name].default is inspect.Parameter.empty:
+            required = name in known and known[name].default is inspect.Parameter.empty
+            if value is None and required:
                 raise ConfigError(f"{self.group}._target_={self.config['_target_']} needs {name}. Pass it.")
-        given = {name: value for name, value in offered.items() if value is not None and name not in self.keys}
-        return {name: value for name, value in given.items() if takes_all or name in known}
+            accepted = name in known or _takes_any_keyword(known)
+            if accepted and value is not None and name not in self.keys:
+                arguments[name] = value
+        return arguments
 
     def _needs_arguments(self) -> bool:
         try:
@@ -132,54 +138,56 @@ class Node:
             return True
         return False
 
-    def _check_own_keys(self) -> None:
+    def _check_keys(self) -> None:
         known = self.parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in known.values()):
-            for name in self.keys.keys() - known.keys():
-                raise ConfigError(
-                    f"{self.group}.{name}={self.keys[name]!r} is not an argument of "
-                    f"{self.config['_target_']}. {suggest(name, known)}"
-                )
+        if _takes_any_keyword(known):
+            return
+        for name in self.keys.keys() - known.keys():
+            raise ConfigError(
+                f"{self.group}.{name}={self.keys[name]!r} is not an argument of "
+                f"{self.config['_target_']}. {suggest(name, known)}"
+            )
 
 
-def _is_hydras(name: str) -> bool:
-    return name in ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def read_groups(cfg: DictConfig | Mapping[str, Any]) -> dict[str, Node]:
-    """The five nodes of `cfg`, checked. A missing one becomes the option that does nothing."""
-    if not isinstance(cfg, Mapping):
-        raise ConfigError(f"The config must be a DictConfig or a dict, not a {type(cfg).__name__}.")
-    names = [str(name) for name in cfg]
-    given = plain(_pick(cfg), "The config")
-    nodes = {}
-    for group in GROUPS:
-        value = given.get(group)
-        if value is None:
-            _refuse_near_miss(group, [name for name in names if name not in GROUPS])
-            if group not in _ABSENT:
-                raise ConfigError(f"The config has no key 'optimizer', only {names}. Pass the node above it.")
-            value = {"_target_": _target_of(group, _ABSENT[group])}
-        nodes[group] = Node.read(group, value)
-    return nodes
+@dataclass
+class ConfigGroups:
+    """The five config groups of one optimizer, checked."""
+
+    optimizer: Node
+    grouping: Node
+    schedule: Node
+    clip: Node
+    penalty: Node
+
+    @classmethod
+    def read(cls, cfg: Mapping[Any, Any]) -> "ConfigGroups":
+        """A missing group becomes the option that does nothing. Other keys are the user's, and aren't resolved."""
+        if not isinstance(cfg, Mapping):
+            raise ConfigError(f"The config must be a DictConfig or a dict, not a {type(cfg).__name__}.")
+        names = [str(name) for name in cfg]
+        nodes = {}
+        for group in GROUPS:
+            with _as_config_error():
+                value = cfg[group] if group in names else None
+            if value is None:
+                value = _node_if_absent(group, names)
+            nodes[group] = Node.read(group, value)
+        return cls(**nodes)
 
 
-def _pick(cfg: Mapping[Any, Any]) -> dict[str, Any]:
-    """Our keys alone: the others are the user's, and may not even resolve."""
-    try:
-        return {name: cfg[name] for name in cfg if name in GROUPS}
-    except OmegaConfBaseException as error:
-        raise ConfigError(describe(error)) from error
-
-
-def _target_of(group: str, option: str) -> str:
-    return next(path for path, schema in SCHEMAS.items() if (schema.group, schema.option) == (group, option))
-
-
-def _refuse_near_miss(group: str, names: list[str]) -> None:
+def _node_if_absent(group: str, names: list[str]) -> dict[str, str]:
     for name in names:
-        if name.lower() in _OTHER_NAMES[group] or get_close_matches(name.lower(), [group], cutoff=0.85):
+        looks_like_group = name.lower() in _OTHER_NAMES[group] or get_close_matches(name.lower(), [group], cutoff=0.85)
+        if looks_like_group and name not in GROUPS:
             raise ConfigError(
                 f"The config has '{name}' but no '{group}', so it would be ignored. Rename it to '{group}'; "
                 f"or, if it is meant for something else, add a '{group}' as well."
             )
+    if group not in _OPTION_IF_ABSENT:
+        raise ConfigError(f"The config has no key 'optimizer', only {names}. Pass the node above it.")
+    targets = {schema.option: path for path, schema in SCHEMAS.items() if schema.group == group}
+    return {"_target_": targets[_OPTION_IF_ABSENT[group]]}

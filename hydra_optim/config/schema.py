@@ -1,12 +1,13 @@
-"""How a schema is declared, and how a node's keys become checked settings."""
+"""How an option is declared: one dataclass that has its keys, and builds what they describe."""
 
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from hydra_optim.config.checks import Check, Invalid
+from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError, suggest
 
 SCHEMAS: dict[str, type["Settings"]] = {}  # by `_target_`
@@ -16,18 +17,30 @@ S = TypeVar("S", bound="Settings")
 
 @dataclasses.dataclass
 class Settings:
-    """The keys of one config node."""
+    """The keys of one config node. An option's class also has `build`, whose arguments are run-time objects."""
 
     group: ClassVar[str]
     option: ClassVar[str]
 
     def check(self, where: str) -> None:
-        """Refuse values that are fine alone and wrong together."""
+        """Refuse values that are fine alone and wrong together. `where` is the node's path, for messages."""
+
+    def with_lr_times(self: S, factor: float) -> S:
+        """A copy in which every key that holds a learning rate is multiplied by `factor`."""
+        scaled = copy.copy(self)
+        for name, field in keys_of(type(self)).items():
+            value = getattr(self, name)
+            if field.metadata["is_lr"] and value is not None:
+                setattr(scaled, name, value * factor)
+        return scaled
 
 
-def key(default: Any, check: Check, doc: str) -> Any:
-    """Declare a key. Its default, its check and its line in the reference stand here and nowhere else."""
-    metadata = {"check": check, "doc": doc}
+def key(default: Any, check: checks.Check, doc: str, *, is_lr: bool = False) -> Any:
+    """Declare a key. Its default, its check and its line in the reference stand here and nowhere else.
+
+    `is_lr` marks an absolute learning rate, which batch scaling multiplies.
+    """
+    metadata = {"check": check, "doc": doc, "is_lr": is_lr}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -41,13 +54,13 @@ def values_of(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in keys_of(type(settings))}
 
 
-def options_in(group: str, module: str, *, partial: bool = True) -> Callable[..., Callable[[type], type]]:
-    """A class decorator for the options of `group`, whose factories are `module`'s functions.
+def options_in(group: str, module: str, *, partial: bool = True) -> Callable[..., Callable[[type[S]], type[S]]]:
+    """A class decorator for the options of the config group `group`, whose `_target_` paths lie in `module`.
 
-    `@option("adamw", lr=0.1)` names the option and its factory, and changes inherited defaults.
+    `@option("adamw", lr=0.1)` names the option, and changes inherited defaults.
     """
 
-    def option(name: str, **defaults: Any) -> Callable[[type], type]:
+    def option(name: str, **defaults: Any) -> Callable[[type[S]], type[S]]:
         def declare(cls: Any) -> Any:
             annotations = dict(cls.__annotations__)
             for changed, default in defaults.items():
@@ -77,25 +90,31 @@ def parse(schema: type[S], given: Mapping[str, Any], where: str | None = None) -
         value = given.get(name, getattr(settings, name))
         try:
             setattr(settings, name, field.metadata["check"](value))
-        except Invalid as problem:
+        except checks.Invalid as problem:
             raise ConfigError(f"{where}.{name}={'null' if value is None else value} {problem}") from None
     settings.check(where)
     return settings
 
 
-def factory(schema: type[S], *run_time: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make `function(settings, ...)` a `_target_`, which takes its schema's keys by name.
+def targets_in(module: str) -> Callable[[str], Callable[..., Any]]:
+    """A `__getattr__` for `module`, which gives each of its options the function that its `_target_` names.
 
-    `run_time` names the arguments that are objects, not config.
+    That function is what `hydra.utils.instantiate` calls: it takes the option's keys, and the arguments of `build`.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def target(*args: Any, **keys: Any) -> Any:
-            objects = {name: keys.pop(name) for name in run_time if name in keys}
-            return function(parse(schema, keys), *args, **objects)
+    @functools.cache
+    def find_target(name: str) -> Callable[..., Any]:
+        schema: Any = SCHEMAS.get(f"{module}.{name}")
+        if schema is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        run_time_names = list(inspect.signature(schema.build).parameters)[1:]
 
-        del target.__wrapped__  # its signature is not the function's
+        def target(*args: Any, **keys: Any) -> Any:
+            objects = {argument: keys.pop(argument) for argument in run_time_names if argument in keys}
+            return parse(schema, keys).build(*args, **objects)
+
+        target.__module__, target.__doc__ = module, schema.__doc__
+        target.__name__ = target.__qualname__ = name
         return target
 
-    return decorate
+    return find_target

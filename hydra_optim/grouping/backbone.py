@@ -1,11 +1,11 @@
 """Which tensors `grouping=backbone_head` takes for the backbone."""
 
-from hydra_optim.config.schemas.grouping import BackboneHead
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.levels import classifier_names
+from hydra_optim.grouping.options import BackboneHead
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree
-from hydra_optim.grouping.trunks import reads_input
+from hydra_optim.structure.levels import classifier_names
+from hydra_optim.structure.tree import NamedTensor, Part, Tree
+from hydra_optim.structure.trunks import reads_input
 
 
 def find_backbone(s: BackboneHead, select: Selector) -> set[NamedTensor]:

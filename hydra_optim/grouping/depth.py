@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hydra_optim.config.schemas.grouping import LayerDecay
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.grouping.levels import Numbering, by_matcher, by_structure
+from hydra_optim.grouping.options import LayerDecay
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, Use, convolutions, is_norm
-from hydra_optim.grouping.trunks import Trunk, find_trunks
-from hydra_optim.grouping.vocabulary import RELATIVE, STEM, says
+from hydra_optim.structure.levels import Numbering, by_matcher, by_structure
+from hydra_optim.structure.tree import NamedTensor, Part, Tree, Use, convolutions, is_norm
+from hydra_optim.structure.trunks import Trunk, find_trunks
+from hydra_optim.structure.vocabulary import RELATIVE, STEM, says
 
 Numberer = Callable[[Tree, Part, set[NamedTensor]], list[Numbering]]
 

@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from typing import Any
 
+from tabulate import tabulate
+
 from hydra_optim.errors import some
 
 _COLUMNS = ("group", "level", "tensors", "parameters", "rate", "weight decay")
@@ -34,7 +36,7 @@ def _totals(plan: dict[str, Any]) -> list[str]:
     if frozen := {name: tensor for name, tensor in plan["tensors"].items() if tensor["frozen"]}:
         size = sum(math.prod(tensor["shape"]) for tensor in frozen.values())
         lines.append(f"Frozen: {len(frozen):,} tensors ({size:,} parameters): {some(_shortest(plan), 8)}.")
-    return lines
+    return [*lines, *plan.get("notes", ())]
 
 
 def _shortest(plan: dict[str, Any]) -> list[str]:
@@ -52,12 +54,11 @@ def _shortest(plan: dict[str, Any]) -> list[str]:
 
 def as_text(plan: dict[str, Any], most: int | None = None) -> str:
     """The table of groups; with `most`, only that many of them, from both ends."""
-    rows = [_COLUMNS, *_rows(plan)]
-    if most and len(rows) > most + 2:
-        rows[1 + most // 2 : -(most // 2)] = [(f"({len(rows) - 1 - most} more)", *[""] * 5)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-    return "\n".join([*lines, *_totals(plan)])
+    rows = _rows(plan)
+    if most and len(rows) > most + 1:
+        rows[most // 2 : -(most // 2)] = [(f"({len(rows) - most} more)",)]
+    table = tabulate(rows, _COLUMNS, "plain", colalign=["left", *["right"] * 5], disable_numparse=True)
+    return "\n".join([table, *_totals(plan)])
 
 
 def as_html(plan: dict[str, Any]) -> str:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hydra_optim.config.schemas.grouping import Grouping
+from hydra_optim.grouping.options import Grouping
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, Use, is_norm
+from hydra_optim.structure.tree import NamedTensor, Part, Tree, Use, is_norm
 from hydra_optim.wrappers import without_wrappers
 
 

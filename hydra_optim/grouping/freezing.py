@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from hydra_optim.config.schemas.grouping import Grouping, Rule
 from hydra_optim.errors import ConfigError, some
+from hydra_optim.grouping.options import Grouping, Rule
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.rules import setting
-from hydra_optim.grouping.tree import NamedTensor, Tree
+from hydra_optim.structure.tree import NamedTensor, Tree
 
 
 def find_frozen(s: Grouping, select: Selector, rules: dict[NamedTensor, dict[str, Rule]]) -> dict[NamedTensor, str]:

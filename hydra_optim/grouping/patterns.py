@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, Use
+from hydra_optim.structure.tree import NamedTensor, Part, Tree, Use
 
 
 def matcher(pattern: str, key: str) -> Callable[[str], object]:

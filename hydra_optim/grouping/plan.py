@@ -7,9 +7,8 @@ from typing import Any
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import display
 from hydra_optim.grouping.depth import Level
-from hydra_optim.grouping.freezing import freeze
 from hydra_optim.grouping.patterns import matcher, nearest
-from hydra_optim.grouping.tree import NamedTensor, Tree
+from hydra_optim.structure.tree import NamedTensor, Tree
 
 _VERSION = 1
 
@@ -30,51 +29,34 @@ class Entry:
     reasons: list[str] = field(default_factory=list)
 
 
+@dataclass(eq=False, repr=False)
 class Plan:
     """What `build` does with a model: print it, ask it to `explain` a tensor, or take it `to_dict`."""
 
-    def __init__(self, tree: Tree, entries: list[Entry], lr: float, weight_decay: float):
-        self._tree, self._entries, self._lr, self._weight_decay = tree, entries, lr, weight_decay
-        self._groups = _merge([entry for entry in entries if not entry.frozen])
-
-    def _freeze(self) -> None:
-        freeze(self._tree, (entry.tensor for entry in self._entries if entry.frozen))
-
-    def _carry_out(self) -> list[dict[str, Any]]:
-        """Freeze what the plan freezes, and give the groups as torch takes them."""
-        self._freeze()
-        groups = []
-        for name, entries in self._groups.items():
-            first = entries[0]
-            group = {
-                "name": name,
-                "params": [entry.tensor.parameter for entry in entries],
-                "param_names": [entry.tensor.name for entry in entries],
-                "lr": first.lr,
-                "weight_decay": first.weight_decay,
-                # One item a tensor, so that they never split a group.
-                "param_exempt": [entry.exempt for entry in entries],
-                "param_roles": [entry.role for entry in entries],
-            }
-            if first.options:
-                group.update(first.options, rule_options=list(first.options))
-            groups.append(group)
-        return groups
+    tree: Tree
+    entries: list[Entry]
+    groups: dict[str, list[Entry]]  # the entries that train, by the name of their parameter group
+    lr: float
+    weight_decay: float
+    users_own: bool = False  # the groups come from a user's own `_target_`
+    uses_muon: bool = False
+    notes: list[str] = field(default_factory=list)  # lines to show under the table
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types. This is the content of `plan.json`."""
-        group_of = {entry: name for name, entries in self._groups.items() for entry in entries}
+        group_of = {entry: name for name, entries in self.groups.items() for entry in entries}
         return {
             "version": _VERSION,
-            "lr": self._lr,
-            "weight_decay": self._weight_decay,
-            "groups": [_describe_group(name, entries) for name, entries in self._groups.items()],
-            "tensors": {entry.tensor.name: _describe(entry, group_of.get(entry)) for entry in self._entries},
+            "lr": self.lr,
+            "weight_decay": self.weight_decay,
+            "notes": list(self.notes),
+            "groups": [_describe_group(name, entries) for name, entries in self.groups.items()],
+            "tensors": {entry.tensor.name: _describe(entry, group_of.get(entry)) for entry in self.entries},
         }
 
-    def _find(self, pattern: str) -> list[str]:
+    def find(self, pattern: str) -> list[str]:
         """The tensors that `pattern` selects; failing that, those whose name contains it."""
-        uses, test = self._tree.uses, matcher(pattern, "explain")
+        uses, test = self.tree.uses, matcher(pattern, "explain")
         found = [use for use in uses if test(use.name)] or [use for use in uses if pattern in use.name]
         if not found:
             raise ConfigError(f"{pattern} matches no tensor. {nearest(pattern, (use.name for use in uses))}")
@@ -83,7 +65,7 @@ class Plan:
     def explain(self, pattern: str) -> str:
         """The values of the tensors that a name or a pattern selects, and the reason for each value."""
         tensors = self.to_dict()["tensors"]
-        return display.Text("\n".join(display.reasons(name, tensors[name]) for name in self._find(pattern)))
+        return display.Text("\n".join(display.reasons(name, tensors[name]) for name in self.find(pattern)))
 
     def __repr__(self) -> str:
         return display.as_text(self.to_dict())
@@ -92,11 +74,12 @@ class Plan:
         return display.as_html(self.to_dict())
 
 
-def _merge(entries: list[Entry]) -> dict[str, list[Entry]]:
+def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
     """Groups by name. The head's decayed group is the first, because other trainers log group 0."""
     alike = defaultdict(list)
     for entry in entries:
-        alike[entry.lr, entry.weight_decay, repr(entry.options)].append(entry)
+        if not entry.frozen:
+            alike[entry.lr, entry.weight_decay, repr(entry.options)].append(entry)
 
     def position(members: list[Entry]) -> tuple[Any, ...]:
         order, first = min(entry.order for entry in members), members[0]

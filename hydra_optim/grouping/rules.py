@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from hydra_optim.config.schemas.grouping import Grouping, Rule
 from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.grouping.options import Grouping, Rule
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.tree import NamedTensor, class_names
+from hydra_optim.structure.tree import NamedTensor, class_names
 
 
 def match_rules(s: Grouping, select: Selector) -> dict[NamedTensor, dict[str, Rule]]:

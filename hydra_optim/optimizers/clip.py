@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hydra_optim.config.schema import factory
-from hydra_optim.config.schemas import gradients as schemas
+from hydra_optim.config.schema import targets_in
+from hydra_optim.optimizers import gradient_options  # noqa: F401  (declares the options)
 from hydra_optim.optimizers.layout import local
 from hydra_optim.optimizers.norms import norms, total_norm
+
+__getattr__ = targets_in(__name__)
 
 
 class PerTensor:
@@ -46,7 +48,7 @@ class GlobalNorm(_NormLimit):
                 divide([grad], excess)
 
 
-class _Norm(_NormLimit, PerTensor):
+class Norm(_NormLimit, PerTensor):
     def __call__(self, params: Iterable[Tensor]) -> None:
         if grads := gradients(params):
             for grad, excess in zip(grads, self.excess(norms(grads, self.norm_type)), strict=True):
@@ -54,7 +56,7 @@ class _Norm(_NormLimit, PerTensor):
 
 
 @dataclass
-class _Value(PerTensor):
+class Value(PerTensor):
     max_value: float
 
     def __call__(self, params: Iterable[Tensor]) -> None:
@@ -64,7 +66,7 @@ class _Value(PerTensor):
 
 
 @dataclass
-class _Adaptive(PerTensor):
+class Adaptive(PerTensor):
     clip_factor: float
     eps: float
 
@@ -85,28 +87,3 @@ def _unit_norms(tensor: Tensor) -> Tensor:
     tiny = 2.0 ** (-8 if tensor.dtype == torch.float16 else -70)
     careful = torch.linalg.vector_norm(tensor * tiny, dim=dimensions, keepdim=True) / tiny
     return torch.where(norm.isinf(), careful, norm)
-
-
-@factory(schemas.NoClip)
-def none(s: schemas.NoClip) -> None:
-    return None
-
-
-@factory(schemas.GlobalNorm)
-def global_norm(s: schemas.GlobalNorm) -> GlobalNorm:
-    return GlobalNorm(s.max_norm, s.norm_type)
-
-
-@factory(schemas.Norm)
-def norm(s: schemas.Norm) -> PerTensor:
-    return _Norm(s.max_norm, s.norm_type)
-
-
-@factory(schemas.Value)
-def value(s: schemas.Value) -> PerTensor:
-    return _Value(s.max_value)
-
-
-@factory(schemas.Adaptive)
-def adaptive(s: schemas.Adaptive) -> PerTensor:
-    return _Adaptive(s.clip_factor, s.eps)

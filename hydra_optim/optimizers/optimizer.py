@@ -11,6 +11,8 @@ from hydra_optim.optimizers import checkpoint, masters
 from hydra_optim.optimizers.layout import is_sharded
 from hydra_optim.optimizers.matching import Group, stand_in_names
 from hydra_optim.optimizers.step import Edit, Step, refusal_to_fuse
+from hydra_optim.optimizers.watching import StillTheModels
+from hydra_optim.parameter_group import ParameterGroup, rule_options_of
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -32,13 +34,14 @@ class Optimizer(torch.optim.Optimizer):
         clip: Edit | None = None,
         penalty: Edit | None = None,
         fused: bool | None = None,
+        model: torch.nn.Module | None = None,
     ):
         for key, edit in (("clip", clip), ("penalty", penalty)):
             if edit is not None and not callable(edit):
                 raise ConfigError(f"{key}={edit!r} can't be called. Pass an instantiated {key} node.")
         groups = as_groups(params)
-        asked = {key for group in groups for key in group.pop("rule_options", ())}
-        algorithm = make(groups)
+        asked = {key for group in groups for key in rule_options_of(group)}
+        algorithm = make([dict(group) for group in groups])
         if not isinstance(algorithm, torch.optim.Optimizer):
             raise ConfigError(f"optimizer._target_ gave a {type(algorithm).__name__}, not a torch optimizer.")
         _check_keys(algorithm, asked, name)
@@ -48,6 +51,8 @@ class Optimizer(torch.optim.Optimizer):
         self.__setstate__({"_step": step, "_name": name, "_configured": []})
         for group in self.param_groups:
             self._admit(group)
+        if model is not None:
+            self.register_step_post_hook(StillTheModels(model))
         if penalty is not None and any(group.get("weight_decay") for group in self.param_groups):
             warn("A penalty comes on top of weight decay here. For the penalty alone, set optimizer.weight_decay=0.")
 
@@ -103,7 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
-        group = _clean(param_group)
+        group = dict(_clean(param_group))
         if "param_names" in self.param_groups[0] and "param_names" not in group:
             group["param_names"] = stand_in_names(self.param_groups, len(group["params"]))
         elif "param_names" not in self.param_groups[0]:
@@ -114,6 +119,10 @@ class Optimizer(torch.optim.Optimizer):
         self._admit(self.param_groups[-1])
         for hook in self._add_param_group_hooks:
             hook(self)
+
+    def register_add_param_group_hook(self, hook: Callable[["Optimizer"], None]) -> None:
+        """Call `hook(optimizer)` after each `add_param_group`. torch has no such hook, and our scheduler needs it."""
+        self._add_param_group_hooks.append(hook)
 
     def _admit(self, group: Group) -> None:
         if "lr_scale" in group:  # timm's groups have it, and only timm's schedulers would apply it
@@ -176,7 +185,7 @@ def as_groups(params: Iterable[Any]) -> list[Group]:
 
 
 def _clean(given: Group) -> Group:
-    group = dict(given)
+    group = ParameterGroup(given, rule_options_of(given))
     params = group["params"]
     if isinstance(params, set):
         raise ConfigError("A group's params must be in order, not a set.")

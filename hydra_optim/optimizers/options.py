@@ -1,160 +1,301 @@
-"""The optimizers. Each names its algorithm; the step around it is common to all."""
+"""The options of the config group `optimizer`: each one's keys, and its algorithm. Importing this loads no torch."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import torch
-
-from hydra_optim.config.schema import factory, values_of
-from hydra_optim.config.schemas import optimizer as schemas
+from hydra_optim.config import checks
+from hydra_optim.config.schema import Settings, key, options_in, parse, targets_in, values_of
 from hydra_optim.errors import ConfigError, suggest
-from hydra_optim.optimizers import kernels
-from hydra_optim.optimizers.lamb import Lamb
-from hydra_optim.optimizers.optimizer import Optimizer, as_groups
-from hydra_optim.optimizers.step import Edit
+from hydra_optim.parameter_group import ParameterGroup, rule_options_of
 
-# A name for checkpoints, equal where state is interchangeable; and a constructor that takes the groups.
-Algorithm = tuple[str, Callable[..., torch.optim.Optimizer]]
+option = options_in("optimizer", __name__)
+__getattr__ = targets_in(__name__)
+
+# These keys are for our step, and are no arguments of the algorithm.
+_STEP_KEYS = ("master_weights", "base_batch_size", "batch_scaling")
+_NOT_PER_GROUP = (*_STEP_KEYS, "lr", "weight_decay", "fused", "max_grad_norm", "adam_w_mode")
 
 
-def _optimizer(schema: type[schemas.Optimizer]) -> Callable[[Callable[..., Algorithm]], Callable[..., Any]]:
-    """Make an algorithm a `_target_`, called as `(params, clip=None, penalty=None)`."""
+@dataclass
+class Optimizer(Settings):
+    algorithm: ClassVar[str]  # the path of a torch optimizer class, whose arguments are the option's own keys
 
-    def decorate(choose: Callable[..., Algorithm]) -> Callable[..., Any]:
-        @factory(schema, "params", "clip", "penalty")
-        @functools.wraps(choose)
-        def target(s: Any, params: Iterable[Any], clip: Edit | None = None, penalty: Edit | None = None) -> Any:
-            groups = as_groups(params)
-            for group in groups:
-                group.update(schemas.group_options(s, {key: group[key] for key in group.get("rule_options", ())}))
-            name, make = choose(s)
-            fused = getattr(s, "fused", None)
-            return Optimizer(
-                make,
-                groups,
-                name=name,
-                master_weights=s.master_weights,
-                clip=clip,
-                penalty=penalty,
-                fused=fused,
+    lr: float = key(1e-3, checks.rate, "The peak learning rate.", is_lr=True)
+    weight_decay: float = key(0.0, checks.NON_NEGATIVE, "The weight decay of tensors that aren't exempt.")
+    master_weights: bool = key(True, checks.flag, "Keep an fp32 copy and fp32 state of fp16 and bf16 tensors.")
+    base_batch_size: int | None = key(
+        None, checks.optional(checks.whole(1)), "The samples in one update that `lr` was meant for."
+    )
+    batch_scaling: str = key(
+        "none",
+        checks.choice("none", "linear", "sqrt"),
+        "`linear` or `sqrt` scales every learning rate from `base_batch_size` to the actual batch.",
+    )
+
+    def check(self, where: str) -> None:
+        if self.batch_scaling != "none" and self.base_batch_size is None:
+            raise ConfigError(
+                f"{where}.batch_scaling={self.batch_scaling} needs {where}.base_batch_size, the batch that the "
+                "learning rate was meant for."
             )
 
-        return target
+    @property
+    def state_name(self) -> str:
+        """The algorithm's name in checkpoints. Options whose state is interchangeable have the same one."""
+        return self.option.removeprefix("fused_")
 
-    return decorate
+    @property
+    def uses_muon(self) -> bool:
+        return False
 
+    def arguments(self) -> dict[str, Any]:
+        """The keys that the algorithm's constructor gets."""
+        return {name: value for name, value in values_of(self).items() if name not in _STEP_KEYS}
 
-def _with(cls: Callable[..., Any], s: schemas.Optimizer, *dropped: str, **more: Any) -> Callable[..., Any]:
-    """`cls` with the keys of `s`, which bear the names of its arguments."""
-    keys = {key: value for key, value in values_of(s).items() if key not in ("master_weights", *dropped)}
-    return functools.partial(cls, **{**keys, **more})
+    def constructor(self) -> Callable[..., Any]:
+        """Makes the algorithm from parameter groups."""
+        return functools.partial(pkgutil.resolve_name(self.algorithm), **self.arguments())
 
+    def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A rule's `options` in their clean form, checked as the optimizer's own keys are."""
+        if not options:
+            return {}
+        where, values = "grouping.rules.*.options", values_of(self)
+        allowed = sorted(values.keys() - _NOT_PER_GROUP)
+        for name in options.keys() - allowed:
+            raise ConfigError(f"{where}.{name} can't be set for one group of {self.option}. {suggest(name, allowed)}")
+        merged = parse(type(self), {**values, **options}, where)
+        return {name: getattr(merged, name) for name in options}
 
-def _adam(s: schemas.Adam, decoupled: bool) -> Algorithm:
-    name = ("adamw" if decoupled else "adam") + (" with amsgrad" if s.amsgrad else "")
-    return name, _with(kernels.Adam, s, "adam_w_mode", decoupled_weight_decay=decoupled)
+    def build(self, params: Iterable[Any], clip: Any = None, penalty: Any = None, model: Any = None) -> Any:
+        from hydra_optim.optimizers import optimizer
 
-
-@_optimizer(schemas.SGD)
-def sgd(s: schemas.SGD) -> Algorithm:
-    return "sgd", _with(kernels.SGD, s)
-
-
-@_optimizer(schemas.FusedSGD)
-def fused_sgd(s: schemas.FusedSGD) -> Algorithm:
-    return "sgd", _with(kernels.SGD, s)
-
-
-@_optimizer(schemas.Adam)
-def adam(s: schemas.Adam) -> Algorithm:
-    return _adam(s, decoupled=False)
-
-
-@_optimizer(schemas.AdamW)
-def adamw(s: schemas.AdamW) -> Algorithm:
-    return _adam(s, decoupled=True)
-
-
-@_optimizer(schemas.FusedAdam)
-def fused_adam(s: schemas.FusedAdam) -> Algorithm:
-    return _adam(s, decoupled=s.adam_w_mode)
-
-
-@_optimizer(schemas.Lamb)
-def lamb(s: schemas.Lamb) -> Algorithm:
-    return "lamb", _with(Lamb, s)
-
-
-@_optimizer(schemas.FusedLamb)
-def fused_lamb(s: schemas.FusedLamb) -> Algorithm:
-    return "lamb", _with(Lamb, s)
+        if self.batch_scaling != "none":
+            raise ConfigError(f"optimizer.batch_scaling={self.batch_scaling} needs hydra_optim.build, with batch_size.")
+        groups = [
+            ParameterGroup(group, self.check_rule_options(rule_options_of(group)))
+            for group in optimizer.as_groups(params)
+        ]
+        return optimizer.Optimizer(
+            self.constructor(),
+            groups,
+            name=self.state_name,
+            master_weights=self.master_weights,
+            clip=clip,
+            penalty=penalty,
+            fused=getattr(self, "fused", None),
+            model=model,
+        )
 
 
-@_optimizer(schemas.RMSprop)
-def rmsprop(s: schemas.RMSprop) -> Algorithm:
-    name = ("centered rmsprop" if s.centered else "rmsprop") + (" with momentum" if s.momentum else "")
-    return name, _with(torch.optim.RMSprop, s)
+@dataclass
+class _Fusable(Optimizer):
+    fused: bool | None = key(
+        None, checks.optional(checks.flag), "Use torch's fused kernel: null where it can, true insists, false declines."
+    )
 
 
-@_optimizer(schemas.RAdam)
-def radam(s: schemas.RAdam) -> Algorithm:
-    return "radam", _with(torch.optim.RAdam, s)
+@dataclass
+class _Momentum(Optimizer):
+    momentum: float = key(0.9, checks.BELOW_ONE, "The momentum factor.")
+    nesterov: bool = key(False, checks.flag, "Use Nesterov momentum.")
+    dampening: float = key(0.0, checks.UNIT, "The share of each gradient that the momentum leaves out.")
+
+    def check(self, where: str) -> None:
+        super().check(where)
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ConfigError(
+                f"{where}.nesterov=true needs momentum and no dampening, but has momentum={self.momentum:g} "
+                f"and dampening={self.dampening:g}. Set momentum=0.9 and dampening=0, or nesterov=false."
+            )
 
 
-@_optimizer(schemas.NAdam)
-def nadam(s: schemas.NAdam) -> Algorithm:
-    return "nadam", _with(torch.optim.NAdam, s)
+@dataclass
+class _Moments(Optimizer):
+    betas: list[float] = key([0.9, 0.999], checks.BETAS, "The decay rates of the two running averages.")
+    eps: float = key(1e-8, checks.POSITIVE, "Added to the denominator.")
 
 
-@_optimizer(schemas.Adafactor)
-def adafactor(s: schemas.Adafactor) -> Algorithm:
-    return "adafactor", _with(torch.optim.Adafactor, s)
+@option("sgd", lr=0.1)
+class SGD(_Fusable, _Momentum):
+    """SGD with momentum, as torch's. This is also Paddle's Momentum."""
+
+    algorithm = "hydra_optim.optimizers.kernels.SGD"
 
 
-@_optimizer(schemas.Lion)
-def lion(s: schemas.Lion) -> Algorithm:
-    from timm.optim import Lion
+@option("adam")
+class Adam(_Fusable, _Moments):
+    """Adam, as torch's: weight decay is added to the gradient."""
 
-    return "lion", _with(Lion, s)
+    algorithm = "hydra_optim.optimizers.kernels.Adam"
+
+    amsgrad: bool = key(False, checks.flag, "Divide by the largest second moment so far.")
+
+    @property
+    def decoupled(self) -> bool:
+        """Whether weight decay acts on the weights, as AdamW's does, and not through the gradient."""
+        return False
+
+    @property
+    def state_name(self) -> str:
+        name = "adamw" if self.decoupled else "adam"
+        return f"{name} with amsgrad" if self.amsgrad else name
+
+    def arguments(self) -> dict[str, Any]:
+        arguments = super().arguments()
+        arguments.pop("adam_w_mode", None)
+        return {**arguments, "decoupled_weight_decay": self.decoupled}
 
 
-@_optimizer(schemas.Lars)
-def lars(s: schemas.Lars) -> Algorithm:
-    from timm.optim import Lars
+@option("adamw", weight_decay=0.05)
+class AdamW(Adam):
+    """Adam with decoupled weight decay, as torch's."""
 
-    return "lars", _with(Lars, s)
-
-
-@_optimizer(schemas.Muon)
-def muon(s: schemas.Muon) -> Algorithm:
-    from hydra_optim.optimizers.muon import MuonWithAdamW
-
-    return "muon", _with(MuonWithAdamW, s)
+    @property
+    def decoupled(self) -> bool:
+        return True
 
 
-@_optimizer(schemas.Timm)
-def timm(s: schemas.Timm) -> Algorithm:
-    from timm import optim
+@option("lamb", weight_decay=0.01, eps=1e-6)
+class Lamb(_Fusable, _Moments):
+    """LAMB, as apex's and timm's. The trust ratio applies only to tensors with weight decay."""
 
-    from hydra_optim.optimizers.muon import Muon
+    algorithm = "hydra_optim.optimizers.lamb.Lamb"
 
-    name = s.name.strip().lower()
-    if name not in optim.list_optimizers():
-        raise ConfigError(f"optimizer.name={s.name} is not in timm. {suggest(name, optim.list_optimizers())}")
-    info = optim.get_optimizer_info(name)
-    if info.second_order:
-        raise ConfigError(f"optimizer.name={name} needs second derivatives, which a plain loop doesn't keep.")
-    try:
-        cls = optim.get_optimizer_class(name, bind_defaults=False)
-    except (ImportError, AssertionError) as error:
-        package = str(info.opt_class).partition(".")[0]
-        raise ConfigError(f"optimizer.name={name} needs the package {package}, and CUDA: {error}") from error
-    known = inspect.signature(cls).parameters.keys() - {"params", "lr", "weight_decay"}
-    for key in s.args.keys() - known:
-        raise ConfigError(f"optimizer.args.{key} is not an argument of {name}. {suggest(key, known)}")
-    # As timm's own factory does; most of its classes default to no momentum.
-    keys = {**({"momentum": 0.9} if info.has_momentum else {}), **(info.defaults or {}), **s.args}
-    keys = {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
-    return f"timm's {name}", _with(Muon if cls is optim.Muon else cls, s, "name", "args", **keys)
+    max_grad_norm: float | None = key(
+        1.0, checks.optional(checks.POSITIVE), "LAMB's own global clip, after `clip` and `penalty`; null for none."
+    )
+
+
+@option("fused_sgd", fused=True)
+class FusedSGD(SGD):
+    """apex's FusedSGD, without apex."""
+
+
+@option("fused_adam", fused=True)
+class FusedAdam(Adam):
+    """apex's FusedAdam, without apex."""
+
+    adam_w_mode: bool = key(True, checks.flag, "Decay as AdamW does; false decays as Adam does.")
+
+    @property
+    def decoupled(self) -> bool:
+        return self.adam_w_mode
+
+
+@option("fused_lamb", fused=True)
+class FusedLamb(Lamb):
+    """apex's FusedLAMB, without apex."""
+
+
+@option("rmsprop", lr=0.01)
+class RMSprop(Optimizer):
+    """RMSprop, as torch's."""
+
+    algorithm = "torch.optim.RMSprop"
+
+    alpha: float = key(0.99, checks.BELOW_ONE, "The decay rate of the squared gradient's average.")
+    eps: float = key(1e-8, checks.POSITIVE, "Added to the denominator.")
+    momentum: float = key(0.0, checks.BELOW_ONE, "The momentum factor.")
+    centered: bool = key(False, checks.flag, "Divide by the gradient's variance.")
+
+    @property
+    def state_name(self) -> str:
+        name = "centered rmsprop" if self.centered else "rmsprop"
+        return f"{name} with momentum" if self.momentum else name
+
+
+@option("radam")
+class RAdam(_Moments):
+    """Rectified Adam, as torch's."""
+
+    algorithm = "torch.optim.RAdam"
+
+    decoupled_weight_decay: bool = key(False, checks.flag, "Decay as AdamW does.")
+
+
+@option("nadam")
+class NAdam(RAdam):
+    """Adam with Nesterov momentum, as torch's."""
+
+    algorithm = "torch.optim.NAdam"
+
+    momentum_decay: float = key(0.004, checks.NON_NEGATIVE, "How fast the momentum warms up.")
+
+
+@option("adafactor", lr=0.01)
+class Adafactor(Optimizer):
+    """Adafactor, as torch's."""
+
+    algorithm = "torch.optim.Adafactor"
+
+    beta2_decay: float = key(-0.8, checks.number(-1, 0), "The exponent of the second moment's decay.")
+    eps: list[float | None] = key(
+        [None, 1e-3],
+        checks.pair(checks.optional(checks.POSITIVE), checks.POSITIVE),
+        "Floors of the denominator (null: the dtype's epsilon) and of a tensor's scale.",
+    )
+    d: float = key(1.0, checks.number(1), "The largest root mean square of an update.")
+
+
+@option("lion", lr=1e-4)
+class Lion(Optimizer):
+    """Lion, as timm's."""
+
+    algorithm = "timm.optim.Lion"
+
+    betas: list[float] = key([0.9, 0.99], checks.BETAS, "The momentum's weight in the update, and its decay.")
+
+
+@option("lars", lr=1.0)
+class Lars(_Momentum):
+    """LARS, as timm's. The trust ratio applies only to tensors with weight decay, unless `always_adapt`."""
+
+    algorithm = "timm.optim.Lars"
+
+    trust_coeff: float = key(0.001, checks.POSITIVE, "Scales the trust ratio.")
+    eps: float = key(1e-8, checks.POSITIVE, "Added to the trust ratio's denominator.")
+    trust_clip: bool = key(False, checks.flag, "Clip the trust ratio, as LARC does.")
+    always_adapt: bool = key(False, checks.flag, "Apply the trust ratio to tensors without weight decay too.")
+
+
+@option("muon", betas=[0.9, 0.95])
+class Muon(_Moments):
+    """timm's Muon for hidden matrices, scaled to share AdamW's rate; AdamW (`betas`, `eps`) for the rest."""
+
+    algorithm = "hydra_optim.optimizers.muon.MuonWithAdamW"
+
+    momentum: float = key(0.95, checks.BELOW_ONE, "Muon's momentum factor.")
+    nesterov: bool = key(True, checks.flag, "Use Nesterov momentum in Muon.")
+    ns_steps: int = key(5, checks.whole(1, 99), "The number of Newton-Schulz iterations.")
+
+    @property
+    def uses_muon(self) -> bool:
+        return True
+
+
+@option("timm")
+class Timm(Optimizer):
+    """Any optimizer in timm's registry."""
+
+    name: str = key("adamw", checks.text, "Its name in `timm.optim.list_optimizers()`, in any letter case.")
+    args: dict[str, Any] = key({}, checks.mapping, "Further arguments of its constructor.")
+
+    @property
+    def state_name(self) -> str:
+        return f"timm's {self.name.strip().lower()}"
+
+    @property
+    def uses_muon(self) -> bool:
+        return "muon" in self.name.lower()
+
+    def constructor(self) -> Callable[..., Any]:
+        from hydra_optim.optimizers.timm_registry import find_constructor
+
+        return functools.partial(find_constructor(self.name, self.args), lr=self.lr, weight_decay=self.weight_decay)
+
+    def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options)  # only its constructor knows its keys

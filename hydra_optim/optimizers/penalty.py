@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from hydra_optim.config.schema import factory
-from hydra_optim.config.schemas import gradients as schemas
-from hydra_optim.optimizers import layout
+from hydra_optim.config.schema import targets_in
+from hydra_optim.optimizers import (
+    gradient_options,  # noqa: F401  (declares the options)
+    layout,
+)
 from hydra_optim.optimizers.clip import PerTensor, gradients
+
+__getattr__ = targets_in(__name__)
 
 _PIECE = 1 << 18  # elements whose signs are held at once on the CPU
 
@@ -17,7 +22,7 @@ _PIECE = 1 << 18  # elements whose signs are held at once on the CPU
 @dataclass
 class _Penalty(PerTensor):
     coeff: float
-    signs: bool
+    signs: ClassVar[bool]
 
     @torch.no_grad()
     def __call__(self, params: Iterable[Tensor]) -> None:
@@ -35,16 +40,9 @@ class _Penalty(PerTensor):
                 some_grads.add_(some_weights.sign(), alpha=self.coeff)
 
 
-@factory(schemas.NoPenalty)
-def none(s: schemas.NoPenalty) -> None:
-    return None
+class L1(_Penalty):
+    signs = True
 
 
-@factory(schemas.L1)
-def l1(s: schemas.L1) -> PerTensor:
-    return _Penalty(s.coeff, signs=True)
-
-
-@factory(schemas.L2)
-def l2(s: schemas.L2) -> PerTensor:
-    return _Penalty(s.coeff, signs=False)
+class L2(_Penalty):
+    signs = False

@@ -7,9 +7,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hydra_optim.config.schemas.application import INCIDENTAL
+from hydra_optim import records
 from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.report import records
 
 SEED = "train.seed"
 
@@ -47,7 +46,7 @@ def read_jobs(sweep: Path) -> list[Job]:
 
 def _read(folder: Path) -> Job:
     try:
-        result = records.read_json(folder / records.RESULT) or {"status": "running"}
+        result = records.read_result(folder) or {"status": "running"}
     except (RunError, ConfigError) as error:
         return Job(folder, "unreadable", str(error))
     if result["status"] == "running" and not _is_locked(folder):
@@ -70,4 +69,8 @@ def swept_keys(jobs: list[Job]) -> list[str]:
     keys = dict.fromkeys(key for job in known for key in job.overrides if key != SEED)
     varied = [key for key in keys if len({repr(job.value(key)) for job in known}) > 1]
     # A key such as train.resume differs between launches without making a new setting; unless it was swept.
-    return [key for key in varied if key not in INCIDENTAL or any(f"{key}=" in job.folder.name for job in known)]
+    return [
+        key
+        for key in varied
+        if key not in known[0].result["ignored_keys"] or any(f"{key}=" in job.folder.name for job in known)
+    ]

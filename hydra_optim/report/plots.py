@@ -15,7 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from hydra_optim.report import records
+from hydra_optim import records
 from hydra_optim.report.ranking import Ranking, Setting, is_number, shown
 
 _NAMED = 10  # settings that get a colour and a line in the legend; the others are grey

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hydra_optim.report import page, records
+from hydra_optim import records
+from hydra_optim.report import page
 from hydra_optim.report.jobs import SEED, read_jobs
 from hydra_optim.report.ranking import Ranking
 

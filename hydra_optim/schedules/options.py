@@ -1,170 +1,293 @@
-"""The curves. Each takes its settings and the timeline, and gives pure functions of u = t - warmup."""
+"""The options of the config group `schedule`: each one's keys, and its curve. Nothing here loads torch."""
 
-import functools
 import math
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from hydra_optim.config.schema import factory
-from hydra_optim.config.schemas import schedule as schemas
+from hydra_optim.config import checks
+from hydra_optim.config.durations import Duration, duration
+from hydra_optim.config.schema import Settings, key, options_in, targets_in
 from hydra_optim.errors import ConfigError
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.timeline import Curve, Timeline, half_cosine
 
-
-def _curve(schema: type[schemas.Schedule]) -> Callable[[Callable[..., Curve]], Callable[..., Any]]:
-    """Make a curve a `_target_`, called as `(optimizer, total_steps, steps_per_epoch)`."""
-
-    def decorate(make: Callable[..., Curve]) -> Callable[..., Any]:
-        @factory(schema, "optimizer", "total_steps", "steps_per_epoch")
-        @functools.wraps(make)
-        def target(
-            settings: Any, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None
-        ) -> Any:
-            from hydra_optim.schedules.scheduler import Scheduler  # the curves themselves need no torch
-
-            return Scheduler(optimizer, settings, target, Clock(total_steps, steps_per_epoch))
-
-        target.curve = make  # type: ignore[attr-defined]
-        return target
-
-    return decorate
+option = options_in("schedule", __name__)
+__getattr__ = targets_in(__name__)
 
 
-def _arrive(s: schemas.Arriving, line: Timeline, height: Callable[[float], float]) -> Curve:
-    span = line.span(s.duration)
-    return Curve(lambda u: line.above_floor(height(u / span)), end=line.warmup + span)
+@dataclass
+class Schedule(Settings):
+    warmup: Duration = key(0, duration, "The length of a linear warm-up.")
+    warmup_lr: float | None = key(
+        None,
+        checks.optional(checks.NON_NEGATIVE),
+        "The rate that warm-up starts from; null for 1% of the peak.",
+        is_lr=True,
+    )
+    min_lr: float = key(0.0, checks.NON_NEGATIVE, "The floor, after warm-up.", is_lr=True)
+    interval: str = key("step", checks.choice("step", "epoch"), "`step`, or `epoch` to hold the rate for an epoch.")
+    final_weight_decay: float | None = key(
+        None, checks.optional(checks.NON_NEGATIVE), "Moves weight decay to this along a cosine over the run."
+    )
+
+    def curve(self, line: Timeline) -> Curve:
+        """The factor on the learning rate, as a pure function of `u`, the updates since warm-up ended."""
+        raise NotImplementedError
+
+    def build(self, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None) -> Any:
+        from hydra_optim.schedules.scheduler import Scheduler
+
+        return Scheduler(optimizer, self, Clock(total_steps, steps_per_epoch))
 
 
-@_curve(schemas.Constant)
-def constant(s: schemas.Constant, line: Timeline) -> Curve:
-    return Curve(lambda u: 1.0)
+@dataclass
+class Decaying(Schedule):
+    duration: Duration | None = key(
+        None, checks.optional(duration), "When it reaches `min_lr`, from the start of the run; null for the end."
+    )
+
+    def _decay_along(self, line: Timeline, height: Callable[[float], float]) -> Curve:
+        span = line.span(self.duration)
+        return Curve(lambda u: line.above_floor(height(u / span)), end=line.warmup + span)
 
 
-@_curve(schemas.Cosine)
-def cosine(s: schemas.Cosine, line: Timeline) -> Curve:
-    return _arrive(s, line, half_cosine)
+@dataclass
+class MomentumCycle(Schedule):
+    cycle_momentum: bool = key(False, checks.flag, "Cycle momentum (or the first beta) against the rate.")
+    base_momentum: float = key(0.8, checks.BELOW_ONE, "The momentum at the highest rate.")
+    max_momentum: float = key(0.9, checks.BELOW_ONE, "The momentum at the lowest rate.")
 
 
-@_curve(schemas.Poly)
-def poly(s: schemas.Poly, line: Timeline) -> Curve:
-    return _arrive(s, line, lambda progress: (1 - progress) ** s.power)
+@option("constant")
+class Constant(Schedule):
+    """The peak throughout."""
+
+    def curve(self, line: Timeline) -> Curve:
+        return Curve(lambda u: 1.0)
 
 
-@_curve(schemas.Linear)
-def linear(s: schemas.Linear, line: Timeline) -> Curve:
-    if s.alpha is None:
-        return _arrive(s, line, lambda progress: 1 - progress)
-    slope = s.alpha / line.hold
-    end = None if s.duration is None else line.warmup + line.span(s.duration)
-    return Curve(lambda u: slope * u + s.beta, end=end)
+@option("cosine")
+class Cosine(Decaying):
+    """Half a cosine, from the peak to `min_lr`."""
+
+    def curve(self, line: Timeline) -> Curve:
+        return self._decay_along(line, half_cosine)
 
 
-@_curve(schemas.WSD)
-def wsd(s: schemas.WSD, line: Timeline) -> Curve:
-    decay, span = line.clock.length("schedule.decay", s.decay), line.span(s.duration)
-    if decay > span:
-        raise ConfigError(
-            f"schedule.decay={s.decay} is {decay} updates, but only {span} follow the warm-up. Shorten it."
-        )
-    shapes: dict[str, Callable[[float], float]] = {
-        "linear": lambda x: 1 - x,
-        "cosine": half_cosine,
-        "sqrt": lambda x: 1 - math.sqrt(x),
-    }
-    shape = shapes[s.shape]
-    return Curve(lambda u: line.above_floor(shape(max(0, u - span + decay) / decay)), end=line.warmup + span)
+@option("cosine_restarts")
+class CosineRestarts(Schedule):
+    """Half cosines, one after another, as torch's `CosineAnnealingWarmRestarts`."""
+
+    period: Duration = key("25%", duration, "The length of the first cycle.")
+    period_mult: float = key(1.0, checks.number(1), "Each cycle's length over that of the one before.")
+    gamma: float = key(1.0, checks.DECAY, "Each cycle's height over that of the one before.")
+
+    def curve(self, line: Timeline) -> Curve:
+        period = line.clock.length("schedule.period", self.period)
+
+        def factor(u: int) -> float:
+            cycle, within, length = 0, u, period
+            if self.period_mult == 1:
+                cycle, within = divmod(u, period)
+            while within >= length:
+                cycle, within, length = cycle + 1, within - length, round(length * self.period_mult)
+            if cycle and not within and u + line.warmup == line.clock.total_steps:
+                return line.floor  # a run that ends with a cycle doesn't restart
+            return line.above_floor(self.gamma**cycle * half_cosine(within / length))
+
+        return Curve(factor)
 
 
-@_curve(schemas.CosineRestarts)
-def cosine_restarts(s: schemas.CosineRestarts, line: Timeline) -> Curve:
-    period = line.clock.length("schedule.period", s.period)
+@option("poly")
+class Poly(Decaying):
+    """`(1 - progress) ** power`, from the peak to `min_lr`."""
 
-    def factor(u: int) -> float:
-        cycle, within, length = 0, u, period
-        if s.period_mult == 1:
-            cycle, within = divmod(u, period)
-        while within >= length:
-            cycle, within, length = cycle + 1, within - length, round(length * s.period_mult)
-        if cycle and not within and u + line.warmup == line.clock.total_steps:
-            return line.floor  # a run that ends with a cycle doesn't restart
-        return line.above_floor(s.gamma**cycle * half_cosine(within / length))
+    power: float = key(0.9, checks.POSITIVE, "The exponent.")
 
-    return Curve(factor)
+    def curve(self, line: Timeline) -> Curve:
+        return self._decay_along(line, lambda progress: (1 - progress) ** self.power)
 
 
-@_curve(schemas.Step)
-def step(s: schemas.Step, line: Timeline) -> Curve:
-    every = line.clock.length("schedule.every", s.every)
-    return Curve(lambda u: s.gamma ** (u // every))
+@option("linear")
+class Linear(Decaying):
+    """A straight line to `min_lr`; or, given `alpha`, the factor `alpha * t + beta`."""
+
+    alpha: float | None = key(None, checks.optional(checks.REAL), "The slope: per update, or per epoch by `interval`.")
+    beta: float = key(1.0, checks.NON_NEGATIVE, "The factor where warm-up ends. It needs `alpha`.")
+
+    def check(self, where: str) -> None:
+        if self.alpha is None and self.beta != 1:
+            raise ConfigError(f"{where}.beta={self.beta:g} has no effect alone. Set {where}.alpha too.")
+
+    def curve(self, line: Timeline) -> Curve:
+        if self.alpha is None:
+            return self._decay_along(line, lambda progress: 1 - progress)
+        slope = self.alpha / line.hold
+        end = None if self.duration is None else line.warmup + line.span(self.duration)
+        return Curve(lambda u: slope * u + self.beta, end=end)
 
 
-@_curve(schemas.Exponential)
-def exponential(s: schemas.Exponential, line: Timeline) -> Curve:
-    every = line.clock.length("schedule.every", s.every)
-    return Curve(lambda u: s.gamma ** (u / every))
+@option("step")
+class Step(Schedule):
+    """Times `gamma` after each `every`."""
+
+    every: Duration = key("30%", duration, "The time between two drops.")
+    gamma: float = key(0.1, checks.DECAY, "The factor of one drop.")
+
+    def curve(self, line: Timeline) -> Curve:
+        every = line.clock.length("schedule.every", self.every)
+        return Curve(lambda u: self.gamma ** (u // every))
 
 
-@_curve(schemas.Multistep)
-def multistep(s: schemas.Multistep, line: Timeline) -> Curve:
-    if not s.milestones:
-        raise ConfigError("schedule.milestones is empty. Give some, such as [30ep,60ep].")
-    marks = line.marks("schedule.milestones", s.milestones)
-    return Curve(lambda u: s.gamma ** bisect_right(marks, u))
+@option("multistep")
+class Multistep(Schedule):
+    """Times `gamma` at each milestone."""
+
+    milestones: Any = key(["60%", "85%"], checks.several(duration), "Durations, from the start of the run.")
+    gamma: float = key(0.1, checks.DECAY, "The factor of one drop.")
+
+    def curve(self, line: Timeline) -> Curve:
+        if not self.milestones:
+            raise ConfigError("schedule.milestones is empty. Give some, such as [30ep,60ep].")
+        marks = line.marks("schedule.milestones", self.milestones)
+        return Curve(lambda u: self.gamma ** bisect_right(marks, u))
 
 
-@_curve(schemas.Piecewise)
-def piecewise(s: schemas.Piecewise, line: Timeline) -> Curve:
-    if not s.steps:
-        raise ConfigError("schedule.steps is empty. Give pairs of time and rate: [[5ep,1e-4],[8ep,1e-5]].")
-    marks = line.marks("schedule.steps", [when for when, _ in s.steps])
-    if len(set(marks)) < len(marks):
-        raise ConfigError(f"schedule.steps={s.steps} gives two rates for one update. Keep one of them.")
-    factors = [1.0, *(line.share("schedule.steps", rate) for _, rate in s.steps)]
-    return Curve(lambda u: factors[bisect_right(marks, u)])
+@option("piecewise")
+class Piecewise(Schedule):
+    """A table of rates, with `optimizer.lr` before its first row."""
+
+    steps: list[Any] = key(
+        [], checks.several(checks.pair(duration, checks.NON_NEGATIVE)), "Pairs of (from when, rate). Required."
+    )
+
+    def curve(self, line: Timeline) -> Curve:
+        if not self.steps:
+            raise ConfigError("schedule.steps is empty. Give pairs of time and rate: [[5ep,1e-4],[8ep,1e-5]].")
+        marks = line.marks("schedule.steps", [when for when, _ in self.steps])
+        if len(set(marks)) < len(marks):
+            raise ConfigError(f"schedule.steps={self.steps} gives two rates for one update. Keep one of them.")
+        factors = [1.0, *(line.share("schedule.steps", rate) for _, rate in self.steps)]
+        return Curve(lambda u: factors[bisect_right(marks, u)])
+
+    def with_lr_times(self, factor: float) -> "Piecewise":
+        scaled = super().with_lr_times(factor)
+        scaled.steps = [(when, lr * factor) for when, lr in self.steps]
+        return scaled
 
 
-@_curve(schemas.InverseSqrt)
-def inverse_sqrt(s: schemas.InverseSqrt, line: Timeline) -> Curve:
-    given = s.timescale
-    timescale = (line.warmup or 10_000) if given is None else line.clock.length("schedule.timescale", given)
-    return Curve(lambda u: math.sqrt(timescale / (timescale + u)))
+@option("exponential", every="1ep", gamma=0.9)
+class Exponential(Step):
+    """`gamma ** (t / every)`."""
+
+    def curve(self, line: Timeline) -> Curve:
+        every = line.clock.length("schedule.every", self.every)
+        return Curve(lambda u: self.gamma ** (u / every))
 
 
-@_curve(schemas.Cyclic)
-def cyclic(s: schemas.Cyclic, line: Timeline) -> Curve:
-    up = line.clock.length("schedule.up", s.up)
-    down = up if s.down is None else line.clock.length("schedule.down", s.down)
-    head_start = up if line.warmup else 0  # warm-up ends at the peak
+@option("cyclic")
+class Cyclic(MomentumCycle):
+    """The shapes of torch's `CyclicLR`, between `min_lr` and the peak. A warm-up replaces the first rise."""
 
-    def height(u: int) -> float:
-        cycle, within = divmod(u + head_start, up + down)
-        triangle = within / up if within <= up else (up + down - within) / down
-        return triangle * (0.5**cycle if s.mode == "triangular2" else s.gamma**u)
+    up: Duration = key("10%", duration, "The length of a rise.")
+    down: Duration | None = key(None, checks.optional(duration), "The length of a fall; null for `up`.")
+    mode: str = key(
+        "triangular",
+        checks.choice("triangular", "triangular2", "exp_range"),
+        "`triangular`; `triangular2` halves each cycle; `exp_range` scales by `gamma ** t`.",
+    )
+    gamma: float = key(1.0, checks.DECAY, "For `exp_range`.")
 
-    return Curve(lambda u: line.above_floor(height(u)), height)
+    def check(self, where: str) -> None:
+        if self.gamma != 1 and self.mode != "exp_range":
+            raise ConfigError(f"{where}.gamma={self.gamma:g} has no effect alone. Set {where}.mode=exp_range.")
 
+    def curve(self, line: Timeline) -> Curve:
+        up = line.clock.length("schedule.up", self.up)
+        down = up if self.down is None else line.clock.length("schedule.down", self.down)
+        head_start = up if line.warmup else 0  # warm-up ends at the peak
 
-@_curve(schemas.OneCycle)
-def one_cycle(s: schemas.OneCycle, line: Timeline) -> Curve:
-    span = line.span()
-    top, last = s.pct_start * span - 1, span - 1  # torch counts both phases so
-    first = 1 / s.div_factor
+        def height(u: int) -> float:
+            cycle, within = divmod(u + head_start, up + down)
+            triangle = within / up if within <= up else (up + down - within) / down
+            return triangle * (0.5**cycle if self.mode == "triangular2" else self.gamma**u)
 
-    def height(u: int) -> float:
-        if u >= last:
-            return 0.0
-        distance = (top - u) / top if u < top else (u - top) / (last - top)
-        return half_cosine(distance) if s.anneal_strategy == "cos" else 1 - distance
-
-    def factor(u: int) -> float:
-        low = first if u < top else first / s.final_div_factor
-        return low + (1 - low) * height(u)
-
-    return Curve(factor, height)
+        return Curve(lambda u: line.above_floor(height(u)), height)
 
 
-@_curve(schemas.Plateau)
-def plateau(s: schemas.Plateau, line: Timeline) -> Curve:
-    return Curve(lambda u: 1.0)  # the drops depend on metrics, not on time: see `Stalls`
+@option("one_cycle", base_momentum=0.85, max_momentum=0.95)
+class OneCycle(MomentumCycle):
+    """One rise and one fall, as torch's `OneCycleLR`, over what warm-up leaves of the run."""
+
+    pct_start: float = key(0.3, checks.number(0, 1, above=True, below=True), "The share spent rising.")
+    div_factor: float = key(25.0, checks.number(1), "The peak over the first rate.")
+    final_div_factor: float = key(1e4, checks.POSITIVE, "The first rate over the last.")
+    anneal_strategy: str = key("cos", checks.choice("cos", "linear"), "`cos` or `linear`.")
+
+    def curve(self, line: Timeline) -> Curve:
+        span = line.span()
+        top, last = self.pct_start * span - 1, span - 1  # torch counts both phases so
+        first = 1 / self.div_factor
+
+        def height(u: int) -> float:
+            if u >= last:
+                return 0.0
+            distance = (top - u) / top if u < top else (u - top) / (last - top)
+            return half_cosine(distance) if self.anneal_strategy == "cos" else 1 - distance
+
+        def factor(u: int) -> float:
+            low = first if u < top else first / self.final_div_factor
+            return low + (1 - low) * height(u)
+
+        return Curve(factor, height)
+
+
+@option("wsd")
+class WSD(Decaying):
+    """Warm-up, a stable stretch at the peak, then a decay to `min_lr`."""
+
+    decay: Duration = key("20%", duration, "The length of the decay.")
+    shape: str = key("linear", checks.choice("linear", "cosine", "sqrt"), "`linear`, `cosine` or `sqrt` (1 - √x).")
+
+    def curve(self, line: Timeline) -> Curve:
+        decay, span = line.clock.length("schedule.decay", self.decay), line.span(self.duration)
+        if decay > span:
+            raise ConfigError(
+                f"schedule.decay={self.decay} is {decay} updates, but only {span} follow the warm-up. Shorten it."
+            )
+        shapes: dict[str, Callable[[float], float]] = {
+            "linear": lambda x: 1 - x,
+            "cosine": half_cosine,
+            "sqrt": lambda x: 1 - math.sqrt(x),
+        }
+        shape = shapes[self.shape]
+        return Curve(lambda u: line.above_floor(shape(max(0, u - span + decay) / decay)), end=line.warmup + span)
+
+
+@option("inverse_sqrt")
+class InverseSqrt(Schedule):
+    """`sqrt(timescale / (timescale + t))`."""
+
+    timescale: Duration | None = key(None, checks.optional(duration), "Null for the warm-up, or 10000 without one.")
+
+    def curve(self, line: Timeline) -> Curve:
+        given = self.timescale
+        timescale = (line.warmup or 10_000) if given is None else line.clock.length("schedule.timescale", given)
+        return Curve(lambda u: math.sqrt(timescale / (timescale + u)))
+
+
+@option("plateau")
+class Plateau(Schedule):
+    """Falls when the metric given to `scheduler.step(metric=...)` stalls, as torch's `ReduceLROnPlateau`."""
+
+    mode: str = key("min", checks.choice("min", "max"), "`min` for a loss, `max` for a score.")
+    factor: float = key(0.1, checks.number(0, 1, above=True, below=True), "The factor of one drop.")
+    patience: int = key(10, checks.whole(), "How many reports without progress are let pass.")
+    threshold: float = key(1e-4, checks.NON_NEGATIVE, "The least change that counts as progress.")
+    threshold_mode: str = key("rel", checks.choice("rel", "abs"), "`rel` or `abs`.")
+    cooldown: int = key(0, checks.whole(), "How many reports after a drop aren't counted.")
+
+    def curve(self, line: Timeline) -> Curve:
+        return Curve(lambda u: 1.0)  # the drops depend on metrics, not on time: see `PlateauCounter`

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from hydra_optim.config.schema import values_of
-from hydra_optim.config.schemas.schedule import MomentumCycle, Plateau, Schedule
 from hydra_optim.errors import ConfigError, require_version, warn
 from hydra_optim.schedules.clock import Clock
-from hydra_optim.schedules.stalls import Stalls
+from hydra_optim.schedules.options import MomentumCycle, Plateau, Schedule
+from hydra_optim.schedules.plateau import PlateauCounter
 from hydra_optim.schedules.timeline import Timeline
 
 _VERSION = 1
@@ -24,19 +24,19 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     resumed run follows its config.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, settings: Schedule, target: Any, clock: Clock):
+    def __init__(self, optimizer: torch.optim.Optimizer, settings: Schedule, clock: Clock):
         # torch's constructor isn't called: it wraps `optimizer.step` only to warn of a call order that
         # fused optimizers and skipped updates trip.
-        self.optimizer, self._settings, self._target, self._clock = optimizer, settings, target, clock
+        self.optimizer, self._settings, self._clock = optimizer, settings, clock
         self.last_epoch, self._step_count = 0, 1
-        self._stalls = Stalls()
+        self._plateau = PlateauCounter()
         self._attach()
         self._check_fit()
         self._adopt_groups()
 
     def _attach(self) -> None:
         peak = float(self.optimizer.defaults["lr"])
-        self._timeline = Timeline(self._settings, self._target.curve, self._clock, peak)
+        self._timeline = Timeline(self._settings, self._clock, peak)
         self._moves_decay = self._settings.final_weight_decay is not None
         self._momentum_key = None
         if isinstance(self._settings, MomentumCycle) and self._settings.cycle_momentum:
@@ -54,8 +54,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
                 scheduler._adopt_groups()
 
         self.optimizer.register_load_state_dict_post_hook(adopt)
-        if hasattr(self.optimizer, "_add_param_group_hooks"):
-            self.optimizer._add_param_group_hooks.append(adopt)
+        if hasattr(self.optimizer, "register_add_param_group_hook"):
+            self.optimizer.register_add_param_group_hook(adopt)
         else:
             self.optimizer.register_step_pre_hook(adopt_if_grown)
 
@@ -89,7 +89,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def factor(self, t: int) -> float:
         """The factor on every base rate after `t` updates."""
         factor = self._timeline.factor(t)
-        return factor if self._stalls.scale == 1 else max(self._timeline.floor, factor * self._stalls.scale)
+        return factor if self._plateau.scale == 1 else max(self._timeline.floor, factor * self._plateau.scale)
 
     def get_lr(self) -> list[Any]:
         factor = self.factor(self.last_epoch)
@@ -121,10 +121,10 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         if metric is None:
             self.last_epoch += 1
             self._step_count += 1
-            if plateau and self.last_epoch == self._clock.total_steps and self._stalls == Stalls():
+            if plateau and self.last_epoch == self._clock.total_steps and self._plateau == PlateauCounter():
                 warn("schedule=plateau was never given a metric. Call scheduler.step(metric=...).")
         elif plateau and self.last_epoch >= self._timeline.warmup:
-            self._stalls.report(float(metric), plateau)
+            self._plateau.report(float(metric), plateau)
         if self._has_new_groups():
             self._adopt_groups()
         else:
@@ -138,7 +138,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         return {
             "version": _VERSION,
             "last_epoch": self.last_epoch,
-            "stalls": asdict(self._stalls),
+            "stalls": asdict(self._plateau),
             "config": json.dumps(self._description()),
         }
 
@@ -150,9 +150,11 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             require_version("The scheduler's state", state_dict["version"], _VERSION)
             saved, now = json.loads(state_dict["config"]), json.loads(json.dumps(self._description()))
             changes = [f"{key} {saved[key]} -> {now[key]}" for key in now if saved.get(key, now[key]) != now[key]]
-            self._stalls = Stalls(**state_dict["stalls"]) if isinstance(self._settings, Plateau) else Stalls()
+            self._plateau = (
+                PlateauCounter(**state_dict["stalls"]) if isinstance(self._settings, Plateau) else PlateauCounter()
+            )
             if saved.get("schedule.mode") != now.get("schedule.mode"):
-                self._stalls.best = None  # it was another metric's
+                self._plateau.best = None  # it was another metric's
         else:
             changes = [f"another scheduler's {state_dict['last_epoch']} steps are taken as updates"]
         self.last_epoch = int(state_dict["last_epoch"])

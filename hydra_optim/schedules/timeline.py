@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hydra_optim.config.durations import Duration
-from hydra_optim.config.schemas.schedule import Schedule
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules.clock import Clock
+
+if TYPE_CHECKING:
+    from hydra_optim.schedules.options import Schedule
 
 
 @dataclass
@@ -28,7 +30,7 @@ def half_cosine(progress: float) -> float:
 class Timeline:
     """The factor on every group's base rate, as a function of t, the number of finished updates."""
 
-    def __init__(self, settings: Schedule, make: Callable[[Any, "Timeline"], Curve], clock: Clock, peak: float):
+    def __init__(self, settings: "Schedule", clock: Clock, peak: float):
         self.settings, self.clock, self.peak = settings, clock, peak
         self.warmup = clock.updates("schedule.warmup", settings.warmup)
         if self.warmup > (clock.total_steps or math.inf):
@@ -42,7 +44,7 @@ class Timeline:
         self.hold = clock.epoch("schedule.interval=epoch") if settings.interval == "epoch" else 1
         if settings.final_weight_decay is not None:
             clock.total("schedule.final_weight_decay")
-        self._curve = make(settings, self)
+        self._curve = settings.curve(self)
         self._end = self._curve.end or clock.total_steps
 
     def factor(self, t: int) -> float:

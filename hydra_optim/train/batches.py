@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hydra_optim.config.schemas.application import Train
 from hydra_optim.errors import RunError
 from hydra_optim.train import seeds
 from hydra_optim.train.data import Sample
 from hydra_optim.train.machine import Ranks
+from hydra_optim.train.options import Train
 
 
 class Batch(NamedTuple):

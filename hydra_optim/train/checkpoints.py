@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from hydra_optim.errors import ConfigError, require_version, some
-from hydra_optim.report.records import atomically
+from hydra_optim.records import atomically
 
 FORMAT, VERSION = "hydra_optim", 1
 LAST, BEST = "last.pt", "best.pt"

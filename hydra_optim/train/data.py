@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.config.schema import factory
-from hydra_optim.config.schemas.application import Data, Digits, Folder
+from hydra_optim.config.schema import targets_in
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.train import images, seeds
+from hydra_optim.train.options import Data, Digits, Folder
+
+__getattr__ = targets_in(__name__)
 
 Sample = tuple[Any, int]  # a file or a row, and its label
 
@@ -66,9 +68,9 @@ def _split(s: Data, by_class: list[list[Any]]) -> tuple[list[Sample], list[Sampl
 
 @functools.cache
 def _digits() -> tuple[Tensor, list[int]]:
-    from sklearn.datasets import load_digits
+    from sklearn import datasets
 
-    bunch = load_digits()
+    bunch = datasets.load_digits()
     return torch.tensor(bunch.images / 16, dtype=torch.float32), bunch.target.tolist()
 
 
@@ -81,8 +83,7 @@ def _digit_reader(wanted: Input, training: bool) -> Callable[[Any], Tensor]:
     return functools.partial(_read_digit, wanted)
 
 
-@factory(Digits, "decode")
-def digits(s: Digits, decode: bool = True) -> Dataset:
+def load_digits(s: Digits) -> Dataset:
     labels = _digits()[1]
     train, val = _split(s, [[row for row, label in enumerate(labels) if label == digit] for digit in range(10)])
     return Dataset(list("0123456789"), train, val, _digit_reader)
@@ -114,8 +115,7 @@ def _image_reader(s: Folder, wanted: Input, training: bool) -> Callable[[Any], T
     return functools.partial(_read_image, "RGB" if wanted.channels == 3 else "L", transform)
 
 
-@factory(Folder, "decode")
-def folder(s: Folder, decode: bool = True) -> Dataset:
+def load_folder(s: Folder, decode: bool = True) -> Dataset:
     """Without `decode`, files are only listed."""
     listed, held_out = images.list_images(s.root)
     if decode and (s.verify or s.skip_unreadable):

@@ -8,10 +8,9 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from hydra_optim import api
+from hydra_optim import api, records
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.display import as_text, reasons
-from hydra_optim.report import records
 from hydra_optim.train.batches import updates_per_epoch
 from hydra_optim.train.job import Job, Setup
 from hydra_optim.train.models import make_model
@@ -25,7 +24,7 @@ def explain(cfg: DictConfig) -> None:
     job, setup = Job.current(cfg), Setup.read(cfg)
     wanted, per_epoch = setup.explain, setup.explain.steps_per_epoch
     try:
-        data = setup.data.instantiate()(decode=False)
+        data = setup.data.settings.build(decode=False)
         classes, per_epoch = data.classes, per_epoch or updates_per_epoch(len(data.train), setup.train)
     except ConfigError as error:
         if per_epoch is None:
@@ -37,7 +36,7 @@ def explain(cfg: DictConfig) -> None:
     groups = {group: node.config for group, node in setup.groups.items()}
     plan = api.plan(groups, model)
     described = plan.to_dict()
-    chosen = {name: described["tensors"][name] for pattern in wanted.tensors for name in plan._find(pattern)}
+    chosen = {name: described["tensors"][name] for pattern in wanted.tensors for name in plan.find(pattern)}
     record = {**described, "overrides": job.overrides, "explained": list(chosen)}
     record["schedule"] = _schedule(groups, model, per_epoch * setup.train.epochs, per_epoch)
 

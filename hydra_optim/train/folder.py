@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from hydra_optim.config.schemas.application import INCIDENTAL
+from hydra_optim import records
 from hydra_optim.errors import ConfigError, RunError, some
-from hydra_optim.report import records
 from hydra_optim.train import checkpoints
 from hydra_optim.train.job import Job
+from hydra_optim.train.options import INCIDENTAL
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from hydra_optim.config.nodes import Node, plain, read_groups
-from hydra_optim.config.registration import GROUPS
+from hydra_optim.config.nodes import GROUPS, ConfigGroups, Node, plain
 from hydra_optim.config.schema import parse
-from hydra_optim.config.schemas.application import Explain, Train
 from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.train.options import Explain, Train
 
 _SECTIONS = (*GROUPS, "model", "data", "train", "explain")
 
@@ -51,7 +50,7 @@ class Job:
     def record(self) -> dict[str, Any]:
         """The config as JSON's types. It is stored even if it is wrong."""
         try:
-            config = plain(self.cfg, "The config")
+            config = plain(self.cfg)
         except ConfigError:
             config = OmegaConf.to_container(self.cfg)
         return dict(json.loads(json.dumps(config, default=str)))
@@ -69,7 +68,7 @@ class Setup:
 
     @classmethod
     def read(cls, cfg: DictConfig) -> "Setup":
-        config = plain(cfg, "The config")
+        config = plain(cfg)
         for name in config.keys() - {*_SECTIONS} - _interpolated(cfg):
             raise ConfigError(f"{name}={config[name]!r} is not a key here. {suggest(name, _SECTIONS)}")
         data = Node.read("data", config.get("data"))
@@ -78,7 +77,7 @@ class Setup:
         if OmegaConf.get_type(cfg.model) is not dict and not config["model"]["_target_"].startswith("hydra_optim."):
             raise ConfigError(f"model._target_={config['model']['_target_']} is your own model. Add model=custom.")
         return cls(
-            read_groups(config),
+            vars(ConfigGroups.read(config)),
             Node.read("model", config.get("model")),
             data,
             parse(Train, config["train"]),

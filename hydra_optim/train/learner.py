@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from hydra_optim import api
-from hydra_optim.config.schemas.schedule import Plateau
 from hydra_optim.errors import ConfigError, ConfigWarning, warn
 from hydra_optim.optimizers.layout import local
+from hydra_optim.schedules.options import Plateau
 from hydra_optim.train import parallel, seeds
 from hydra_optim.train.batches import Batch
 from hydra_optim.train.job import Setup

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from hydra_optim.config.schemas.application import Train
 from hydra_optim.errors import RunError
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.train.batches import Batch, Epoch, stream, updates_per_epoch
@@ -13,6 +12,7 @@ from hydra_optim.train.checkpoints import BEST, LAST
 from hydra_optim.train.data import Dataset, Input
 from hydra_optim.train.learner import Learner, Update
 from hydra_optim.train.machine import Ranks
+from hydra_optim.train.options import Train
 from hydra_optim.train.recorder import Progress, Recorder
 from hydra_optim.train.stopping import Signals
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
-from hydra_optim.config.schemas.application import Train
 from hydra_optim.errors import ConfigError
 from hydra_optim.train.job import Job
+from hydra_optim.train.options import Train
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Making the model that a config names."""
 
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -7,15 +8,16 @@ import torch
 from torch import nn
 
 from hydra_optim.config.nodes import Node
-from hydra_optim.config.schema import factory
-from hydra_optim.config.schemas.application import Data, Digits, TimmModel
+from hydra_optim.config.schema import targets_in
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.train.data import Input
+from hydra_optim.train.options import Data, Digits, TimmModel
 from hydra_optim.train.weights import load_weights
 
+__getattr__ = targets_in(__name__)
 
-@factory(TimmModel, "num_classes", "image_size")
-def timm_model(s: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
+
+def create_timm_model(s: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
     """`checkpoint` is loaded by `make_model`, as it is for every model."""
     name, args = _registered(s.name), dict(s.args)
     if args.setdefault("num_classes", num_classes) != num_classes:
@@ -58,10 +60,10 @@ def _registered(given: str) -> str:
 def make_model(node: Node, data: Data, classes: list[str], *, weights: bool = True) -> nn.Module:
     """Without `weights`, nothing is downloaded or read: they aren't needed, or come from elsewhere."""
     if node.settings is not None:
-        keys = node.keys if weights else {**node.keys, "pretrained": False}
-        model = timm_model(num_classes=len(classes), image_size=data.image_size, **keys)
+        settings = node.settings if weights else replace(node.settings, pretrained=False)
+        model = create_timm_model(settings, len(classes), data.image_size)
     else:
-        own = Node("model", {key: value for key, value in node.config.items() if key != "checkpoint"})
+        own = node.without("checkpoint")
         if "num_classes" in own.parameters:
             own.config.setdefault("num_classes", len(classes))
         model = own.instantiate(partial=False)

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.grouping.stacks import Finder, is_container
-from hydra_optim.grouping.tree import Tree
 from hydra_optim.optimizers.layout import is_sharded
+from hydra_optim.structure.stacks import Finder, is_container
+from hydra_optim.structure.tree import Tree
 
 
 def wrap(model: nn.Module, strategy: str, device: torch.device) -> tuple[nn.Module, nn.Module]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from hydra_optim.config.schemas.application import Train
 from hydra_optim.train.folder import RunFolder
 from hydra_optim.train.job import Job
 from hydra_optim.train.machine import Ranks
 from hydra_optim.train.monitor import Monitor
+from hydra_optim.train.options import Train
 
 log = logging.getLogger(__name__)
 

@@ -47,7 +47,7 @@ def _train(job: Job, folder: RunFolder, source: Path | None, ranks: machine.Rank
     if train.tensorboard:
         summary_writer()
     state = checkpoints.read_run(source) if source else None
-    data = ranks.on_first(lambda: setup.data.instantiate()())
+    data = ranks.on_first(lambda: setup.data.settings.build())
     fingerprint = data.fingerprint()
     changes = resuming.check_resumable(state, config, fingerprint) if state else []
 

@@ -9,8 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from hydra_optim.config.schemas.application import INCIDENTAL
-from hydra_optim.report import records
+from hydra_optim import records
+from hydra_optim.train.options import INCIDENTAL
 
 _SWEEP = "sweep.json"
 _LONGEST = 120

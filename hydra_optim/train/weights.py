@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.levels import classifier_names
-from hydra_optim.grouping.roles import find_roles
-from hydra_optim.grouping.tree import Tree
+from hydra_optim.structure.levels import classifier_names
+from hydra_optim.structure.roles import find_roles
+from hydra_optim.structure.tree import Tree
 from hydra_optim.train import checkpoints
 from hydra_optim.wrappers import without_wrappers
 

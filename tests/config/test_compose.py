@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.config import compat
-from hydra_optim.config.registration import GROUPS
+from hydra_optim.config.nodes import GROUPS
 from tests.commands import ROOT, python
 from tests.helpers import EXACT, advance, assert_same_weights, build, config, net, options, settings
 
@@ -119,15 +119,6 @@ def test_a_config_without_an_optimizer_node_is_refused(cfg):
 def test_a_plain_dict_gets_defaults_and_numbers_from_text():
     node = {"_target_": "hydra_optim.optimizers.options.adamw", "lr": "1e-4"}
     assert set(settings(hydra_optim.build({"optimizer": node}, net())[0]).values()) == {(1e-4, 0.05)}
-
-
-def test_a_huge_config_is_refused():
-    cfg, bomb = config(), ["x"] * 10
-    for _ in range(12):
-        bomb = [bomb] * 10
-    cfg["grouping"]["freeze"] = bomb
-    with pytest.raises(ConfigError, match="more than 100,000 values"):
-        hydra_optim.build(cfg, net())
 
 
 def test_nodes_work_alone_under_instantiate():

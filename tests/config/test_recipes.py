@@ -3,7 +3,7 @@ import timm
 import torch
 from torch import nn
 
-from hydra_optim.config.registration import GROUPS
+from hydra_optim.config.nodes import GROUPS
 from tests.commands import ROOT
 from tests.helpers import Holder, Tiny, build, config, meta, settings, small_swin, small_vit, vit_tiny
 

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
+from hydra_optim.schedules import options as schedules
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, build, net, settings, small_vit
 
 
@@ -103,7 +104,7 @@ def test_an_added_group_follows_the_curve_and_resumes(plain):
         optimizer, scheduler = build(model, "schedule=linear", total=10)
         if plain:
             optimizer = torch.optim.AdamW(model.net.parameters())
-            scheduler = scheduler._target(optimizer, total_steps=10)
+            scheduler = schedules.linear(optimizer, total_steps=10)
         return model, optimizer, scheduler
 
     def add(model, optimizer, _):

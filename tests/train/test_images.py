@@ -108,8 +108,8 @@ def test_validation_uses_timms_transform_for_the_model(tmp_path):
     import timm.data
     import torch
 
-    from hydra_optim.config.schemas.application import Folder
     from hydra_optim.train.models import input_of
+    from hydra_optim.train.options import Folder
     from tests.helpers import vit_tiny
 
     model, found = vit_tiny(), data.folder(root=str(write_images(tmp_path, side=300, count=2)))

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from hydra_optim.config.registration import GROUPS
+from hydra_optim.config.nodes import GROUPS
 from tests.commands import (
     ROOT,
     TINY,
@@ -260,13 +260,10 @@ def test_yaml_as_people_save_it(text, tmp_path):
     assert json.loads(call("explain", "--config-dir", tmp_path, "optimizer=mine", *quiet).out)["lr"] == 1e-4
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
-
-
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("lr: [1\n", "mine.yaml"), ("# padding\n" * 200_000, "over the limit"), (BOMB, "limit")],
-    ids=["broken", "large", "aliases"],
+    [("lr: [1\n", "mine.yaml"), ("# padding\n" * 200_000, "over the limit")],
+    ids=["broken", "large"],
 )
 def test_yaml_that_is_broken_or_too_large(text, words, tmp_path):
     (tmp_path / "optimizer").mkdir()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.stacks import Finder, Stack, chains
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, convolutions, is_embedding
-from hydra_optim.grouping.vocabulary import HEAD, QUERY, STEM, TRUNK, says
+from hydra_optim.structure.stacks import Finder, Stack, chains
+from hydra_optim.structure.tree import NamedTensor, Part, Tree, convolutions, is_embedding
+from hydra_optim.structure.vocabulary import HEAD, QUERY, STEM, TRUNK, says
 
 
 @dataclass

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from hydra_optim.grouping.stacks import is_container, sequences
-from hydra_optim.grouping.tree import Part, Tree, Use, is_embedding, is_norm
-from hydra_optim.grouping.trunks import Trunk, reads_input
-from hydra_optim.grouping.vocabulary import EMBEDDING, HEAD, NORM, POSITION, STEM, TRANSITION, numbered, says
+from hydra_optim.structure.stacks import is_container, sequences
+from hydra_optim.structure.tree import Part, Tree, Use, is_embedding, is_norm
+from hydra_optim.structure.trunks import Trunk, reads_input
+from hydra_optim.structure.vocabulary import EMBEDDING, HEAD, NORM, POSITION, STEM, TRANSITION, numbered, says
 
 
 @dataclass

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from torch import nn
 
-from hydra_optim.grouping.tree import Part, convolutions
-from hydra_optim.grouping.vocabulary import BLOCK, HEAD, OPERATION, PARALLEL, STEM, TRANSITION, numbered, says
+from hydra_optim.structure.tree import Part, convolutions
+from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, PARALLEL, STEM, TRANSITION, numbered, says
 
 
 @dataclass(eq=False)

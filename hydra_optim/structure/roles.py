@@ -1,9 +1,9 @@
 """What each tensor is to an optimizer that treats hidden matrices apart, as Muon does."""
 
-from hydra_optim.grouping.levels import classifier_names
-from hydra_optim.grouping.tree import NamedTensor, Part, Tree, is_embedding, is_norm
-from hydra_optim.grouping.trunks import reads_input
-from hydra_optim.grouping.vocabulary import CLASSIFIER, EMBEDDING, says
+from hydra_optim.structure.levels import classifier_names
+from hydra_optim.structure.tree import NamedTensor, Part, Tree, is_embedding, is_norm
+from hydra_optim.structure.trunks import reads_input
+from hydra_optim.structure.vocabulary import CLASSIFIER, EMBEDDING, says
 
 
 def find_roles(tree: Tree) -> dict[NamedTensor, str]:

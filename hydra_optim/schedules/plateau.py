@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from hydra_optim.config.schemas.schedule import Plateau
+from hydra_optim.schedules.options import Plateau
 
 
 @dataclass
-class Stalls:
+class PlateauCounter:
     scale: float = 1.0  # the product of the drops so far
     best: float | None = None
     waited: int = 0

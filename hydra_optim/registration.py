@@ -21,23 +21,29 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+import hydra_optim.grouping.options
+import hydra_optim.optimizers.gradient_options
+import hydra_optim.optimizers.options
+import hydra_optim.schedules.options  # noqa: F401  (these imports declare the options)
 from hydra_optim.config import compat
 from hydra_optim.config.messages import describe
+from hydra_optim.config.nodes import GROUPS
 from hydra_optim.config.schema import SCHEMAS
-from hydra_optim.config.schemas import application, gradients, grouping, optimizer, schedule  # noqa: F401
 from hydra_optim.errors import ConfigError
 
-GROUPS = ("optimizer", "grouping", "schedule", "clip", "penalty")
 _ENTRY = "hydra_optim"
 
 
 def store_schemas() -> None:
     """Store each schema outside every group, where `--help` doesn't list it. YAML files pull them in."""
-    named = {f"{schema.group}_{schema.option}": schema for schema in SCHEMAS.values()}
+    for schema in SCHEMAS.values():
+        store_schema(f"{schema.group}_{schema.option}", schema)
+
+
+def store_schema(name: str, schema: type) -> None:
     store = ConfigStore.instance()
-    for name, schema in {**named, "train": application.Train, "explain": application.Explain}.items():
-        if f"hydra_optim_{name}.yaml" not in store.repo:
-            store.store(name=f"hydra_optim_{name}", node=schema, provider="hydra_optim")
+    if f"hydra_optim_{name}.yaml" not in store.repo:
+        store.store(name=f"hydra_optim_{name}", node=schema, provider="hydra_optim")
 
 
 class _LibrarySource(ImportlibResourcesConfigSource):

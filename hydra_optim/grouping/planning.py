@@ -1,35 +1,21 @@
 """Deciding each tensor's settings: the option's rate, the exemptions, and the rules on top."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
-from hydra_optim.config.schemas.grouping import Grouping, Rule
-from hydra_optim.grouping.depth import Level
 from hydra_optim.grouping.exemptions import find_exempt
 from hydra_optim.grouping.freezing import find_frozen
+from hydra_optim.grouping.options import Grouping, Rule
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.plan import Entry, Plan
-from hydra_optim.grouping.roles import find_roles
+from hydra_optim.grouping.plan import Entry, Plan, merge_into_groups
+from hydra_optim.grouping.rates import Rate, find_rates
 from hydra_optim.grouping.rules import agreed, match_rules, setting
-from hydra_optim.grouping.tree import NamedTensor, Tree, is_batch_norm
-
-
-@dataclass
-class Rate:
-    """What an option says of one tensor."""
-
-    lr: float
-    reason: str
-    place: str = "all"  # names its group
-    order: int = 0  # groups are listed from the head (0) down
-    level: Level | None = None
-
-
-Rates = Callable[..., dict[NamedTensor, Rate]]
+from hydra_optim.structure.roles import find_roles
+from hydra_optim.structure.tree import Tree, is_batch_norm
 
 
 @contextmanager
@@ -45,7 +31,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def decide(s: Grouping, rates: Rates, model: nn.Module, lr: float, weight_decay: float) -> Plan:
+def make_plan(s: Grouping, model: nn.Module, lr: float, weight_decay: float, example_inputs: Any = None) -> Plan:
     tree = Tree(model)
     select = Selector(tree, s.strict)
     rules = match_rules(s, select)
@@ -53,7 +39,7 @@ def decide(s: Grouping, rates: Rates, model: nn.Module, lr: float, weight_decay:
     exempt = find_exempt(s, select)
     roles = find_roles(tree)
     entries = []
-    for tensor, rate in rates(s, select, set(frozen), lr).items():
+    for tensor, rate in find_rates(s, select, set(frozen), lr).items():
         entry = Entry(tensor, rate.lr, weight_decay, rate.place, rate.order, rate.level, roles[tensor])
         entry.frozen = frozen.get(tensor)
         if not entry.frozen:
@@ -63,7 +49,7 @@ def decide(s: Grouping, rates: Rates, model: nn.Module, lr: float, weight_decay:
             _set_decay(entry, s, exempt.get(tensor), matched)
             _set_options(entry, matched)
         entries.append(entry)
-    return Plan(tree, entries, lr, weight_decay)
+    return Plan(tree, entries, merge_into_groups(entries), lr, weight_decay)
 
 
 def _set_rate(entry: Entry, rate: Rate, rules: dict[str, Rule]) -> None:

@@ -1,1 +1,0 @@
-"""One dataclass an option: its keys, their defaults, their checks and their documentation."""

@@ -1,0 +1,51 @@
+"""Carrying a plan out on a model: freezing, and the parameter groups for an optimizer."""
+
+from typing import Any
+
+from torch import nn
+
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.grouping.freezing import freeze
+from hydra_optim.grouping.plan import Plan
+from hydra_optim.parameter_group import ParameterGroup
+from hydra_optim.structure.tree import Tree
+
+
+def freeze_planned(plan: Plan) -> None:
+    freeze(plan.tree, (entry.tensor for entry in plan.entries if entry.frozen))
+
+
+def apply_plan(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
+    """Freeze what the plan freezes, and give its groups as torch takes them.
+
+    `model` may have been wrapped since it was planned.
+    """
+    _follow_replaced_parameters(plan, model)
+    freeze_planned(plan)
+    groups: list[dict[str, Any]] = []
+    for name, entries in plan.groups.items():
+        first = entries[0]
+        keys = {
+            "name": name,
+            "params": [entry.tensor.parameter for entry in entries],
+            "param_names": [entry.tensor.name for entry in entries],
+            "lr": first.lr,
+            "weight_decay": first.weight_decay,
+            # One item a parameter, so that they never split a group.
+            "param_exempt": [entry.exempt for entry in entries],
+            "param_roles": [entry.role for entry in entries],
+        }
+        groups.append({**keys, **first.options} if plan.users_own else ParameterGroup(keys, first.options))
+    return groups
+
+
+def _follow_replaced_parameters(plan: Plan, model: nn.Module) -> None:
+    """FSDP2 replaces each parameter with its shard, under the same name."""
+    planned = plan.tree.tensors
+    if {id(tensor.parameter) for tensor in planned} == set(map(id, model.parameters())):
+        return
+    current = {tensor.name: tensor.parameter for tensor in Tree(model).tensors}
+    if changed := current.keys() ^ {tensor.name for tensor in planned}:
+        raise ConfigError(f"The model gained or lost {some(sorted(changed))} after it was frozen. Freeze it last.")
+    for tensor in planned:
+        tensor.parameter = current[tensor.name]

@@ -1,0 +1,1 @@
+"""A model as blocks, levels and roles. Nothing here knows a learning rate."""

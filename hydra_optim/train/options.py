@@ -1,0 +1,129 @@
+"""The keys of the training and explaining applications."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hydra_optim.config import checks
+from hydra_optim.config.durations import Duration, duration
+from hydra_optim.config.schema import Settings, key, options_in
+
+model = options_in("model", "hydra_optim.train.models")
+data = options_in("data", "hydra_optim.train.data")
+
+# These say how a run is carried out, not which run it is.
+INCIDENTAL = (
+    "train.resume",
+    "train.checkpoint_every",
+    "train.log_every",
+    "train.tensorboard",
+    "train.device",
+    "train.threads",
+    "train.strategy",
+    "train.compile",
+    "data.workers",
+    "data.verify",
+)
+
+
+@model("timm_model")
+class TimmModel(Settings):
+    """A model from timm."""
+
+    name: str = key("???", checks.text, "Its name in timm, in any letter case.")
+    pretrained: bool = key(False, checks.flag, "Start from timm's pretrained weights.")
+    checkpoint: str | None = key(None, checks.optional(checks.text), "Start from the weights in this file instead.")
+    args: dict[str, Any] = key({}, checks.mapping, "Further arguments of `timm.create_model`.")
+
+    def build(self, num_classes: int, image_size: int | None = None) -> Any:
+        from hydra_optim.train.models import create_timm_model
+
+        return create_timm_model(self, num_classes, image_size)
+
+
+@dataclass
+class Data(Settings):
+    image_size: int | None = key(
+        None,
+        checks.optional(checks.whole(1, 8192)),
+        "The input's side; null for the model's (digits: 32 if it has none).",
+    )
+    val_fraction: float = key(
+        0.2,
+        checks.number(0, 1, above=True, below=True),
+        "The share of each class held out, where data has no split.",
+    )
+    split_seed: int = key(0, checks.whole(), "Seeds that split, which `train.seed` leaves alone.")
+
+
+@data("digits")
+class Digits(Data):
+    """The 1,797 handwritten digits of the UCI set (E. Alpaydin and C. Kaynak) that scikit-learn ships."""
+
+    def build(self, decode: bool = True) -> Any:
+        from hydra_optim.train.data import load_digits
+
+        return load_digits(self)
+
+
+@data("folder")
+class Folder(Data):
+    """Images in one folder a class, under `train/` and `val/`, or directly under the root."""
+
+    root: str = key("???", checks.text, "The folder.")
+    augment: bool = key(True, checks.flag, "Augment training images; false switches off the next five keys.")
+    min_crop: float = key(0.35, checks.number(0, 1, above=True), "The least share of the area in a random crop.")
+    hflip: float = key(0.5, checks.UNIT, "The chance of a horizontal flip.")
+    color_jitter: float = key(0.0, checks.UNIT, "The strength of colour jitter.")
+    auto_augment: str | None = key(None, checks.optional(checks.text), "A policy of timm's, such as `rand-m9-mstd0.5`.")
+    random_erase: float = key(0.0, checks.UNIT, "The chance of erasing a patch.")
+    workers: int = key(4, checks.whole(), "Loader processes, at most one a thread; results don't depend on it.")
+    verify: bool = key(True, checks.flag, "Decode every image before training starts.")
+    skip_unreadable: bool = key(False, checks.flag, "Leave out, and list, the images that don't decode.")
+
+    def build(self, decode: bool = True) -> Any:
+        from hydra_optim.train.data import load_folder
+
+        return load_folder(self, decode)
+
+
+@dataclass
+class Train(Settings):
+    """The training loop."""
+
+    group = "train"
+
+    epochs: int = key(15, checks.whole(1), "Passes over the training data.")
+    batch_size: int = key(32, checks.whole(1), "Samples in one forward pass, over all ranks together.")
+    accumulate: int = key(1, checks.whole(1), "Batches in one update.")
+    label_smoothing: float = key(0.1, checks.BELOW_ONE, "Of the training loss.")
+    mixup: float = key(0.0, checks.NON_NEGATIVE, "Mixup's alpha; 0 for none.")
+    precision: str = key(
+        "fp32", checks.choice("fp32", "bf16", "fp16"), "`fp32`, or mixed `bf16` or `fp16` (with a GradScaler)."
+    )
+    device: str = key("auto", checks.text, "`auto` (CUDA if there is one), `cpu`, `cuda` or `cuda:N`.")
+    threads: int | None = key(
+        None, checks.optional(checks.whole(1)), "CPU threads; null for this job's share of cores."
+    )
+    compile: bool = key(False, checks.flag, "Train under `torch.compile`.")
+    strategy: str = key(
+        "auto", checks.choice("auto", "ddp", "fsdp2"), "`ddp` or `fsdp2`; `auto` is DDP under `torchrun`."
+    )
+    seed: int = key(0, checks.whole(0, 2**32 - 1), "Seeds weights, data order, augmentation and dropout.")
+    resume: str | None = key(None, checks.optional(checks.text), "A checkpoint, or `auto` for the run's own `last.pt`.")
+    checkpoint_every: Duration = key("1ep", duration, "The time between two saves of `last.pt`.")
+    log_every: Duration = key(50, duration, "The time between two training rows of `metrics.jsonl`.")
+    tensorboard: bool = key(False, checks.flag, "Also log to TensorBoard, in the run's folder.")
+
+
+@dataclass
+class Explain(Settings):
+    """What `hydra-optim-explain` shows."""
+
+    group = "explain"
+
+    tensors: Any = key(None, checks.PATTERNS, "Names or patterns of tensors to give the reasons for.")
+    format: str = key("text", checks.choice("text", "json"), "`text`, or `json` for one line a job.")
+    plot: bool = key(True, checks.flag, "Draw `explain.png`.")
+    steps_per_epoch: int | None = key(
+        None, checks.optional(checks.whole(1)), "Updates an epoch; null works them out from the number of samples."
+    )

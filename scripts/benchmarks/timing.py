@@ -1,0 +1,33 @@
+"""Timing contestants in turns, and showing the ratios."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Run = Callable[[], Any]
+MODELS = {"ViT-B": "vit_base_patch16_224", "Swin-T": "swin_tiny_patch4_window7_224"}
+
+
+def medians(runs: dict[str, Run], rounds: int, prepare: Run = lambda: None) -> dict[str, float]:
+    """Seconds for each run. Each round takes them in another order, and the first two are warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    for turn in range(rounds + 2):
+        for name in random.Random(turn).sample(list(runs), len(runs)):
+            prepare()
+            wait()
+            start = time.perf_counter()
+            runs[name]()
+            wait()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values[2:]) for name, values in times.items()}
+
+
+def show(title: str, seconds: dict[str, float], base: str = "ours") -> None:
+    print(f"\n{title}")
+    for name, value in seconds.items():
+        print(f"  {name:<58}{value * 1e3:10.3f} ms {value / seconds[base]:8.3f} x {base}", flush=True)
