@@ -7,7 +7,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from hydra_optim.config.schema import keys_of
 from hydra_optim.errors import some
+from hydra_optim.grouping.options import PerGroupKeys
 
 _COLUMNS = ("group", "level", "tensors", "parameters", "rate", "weight decay")
 
@@ -19,13 +21,30 @@ class Text(str):
         return str(self)
 
 
+def _further_settings(plan: dict[str, Any]) -> list[str]:
+    """The per-group settings that get a column: those that any group has. Older stored plans have none."""
+    groups = plan["groups"]
+    return [key for key in keys_of(PerGroupKeys) if any(_setting(group, key) for group in groups)]
+
+
+def _setting(group: dict[str, Any], key: str) -> str:
+    if key == "start" and group.get("unfreeze_periods"):
+        return f"{group['unfreeze_periods']} x {group['unfreeze_every']}"
+    return "" if group.get(key) is None else str(group[key])
+
+
+def _columns(plan: dict[str, Any]) -> tuple[str, ...]:
+    return (*_COLUMNS, *_further_settings(plan))
+
+
 def _rows(plan: dict[str, Any]) -> list[tuple[str, ...]]:
-    rows = []
+    rows, further = [], _further_settings(plan)
     for group in plan["groups"]:
         levels = "-".join(map(str, dict.fromkeys(group["levels"][:1] + group["levels"][-1:]))) or "-"
         options = "".join(f" {key}={value}" for key, value in group["options"].items())
         sizes = f"{group['tensors']:,}", f"{group['parameters']:,}"
-        rows.append((group["name"] + options, levels, *sizes, f"{group['lr']:.4g}", f"{group['weight_decay']:g}"))
+        values = f"{group['lr']:.4g}", f"{group['weight_decay']:g}", *(_setting(group, key) or "-" for key in further)
+        rows.append((group["name"] + options, levels, *sizes, *values))
     return list(rows)
 
 
@@ -57,7 +76,8 @@ def as_text(plan: dict[str, Any], most: int | None = None) -> str:
     rows = _rows(plan)
     if most and len(rows) > most + 1:
         rows[most // 2 : -(most // 2)] = [(f"({len(rows) - most} more)",)]
-    table = tabulate(rows, _COLUMNS, "plain", colalign=["left", *["right"] * 5], disable_numparse=True)
+    columns = _columns(plan)
+    table = tabulate(rows, columns, "plain", colalign=["left", *["right"] * (len(columns) - 1)], disable_numparse=True)
     return "\n".join([table, *_totals(plan)])
 
 
@@ -67,7 +87,7 @@ def as_html(plan: dict[str, Any]) -> str:
 
     body = "".join(row(cells, "td") for cells in _rows(plan))
     totals = "".join(f"<p>{html.escape(line)}</p>" for line in _totals(plan))
-    return f"<table><thead>{row(_COLUMNS, 'th')}</thead><tbody>{body}</tbody></table>{totals}"
+    return f"<table><thead>{row(_columns(plan), 'th')}</thead><tbody>{body}</tbody></table>{totals}"
 
 
 def reasons(name: str, tensor: dict[str, Any]) -> str:

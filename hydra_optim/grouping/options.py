@@ -1,10 +1,12 @@
 """The options of the config group `grouping`, and a rule's keys. Importing this loads no torch."""
 
+from abc import ABC
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hydra_optim.config import checks
-from hydra_optim.config.schema import Settings, key, options_in, parse, targets_in
+from hydra_optim.config import checks, durations
+from hydra_optim.config.durations import Duration
+from hydra_optim.config.schema import Settings, key, keys_of, options_in, parse, targets_in, values_of
 from hydra_optim.errors import ConfigError
 
 option = options_in("grouping", __name__)
@@ -13,34 +15,90 @@ __getattr__ = targets_in(__name__)
 # Keys that take one item or a list are typed `Any`: OmegaConf 2.3 has no union with a list.
 
 
-@dataclass
-class Rule(Settings):
-    """Selects the tensors that meet all of its conditions, and changes their settings."""
+ROLES = ("embedding", "hidden", "head", "other")
 
-    match: Any = key(None, checks.PATTERNS, "Patterns; a tensor must match one.")
-    exclude: Any = key(None, checks.PATTERNS, "Patterns; a tensor must match none.")
+_OPTIONAL_NUMBER = checks.optional(checks.NON_NEGATIVE)
+
+
+def _duration(value: Any) -> Duration | None:
+    """One spelling for each length, so that `2ep` and `2 epochs` agree and share a parameter group."""
+    if value is None:
+        return None
+    amount, unit = durations.split(value)
+    if unit == "updates" or amount == 0:
+        return int(amount)
+    if unit == "epochs":
+        return f"{amount.normalize():f}ep"
+    return f"{(100 * amount).normalize():f}%"
+
+
+@dataclass
+class PerGroupKeys(Settings):
+    """Keys of a rule that the plan hands on to its parameter groups, in `Entry.group_settings`.
+
+    Declaring a key here is enough: rules must agree on it, it splits groups, and the plan shows and stores it.
+    """
+
+    start: Duration | None = key(None, _duration, "When it starts to train; until then it is as if frozen.")
+    stop: Duration | None = key(None, _duration, "When it stops training.")
+    warmup: Duration | None = key(None, _duration, "A linear warm-up from its `start`, on top of the schedule.")
+
+
+@dataclass
+class Conditions(Settings):
+    """Keys of a rule that select parameters."""
+
+    match: Any = key(None, checks.PATTERNS, "Patterns; a parameter must match one.")
+    exclude: Any = key(None, checks.PATTERNS, "Patterns; a parameter must match none.")
     module_type: Any = key(None, checks.PATTERNS, "Class names, such as `Conv2d`; it must be inside such a module.")
     ndim: Any = key(None, checks.several(checks.whole()), "Numbers of dimensions; it must have one of them.")
-    lr_mult: float | None = key(None, checks.optional(checks.NON_NEGATIVE), "Multiplies the rate.")
-    lr: float | None = key(
-        None, checks.optional(checks.NON_NEGATIVE), "Replaces the rate, layer decay included.", is_lr=True
+    role: Any = key(
+        None, checks.several(checks.choice(*ROLES)), "Of `embedding`, `hidden`, `head` and `other`; it must have one."
     )
-    weight_decay: float | None = key(None, checks.optional(checks.NON_NEGATIVE), "Wins over every exemption.")
-    freeze: bool | None = key(None, checks.optional(checks.flag), "Freezes; false spares a tensor from `freeze`.")
+
+
+@dataclass
+class Rule(PerGroupKeys, Conditions):
+    """Selects the parameters that meet all of its conditions, and changes their settings."""
+
+    lr_mult: float | None = key(None, _OPTIONAL_NUMBER, "Multiplies the learning rate.")
+    lr: float | None = key(None, _OPTIONAL_NUMBER, "Replaces the learning rate, layer decay included.", is_lr=True)
+    wd_mult: float | None = key(None, _OPTIONAL_NUMBER, "Multiplies the weight decay.")
+    weight_decay: float | None = key(None, _OPTIONAL_NUMBER, "Wins over every exemption.")
+    freeze: bool | None = key(None, checks.optional(checks.flag), "Freezes; false spares a parameter from `freeze`.")
     options: dict[str, Any] = key({}, checks.mapping, "Keys of the optimizer, such as `betas`.")
 
     def check(self, where: str) -> None:
-        if not (self.match or self.exclude or self.module_type or self.ndim):
-            raise ConfigError(f"{where} has no condition. Give it match, exclude, module_type or ndim.")
-        if not self.options and {self.lr_mult, self.lr, self.weight_decay, self.freeze} == {None}:
-            raise ConfigError(f"{where} sets nothing. Give it lr_mult, lr, weight_decay, freeze or options.")
+        given = {name for name, value in values_of(self).items() if value not in (None, [], {})}
+        conditions = keys_of(Conditions)
+        effects = [name for name in keys_of(Rule) if name not in conditions]
+        if given.isdisjoint(conditions):
+            raise ConfigError(f"{where} has no condition. Give it one of {', '.join(conditions)}.")
+        if given.isdisjoint(effects):
+            raise ConfigError(f"{where} sets nothing. Give it one of {', '.join(effects)}.")
+        for name in given.intersection(keys_of(PerGroupKeys)):
+            if self.freeze:
+                raise ConfigError(f"{where} has {name}, but freeze=true holds for the whole run. Keep one of them.")
         for name in {"lr", "weight_decay", "params", "name"}.intersection(self.options):
             raise ConfigError(f"{where}.options.{name} is no option. Set lr and weight_decay on the rule.")
 
 
-def _rules(value: Any) -> dict[str, Rule]:
+@dataclass
+class RuleNode(Rule, ABC):
+    """A rule's type in a Hydra config.
+
+    For `+grouping.rules.head.match=...`, OmegaConf first assigns `{}` to `head`, and accepts only a subclass of the
+    declared type. Typing rules as `Any` would allow that too, but lose their defaults, and with them overrides
+    without `+`.
+    """
+
+
+RuleNode.register(dict)
+
+
+def _rules(value: Any) -> dict[str, RuleNode]:
     rules = {name: rule for name, rule in sorted(checks.mapping(value).items()) if rule is not None}
-    return {name: parse(Rule, checks.mapping(rule), f"grouping.rules.{name}") for name, rule in rules.items()}
+    return {name: parse(RuleNode, checks.mapping(rule), f"grouping.rules.{name}") for name, rule in rules.items()}
 
 
 @dataclass
@@ -66,8 +124,21 @@ class Grouping(Settings):
         None, checks.optional(checks.NON_NEGATIVE), "The decay of BatchNorm and InstanceNorm; wins over the exemptions."
     )
     freeze: Any = key(None, checks.PATTERNS, "Patterns of tensors to freeze.")
-    rules: dict[str, Rule] = key({}, _rules, "Named rules.")
+    rules: dict[str, RuleNode] = key({}, _rules, "Named rules.")
     strict: bool = key(True, checks.flag, "A pattern or keyword that matches nothing is an error; false warns.")
+    unfreeze_every: Duration | None = key(
+        None, _duration, "With layer decay: the head trains at once, and one more level after each such time."
+    )
+    freeze_norm_stats: bool = key(
+        False, checks.flag, "BatchNorm layers that are frozen, or haven't started, keep their running statistics."
+    )
+
+    def check(self, where: str) -> None:
+        if self.unfreeze_every is not None and not isinstance(self, LayerDecay):
+            raise ConfigError(
+                f"{where}.unfreeze_every needs levels, and grouping={self.option} has none. Use grouping=layer_decay; "
+                f"with {where}.layer_decay=1, all levels keep one learning rate."
+            )
 
     def with_lr_times(self, factor: float) -> "Grouping":
         rules = {name: rule.with_lr_times(factor) for name, rule in self.rules.items()}
@@ -82,7 +153,13 @@ class Grouping(Settings):
             lr, weight_decay = checks.NON_NEGATIVE(lr), checks.NON_NEGATIVE(weight_decay)
         except checks.Invalid as problem:
             raise ConfigError(f"Each of lr={lr} and weight_decay={weight_decay} {problem}") from None
-        return apply_plan(make_plan(self, model, lr, weight_decay), model)
+        plan = make_plan(self, model, lr, weight_decay)
+        if plan.has_stages or plan.freeze_norm_stats:
+            raise ConfigError(
+                "A grouping alone gives only parameter groups, so it can't carry out start, stop, warmup, "
+                "unfreeze_every or freeze_norm_stats. Use hydra_optim.build(cfg, model), or leave those keys out."
+            )
+        return apply_plan(plan, model)
 
 
 @option("none", exempt_1d=False, exempt_hinted=False)
@@ -109,6 +186,7 @@ class LayerDecay(Grouping):
     )
 
     def check(self, where: str) -> None:
+        super().check(where)
         if self.layers and self.backbone:
             raise ConfigError(f"{where}.layers and {where}.backbone are both set. Keep one of them.")
         if len(self.layers) == 1:

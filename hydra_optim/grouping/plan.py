@@ -1,13 +1,18 @@
 """The plan: each tensor's settings with their reasons, merged into as few groups as possible."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from torch import nn
+
+from hydra_optim.config.schema import keys_of
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import display
 from hydra_optim.grouping.depth import Level
+from hydra_optim.grouping.options import PerGroupKeys
 from hydra_optim.grouping.patterns import matcher, nearest
+from hydra_optim.grouping.timing import Timing
 from hydra_optim.structure.tree import NamedTensor, Tree
 
 _VERSION = 1
@@ -26,7 +31,21 @@ class Entry:
     exempt: bool = False  # from weight decay, and so from a penalty
     rules: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    group_settings: dict[str, Any] = field(default_factory=dict)  # of `PerGroupKeys`, and from `unfreeze_every`
     reasons: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return self.tensor.parameter
+
+    @property
+    def timing(self) -> Timing:
+        names = self.group_settings.keys() & {timing_field.name for timing_field in fields(Timing)}
+        return Timing(**{name: self.group_settings[name] for name in names})
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +60,12 @@ class Plan:
     users_own: bool = False  # the groups come from a user's own `_target_`
     uses_muon: bool = False
     notes: list[str] = field(default_factory=list)  # lines to show under the table
+    freeze_norm_stats: bool = False
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether any parameter group starts late, stops early or has a warm-up of its own."""
+        return any(entries[0].timing != Timing() for entries in self.groups.values())
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types. This is the content of `plan.json`."""
@@ -49,6 +74,7 @@ class Plan:
             "version": _VERSION,
             "lr": self.lr,
             "weight_decay": self.weight_decay,
+            "freeze_norm_stats": self.freeze_norm_stats,
             "notes": list(self.notes),
             "groups": [_describe_group(name, entries) for name, entries in self.groups.items()],
             "tensors": {entry.tensor.name: _describe(entry, group_of.get(entry)) for entry in self.entries},
@@ -79,7 +105,7 @@ def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
     alike = defaultdict(list)
     for entry in entries:
         if not entry.frozen:
-            alike[entry.lr, entry.weight_decay, repr(entry.options)].append(entry)
+            alike[entry.lr, entry.weight_decay, repr(entry.options), repr(entry.group_settings)].append(entry)
 
     def position(members: list[Entry]) -> tuple[Any, ...]:
         order, first = min(entry.order for entry in members), members[0]
@@ -112,6 +138,8 @@ def _describe_group(name: str, entries: list[Entry]) -> dict[str, Any]:
         "lr": entries[0].lr,
         "weight_decay": entries[0].weight_decay,
         "options": dict(entries[0].options),
+        **dict.fromkeys(keys_of(PerGroupKeys)),
+        **entries[0].group_settings,
     }
 
 

@@ -10,16 +10,16 @@ from hydra_optim.grouping.patterns import Selector
 from hydra_optim.structure.tree import NamedTensor, class_names
 
 
-def match_rules(s: Grouping, select: Selector) -> dict[NamedTensor, dict[str, Rule]]:
+def match_rules(s: Grouping, select: Selector, roles: dict[NamedTensor, str]) -> dict[NamedTensor, dict[str, Rule]]:
     """Each tensor's rules, sorted by name so that their order in the config can't matter."""
     matched: dict[NamedTensor, dict[str, Rule]] = defaultdict(dict)
     for name, rule in s.rules.items():
-        for tensor in _select(f"grouping.rules.{name}", rule, select):
+        for tensor in _select(f"grouping.rules.{name}", rule, select, roles):
             matched[tensor][name] = rule
     return matched
 
 
-def _select(key: str, rule: Rule, select: Selector) -> set[NamedTensor]:
+def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedTensor, str]) -> set[NamedTensor]:
     conditions = [set(select.tree.tensors) - select.tensors(f"{key}.exclude", rule.exclude)]
     if rule.match:
         conditions.append(select.tensors(f"{key}.match", rule.match))
@@ -27,8 +27,10 @@ def _select(key: str, rule: Rule, select: Selector) -> set[NamedTensor]:
         conditions.append({tensor for name in rule.module_type for tensor in _inside(key, name, select)})
     if rule.ndim:
         conditions.append({tensor for tensor in select.tree.tensors if tensor.parameter.ndim in rule.ndim})
+    if rule.role:
+        conditions.append({tensor for tensor, role in roles.items() if role in rule.role})
     chosen = set.intersection(*conditions)
-    if not chosen and (all(conditions) or rule.ndim or not conditions[0]):
+    if not chosen and (all(conditions) or rule.ndim or rule.role or not conditions[0]):
         select.complain(f"{key} selects no tensor: none meets all of its conditions.")
     return chosen
 
