@@ -19,21 +19,50 @@ __getattr__ = targets_in(__name__)
 
 @dataclass
 class Schedule(Settings):
-    warmup: Duration = key(0, duration, "The length of a linear warm-up.")
+    warmup: Duration = key(0, duration, "The length of the warm-up.")
     warmup_lr: float | None = key(
         None,
         checks.optional(checks.NON_NEGATIVE),
-        "The rate that warm-up starts from; null for 1% of the peak.",
+        "The learning rate that warm-up starts from; null for 1% of the peak.",
         is_lr=True,
     )
+    warmup_end_lr: float | None = key(
+        None,
+        checks.optional(checks.NON_NEGATIVE),
+        "The learning rate that warm-up aims at; null to follow `warmup_mode`.",
+        is_lr=True,
+    )
+    warmup_mode: str = key(
+        "before",
+        checks.choice("before", "inside", "jump", "multiply"),
+        "`before`: the curve begins after the warm-up. Otherwise it begins at update 0, and the warm-up rises to "
+        "meet it (`inside`), rises to the peak and then drops onto it (`jump`), or scales it (`multiply`).",
+    )
+    warmup_shape: str = key(
+        "linear", checks.choice("linear", "constant"), "`linear`, or `constant` to stay at `warmup_lr`."
+    )
+    warmup_interval: str | None = key(
+        None, checks.optional(checks.choice("step", "epoch")), "`interval` for the warm-up alone; null for the same."
+    )
     min_lr: float = key(0.0, checks.NON_NEGATIVE, "The floor, after warm-up.", is_lr=True)
-    interval: str = key("step", checks.choice("step", "epoch"), "`step`, or `epoch` to hold the rate for an epoch.")
+    shared_limits: bool = key(
+        False, checks.flag, "Give every group the same `warmup_lr` and `min_lr`, instead of scaling them with its peak."
+    )
+    interval: str = key(
+        "step", checks.choice("step", "epoch"), "`step`, or `epoch` to hold the learning rate for an epoch."
+    )
     final_weight_decay: float | None = key(
         None, checks.optional(checks.NON_NEGATIVE), "Moves weight decay to this along a cosine over the run."
     )
 
-    def curve(self, line: Timeline) -> Curve:
-        """The factor on the learning rate, as a pure function of `u`, the updates since warm-up ended."""
+    def check(self, where: str) -> None:
+        if self.warmup_end_lr is not None and (self.warmup_mode == "multiply" or self.warmup_shape == "constant"):
+            raise ConfigError(
+                f"{where}.warmup_end_lr has no effect with warmup_mode=multiply or warmup_shape=constant. Remove it."
+            )
+
+    def curve(self, timeline: Timeline) -> Curve:
+        """The option's own shape, before the warm-up and the floor are added."""
         raise NotImplementedError
 
     def build(self, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None) -> Any:
@@ -48,32 +77,32 @@ class Decaying(Schedule):
         None, checks.optional(duration), "When it reaches `min_lr`, from the start of the run; null for the end."
     )
 
-    def _decay_along(self, line: Timeline, height: Callable[[float], float]) -> Curve:
-        span = line.span(self.duration)
-        return Curve(lambda u: line.above_floor(height(u / span)), end=line.warmup + span)
+    def _decay_along(self, timeline: Timeline, height: Callable[[float], float]) -> Curve:
+        span = timeline.span(self.duration)
+        return Curve(lambda t: height(t / span), rests_on_floor=True, end=timeline.curve_start + span)
 
 
 @dataclass
 class MomentumCycle(Schedule):
-    cycle_momentum: bool = key(False, checks.flag, "Cycle momentum (or the first beta) against the rate.")
-    base_momentum: float = key(0.8, checks.BELOW_ONE, "The momentum at the highest rate.")
-    max_momentum: float = key(0.9, checks.BELOW_ONE, "The momentum at the lowest rate.")
+    cycle_momentum: bool = key(False, checks.flag, "Cycle momentum (or the first beta) against the learning rate.")
+    base_momentum: float = key(0.8, checks.BELOW_ONE, "The momentum at the highest learning rate.")
+    max_momentum: float = key(0.9, checks.BELOW_ONE, "The momentum at the lowest learning rate.")
 
 
 @option("constant")
 class Constant(Schedule):
     """The peak throughout."""
 
-    def curve(self, line: Timeline) -> Curve:
-        return Curve(lambda u: 1.0)
+    def curve(self, timeline: Timeline) -> Curve:
+        return Curve(lambda t: 1.0)
 
 
 @option("cosine")
 class Cosine(Decaying):
     """Half a cosine, from the peak to `min_lr`."""
 
-    def curve(self, line: Timeline) -> Curve:
-        return self._decay_along(line, half_cosine)
+    def curve(self, timeline: Timeline) -> Curve:
+        return self._decay_along(timeline, half_cosine)
 
 
 @option("cosine_restarts")
@@ -84,20 +113,28 @@ class CosineRestarts(Schedule):
     period_mult: float = key(1.0, checks.number(1), "Each cycle's length over that of the one before.")
     gamma: float = key(1.0, checks.DECAY, "Each cycle's height over that of the one before.")
 
-    def curve(self, line: Timeline) -> Curve:
-        period = line.clock.length("schedule.period", self.period)
+    def curve(self, timeline: Timeline) -> Curve:
+        period = timeline.clock.length("schedule.period", self.period)
 
-        def factor(u: int) -> float:
-            cycle, within, length = 0, u, period
+        def locate(t: int) -> tuple[int, float]:
+            """The cycle, and the progress through it."""
             if self.period_mult == 1:
-                cycle, within = divmod(u, period)
-            while within >= length:
-                cycle, within, length = cycle + 1, within - length, round(length * self.period_mult)
-            if cycle and not within and u + line.warmup == line.clock.total_steps:
-                return line.floor  # a run that ends with a cycle doesn't restart
-            return line.above_floor(self.gamma**cycle * half_cosine(within / length))
+                return t // period, t % period / period
+            cycle, length = 0, period
+            while t >= length:
+                t -= length
+                cycle += 1
+                length = round(period * self.period_mult**cycle)  # from the first, so that small growth adds up
+            return cycle, t / length
 
-        return Curve(factor)
+        def height(t: int) -> float:
+            cycle, progress = locate(t)
+            restarts_now = cycle > 0 and progress == 0
+            if restarts_now and t + timeline.curve_start == timeline.clock.total_steps:
+                return 0.0  # a run that ends with a cycle doesn't restart
+            return self.gamma**cycle * half_cosine(progress)
+
+        return Curve(height, rests_on_floor=True)
 
 
 @option("poly")
@@ -106,8 +143,8 @@ class Poly(Decaying):
 
     power: float = key(0.9, checks.POSITIVE, "The exponent.")
 
-    def curve(self, line: Timeline) -> Curve:
-        return self._decay_along(line, lambda progress: (1 - progress) ** self.power)
+    def curve(self, timeline: Timeline) -> Curve:
+        return self._decay_along(timeline, lambda progress: (1 - progress) ** self.power)
 
 
 @option("linear")
@@ -115,18 +152,19 @@ class Linear(Decaying):
     """A straight line to `min_lr`; or, given `alpha`, the factor `alpha * t + beta`."""
 
     alpha: float | None = key(None, checks.optional(checks.REAL), "The slope: per update, or per epoch by `interval`.")
-    beta: float = key(1.0, checks.NON_NEGATIVE, "The factor where warm-up ends. It needs `alpha`.")
+    beta: float = key(1.0, checks.NON_NEGATIVE, "The factor where the curve begins. It needs `alpha`.")
 
     def check(self, where: str) -> None:
+        super().check(where)
         if self.alpha is None and self.beta != 1:
             raise ConfigError(f"{where}.beta={self.beta:g} has no effect alone. Set {where}.alpha too.")
 
-    def curve(self, line: Timeline) -> Curve:
+    def curve(self, timeline: Timeline) -> Curve:
         if self.alpha is None:
-            return self._decay_along(line, lambda progress: 1 - progress)
-        slope = self.alpha / line.hold
-        end = None if self.duration is None else line.warmup + line.span(self.duration)
-        return Curve(lambda u: slope * u + self.beta, end=end)
+            return self._decay_along(timeline, lambda progress: 1 - progress)
+        slope = self.alpha / timeline.hold
+        end = None if self.duration is None else timeline.curve_start + timeline.span(self.duration)
+        return Curve(lambda t: slope * t + self.beta, end=end)
 
 
 @option("step")
@@ -136,9 +174,9 @@ class Step(Schedule):
     every: Duration = key("30%", duration, "The time between two drops.")
     gamma: float = key(0.1, checks.DECAY, "The factor of one drop.")
 
-    def curve(self, line: Timeline) -> Curve:
-        every = line.clock.length("schedule.every", self.every)
-        return Curve(lambda u: self.gamma ** (u // every))
+    def curve(self, timeline: Timeline) -> Curve:
+        every = timeline.clock.length("schedule.every", self.every)
+        return Curve(lambda t: self.gamma ** (t // every))
 
 
 @option("multistep")
@@ -148,29 +186,29 @@ class Multistep(Schedule):
     milestones: Any = key(["60%", "85%"], checks.several(duration), "Durations, from the start of the run.")
     gamma: float = key(0.1, checks.DECAY, "The factor of one drop.")
 
-    def curve(self, line: Timeline) -> Curve:
+    def curve(self, timeline: Timeline) -> Curve:
         if not self.milestones:
             raise ConfigError("schedule.milestones is empty. Give some, such as [30ep,60ep].")
-        marks = line.marks("schedule.milestones", self.milestones)
-        return Curve(lambda u: self.gamma ** bisect_right(marks, u))
+        marks = timeline.marks("schedule.milestones", self.milestones)
+        return Curve(lambda t: self.gamma ** bisect_right(marks, t))
 
 
 @option("piecewise")
 class Piecewise(Schedule):
-    """A table of rates, with `optimizer.lr` before its first row."""
+    """A table of learning rates, with `optimizer.lr` before its first row."""
 
     steps: list[Any] = key(
-        [], checks.several(checks.pair(duration, checks.NON_NEGATIVE)), "Pairs of (from when, rate). Required."
+        [], checks.several(checks.pair(duration, checks.NON_NEGATIVE)), "Pairs of (from when, lr). Required."
     )
 
-    def curve(self, line: Timeline) -> Curve:
+    def curve(self, timeline: Timeline) -> Curve:
         if not self.steps:
-            raise ConfigError("schedule.steps is empty. Give pairs of time and rate: [[5ep,1e-4],[8ep,1e-5]].")
-        marks = line.marks("schedule.steps", [when for when, _ in self.steps])
+            raise ConfigError("schedule.steps is empty. Give pairs of time and lr: [[5ep,1e-4],[8ep,1e-5]].")
+        marks = timeline.marks("schedule.steps", [when for when, _ in self.steps])
         if len(set(marks)) < len(marks):
-            raise ConfigError(f"schedule.steps={self.steps} gives two rates for one update. Keep one of them.")
-        factors = [1.0, *(line.share("schedule.steps", rate) for _, rate in self.steps)]
-        return Curve(lambda u: factors[bisect_right(marks, u)])
+            raise ConfigError(f"schedule.steps={self.steps} gives two learning rates for one update. Keep one.")
+        factors = [1.0, *(timeline.share("schedule.steps", lr) for _, lr in self.steps)]
+        return Curve(lambda t: factors[bisect_right(marks, t)])
 
     def with_lr_times(self, factor: float) -> "Piecewise":
         scaled = super().with_lr_times(factor)
@@ -182,9 +220,9 @@ class Piecewise(Schedule):
 class Exponential(Step):
     """`gamma ** (t / every)`."""
 
-    def curve(self, line: Timeline) -> Curve:
-        every = line.clock.length("schedule.every", self.every)
-        return Curve(lambda u: self.gamma ** (u / every))
+    def curve(self, timeline: Timeline) -> Curve:
+        every = timeline.clock.length("schedule.every", self.every)
+        return Curve(lambda t: self.gamma ** (t / every))
 
 
 @option("cyclic")
@@ -201,20 +239,21 @@ class Cyclic(MomentumCycle):
     gamma: float = key(1.0, checks.DECAY, "For `exp_range`.")
 
     def check(self, where: str) -> None:
+        super().check(where)
         if self.gamma != 1 and self.mode != "exp_range":
             raise ConfigError(f"{where}.gamma={self.gamma:g} has no effect alone. Set {where}.mode=exp_range.")
 
-    def curve(self, line: Timeline) -> Curve:
-        up = line.clock.length("schedule.up", self.up)
-        down = up if self.down is None else line.clock.length("schedule.down", self.down)
-        head_start = up if line.warmup else 0  # warm-up ends at the peak
+    def curve(self, timeline: Timeline) -> Curve:
+        up = timeline.clock.length("schedule.up", self.up)
+        down = up if self.down is None else timeline.clock.length("schedule.down", self.down)
+        head_start = up if timeline.curve_start else 0  # warm-up ends at the peak
 
-        def height(u: int) -> float:
-            cycle, within = divmod(u + head_start, up + down)
-            triangle = within / up if within <= up else (up + down - within) / down
-            return triangle * (0.5**cycle if self.mode == "triangular2" else self.gamma**u)
+        def height(t: int) -> float:
+            cycle, within = divmod(t + head_start, up + down)
+            triangle = min(within / up, (up + down - within) / down)
+            return triangle * (0.5**cycle if self.mode == "triangular2" else self.gamma**t)
 
-        return Curve(lambda u: line.above_floor(height(u)), height)
+        return Curve(height, rests_on_floor=True, cycle_height=height)
 
 
 @option("one_cycle", base_momentum=0.85, max_momentum=0.95)
@@ -222,26 +261,26 @@ class OneCycle(MomentumCycle):
     """One rise and one fall, as torch's `OneCycleLR`, over what warm-up leaves of the run."""
 
     pct_start: float = key(0.3, checks.number(0, 1, above=True, below=True), "The share spent rising.")
-    div_factor: float = key(25.0, checks.number(1), "The peak over the first rate.")
-    final_div_factor: float = key(1e4, checks.POSITIVE, "The first rate over the last.")
+    div_factor: float = key(25.0, checks.number(1), "The peak over the first learning rate.")
+    final_div_factor: float = key(1e4, checks.POSITIVE, "The first learning rate over the last.")
     anneal_strategy: str = key("cos", checks.choice("cos", "linear"), "`cos` or `linear`.")
 
-    def curve(self, line: Timeline) -> Curve:
-        span = line.span()
+    def curve(self, timeline: Timeline) -> Curve:
+        span = timeline.span()
         top, last = self.pct_start * span - 1, span - 1  # torch counts both phases so
         first = 1 / self.div_factor
 
-        def height(u: int) -> float:
-            if u >= last:
+        def height(t: int) -> float:
+            if t >= last:
                 return 0.0
-            distance = (top - u) / top if u < top else (u - top) / (last - top)
+            distance = (top - t) / top if t < top else (t - top) / (last - top)
             return half_cosine(distance) if self.anneal_strategy == "cos" else 1 - distance
 
-        def factor(u: int) -> float:
-            low = first if u < top else first / self.final_div_factor
-            return low + (1 - low) * height(u)
+        def factor(t: int) -> float:
+            low = first if t < top else first / self.final_div_factor
+            return low + (1 - low) * height(t)
 
-        return Curve(factor, height)
+        return Curve(factor, cycle_height=height)
 
 
 @option("wsd")
@@ -251,8 +290,8 @@ class WSD(Decaying):
     decay: Duration = key("20%", duration, "The length of the decay.")
     shape: str = key("linear", checks.choice("linear", "cosine", "sqrt"), "`linear`, `cosine` or `sqrt` (1 - √x).")
 
-    def curve(self, line: Timeline) -> Curve:
-        decay, span = line.clock.length("schedule.decay", self.decay), line.span(self.duration)
+    def curve(self, timeline: Timeline) -> Curve:
+        decay, span = timeline.clock.length("schedule.decay", self.decay), timeline.span(self.duration)
         if decay > span:
             raise ConfigError(
                 f"schedule.decay={self.decay} is {decay} updates, but only {span} follow the warm-up. Shorten it."
@@ -263,7 +302,8 @@ class WSD(Decaying):
             "sqrt": lambda x: 1 - math.sqrt(x),
         }
         shape = shapes[self.shape]
-        return Curve(lambda u: line.above_floor(shape(max(0, u - span + decay) / decay)), end=line.warmup + span)
+        stable = span - decay
+        return Curve(lambda t: shape(max(0, t - stable) / decay), rests_on_floor=True, end=timeline.curve_start + span)
 
 
 @option("inverse_sqrt")
@@ -272,10 +312,11 @@ class InverseSqrt(Schedule):
 
     timescale: Duration | None = key(None, checks.optional(duration), "Null for the warm-up, or 10000 without one.")
 
-    def curve(self, line: Timeline) -> Curve:
-        given = self.timescale
-        timescale = (line.warmup or 10_000) if given is None else line.clock.length("schedule.timescale", given)
-        return Curve(lambda u: math.sqrt(timescale / (timescale + u)))
+    def curve(self, timeline: Timeline) -> Curve:
+        timescale = timeline.warmup or 10_000
+        if self.timescale is not None:
+            timescale = timeline.clock.length("schedule.timescale", self.timescale)
+        return Curve(lambda t: math.sqrt(timescale / (timescale + t)))
 
 
 @option("plateau")
@@ -289,5 +330,5 @@ class Plateau(Schedule):
     threshold_mode: str = key("rel", checks.choice("rel", "abs"), "`rel` or `abs`.")
     cooldown: int = key(0, checks.whole(), "How many reports after a drop aren't counted.")
 
-    def curve(self, line: Timeline) -> Curve:
-        return Curve(lambda u: 1.0)  # the drops depend on metrics, not on time: see `PlateauCounter`
+    def curve(self, timeline: Timeline) -> Curve:
+        return Curve(lambda t: 1.0)  # the drops depend on metrics, not on time: see `PlateauCounter`

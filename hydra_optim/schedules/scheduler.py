@@ -32,6 +32,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._plateau = PlateauCounter()
         self._attach()
         self._check_fit()
+        self._timeline.warn_if_never_near_peak()
         self._adopt_groups()
 
     def _attach(self) -> None:
@@ -88,12 +89,22 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def factor(self, t: int) -> float:
         """The factor on every base rate after `t` updates."""
-        factor = self._timeline.factor(t)
-        return factor if self._plateau.scale == 1 else max(self._timeline.floor, factor * self._plateau.scale)
+        return self._factor(t, 1.0)
+
+    def _factor(self, t: int, limit_scale: float) -> float:
+        factor = self._timeline.factor(t, limit_scale)
+        if self._plateau.scale == 1:
+            return factor
+        return max(self._timeline.floor * limit_scale, factor * self._plateau.scale)
 
     def get_lr(self) -> list[Any]:
+        if self._settings.shared_limits:
+            return [self._lr_with_shared_limits(base, self.last_epoch) for base in self.base_lrs]
         factor = self.factor(self.last_epoch)
         return [base * factor for base in self.base_lrs]
+
+    def _lr_with_shared_limits(self, base: float, t: int) -> float:
+        return base * self._factor(t, self._timeline.peak / base) if base else 0.0
 
     def _apply(self) -> None:
         self._last_lr = self.get_lr()
@@ -111,7 +122,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
                 group["weight_decay"] = group["initial_weight_decay"] * scale
         if key := self._momentum_key:
             swing = settings.max_momentum - settings.base_momentum
-            momentum = settings.max_momentum - swing * self._timeline.height(t)
+            momentum = settings.max_momentum - swing * self._timeline.cycle_height(t)
             for group in groups:
                 group[key] = momentum if key == "momentum" else (momentum, *group[key][1:])
 
@@ -131,8 +142,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             self._apply()
 
     def _description(self) -> dict[str, Any]:
-        keys = {f"schedule.{name}": value for name, value in values_of(self._settings).items()}
-        return {"schedule": self._settings.option, **keys, **asdict(self._clock)}
+        return {"schedule": self._settings.option, **_keys_of(self._settings), **asdict(self._clock)}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -149,6 +159,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         if "config" in state_dict:
             require_version("The scheduler's state", state_dict["version"], _VERSION)
             saved, now = json.loads(state_dict["config"]), json.loads(json.dumps(self._description()))
+            if saved["schedule"] == now["schedule"]:  # a key that an older release lacked had its default
+                saved = {**json.loads(json.dumps(_keys_of(type(self._settings)()))), **saved}
             changes = [f"{key} {saved[key]} -> {now[key]}" for key in now if saved.get(key, now[key]) != now[key]]
             self._plateau = (
                 PlateauCounter(**state_dict["stalls"]) if isinstance(self._settings, Plateau) else PlateauCounter()
@@ -169,3 +181,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
+
+
+def _keys_of(settings: Schedule) -> dict[str, Any]:
+    return {f"schedule.{name}": value for name, value in values_of(settings).items()}

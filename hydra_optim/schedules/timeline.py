@@ -13,13 +13,19 @@ from hydra_optim.schedules.clock import Clock
 if TYPE_CHECKING:
     from hydra_optim.schedules.options import Schedule
 
+_DEFAULT_WARMUP_START = 0.01  # of the peak
+_NEAR_PEAK = 0.5  # a schedule that stays below this share of its peak is most likely a mistake
+_MOST_SAMPLES = 2000  # of a long run, when looking for its highest learning rate
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly, and fall into step with no cycle
+
 
 @dataclass
 class Curve:
-    """Pure functions of the updates since warm-up ended."""
+    """A schedule's own shape. Its functions are pure, and take the updates since the curve began."""
 
-    factor: Callable[[int], float]
-    height: Callable[[int], float] | None = None  # of a cycle, from 0 to 1, for momentum to move against
+    value: Callable[[int], float]
+    rests_on_floor: bool = False  # if so, the value 0 stands for `min_lr`; otherwise `min_lr` only clamps
+    cycle_height: Callable[[int], float] | None = None  # from 0 to 1, for momentum to move against
     end: int | None = None  # from the start of the run; None for the run's end
 
 
@@ -28,7 +34,7 @@ def half_cosine(progress: float) -> float:
 
 
 class Timeline:
-    """The factor on every group's base rate, as a function of t, the number of finished updates."""
+    """The factor on a group's base learning rate, as a function of t, the number of finished updates."""
 
     def __init__(self, settings: "Schedule", clock: Clock, peak: float):
         self.settings, self.clock, self.peak = settings, clock, peak
@@ -38,49 +44,97 @@ class Timeline:
                 f"schedule.warmup={settings.warmup} is {self.warmup} updates, longer than the run's "
                 f"{clock.total_steps}. Shorten it, or give it as a share, such as 10%."
             )
+        self.curve_start = self.warmup if settings.warmup_mode == "before" else 0
         self.floor = self._below_peak("schedule.min_lr", settings.min_lr)
-        given = settings.warmup_lr
-        self._start = 0.01 if given is None else self._below_peak("schedule.warmup_lr", given)
-        self.hold = clock.epoch("schedule.interval=epoch") if settings.interval == "epoch" else 1
+        self._warmup_start = _DEFAULT_WARMUP_START
+        if settings.warmup_lr is not None:
+            self._warmup_start = self._below_peak("schedule.warmup_lr", settings.warmup_lr)
+        self._warmup_end = 1.0 if settings.warmup_mode == "jump" else None  # None: where the curve takes over
+        if settings.warmup_end_lr is not None:
+            self._warmup_end = self.share("schedule.warmup_end_lr", settings.warmup_end_lr)
+        self.hold = self._updates_held("schedule.interval", settings.interval)
+        self._warmup_hold = self._updates_held(
+            "schedule.warmup_interval", settings.warmup_interval or settings.interval
+        )
         if settings.final_weight_decay is not None:
             clock.total("schedule.final_weight_decay")
         self._curve = settings.curve(self)
         self._end = self._curve.end or clock.total_steps
 
-    def factor(self, t: int) -> float:
-        t = self._held(t)
-        value = max(self.floor, self._curve.factor(max(0, t - self.warmup)))
-        return self._start + (value - self._start) * t / self.warmup if t < self.warmup else value
+    def factor(self, t: int, limit_scale: float = 1.0) -> float:
+        """`limit_scale` multiplies the floor and the warm-up's start, for a group that shares them with others."""
+        floor = self.floor * limit_scale
+        warmed = self._held(t, self._warmup_hold)
+        if warmed >= self.warmup:
+            return self._curve_factor(self._held(t, self.hold), floor)
 
-    def height(self, t: int) -> float:
-        return self._curve.height(max(0, self._held(t) - self.warmup)) if self._curve.height else 0.0
+        start = self._warmup_start * limit_scale
+        rise = warmed if self.settings.warmup_shape == "linear" else 0
+        if self.settings.warmup_mode == "multiply":
+            ramp = start + (1 - start) * rise / self.warmup
+            return ramp * self._curve_factor(self._held(t, self.hold), floor)
+        end = self._warmup_end
+        if end is None:
+            ends_mid_epoch = self._warmup_hold < self.hold
+            end = self._curve_factor(self._held(self.warmup, self.hold) if ends_mid_epoch else self.warmup, floor)
+        return start + (end - start) * rise / self.warmup
+
+    def cycle_height(self, t: int) -> float:
+        if self._curve.cycle_height is None:
+            return 0.0
+        return self._curve.cycle_height(max(0, self._held(t, self.hold) - self.curve_start))
 
     def weight_decay_progress(self, t: int) -> float:
         total = self.clock.total("schedule.final_weight_decay")
         return 1.0 if t >= total else 1 - half_cosine((t - t % self.hold) / total)
 
-    def _held(self, t: int) -> int:
-        return self._end if self._end is not None and t >= self._end else t - t % self.hold
+    def warn_if_never_near_peak(self) -> None:
+        total = self.clock.total_steps
+        if total is None or not self.peak:
+            return
+        times: Sequence[int] = range(total)
+        if total > _MOST_SAMPLES:
+            spread = (int(total * (sample * _GOLDEN_RATIO % 1)) for sample in range(_MOST_SAMPLES))
+            times = [min(self.warmup, total - 1), *spread]
+        if any(self.factor(t) >= _NEAR_PEAK for t in times):
+            return
+        highest = self.peak * max(map(self.factor, times))
+        cause = "Check the schedule's lengths and learning rates."
+        if self.hold > 1:
+            cause = "With schedule.interval=epoch, the curve is read only where an epoch starts."
+        warn(
+            f"schedule={self.settings.option} never nears optimizer.lr={self.peak:g}: its highest learning rate "
+            f"in the run's {total} updates is {highest:.3g}. {cause}"
+        )
+
+    def _curve_factor(self, t: int, floor: float) -> float:
+        value = self._curve.value(max(0, t - self.curve_start))
+        return floor + (1 - floor) * value if self._curve.rests_on_floor else max(floor, value)
+
+    def _held(self, t: int, hold: int) -> int:
+        """The time whose value holds at `t`: the start of its epoch, or the end of the curve."""
+        if self._end is not None and t >= self._end:
+            return self._end
+        return t - t % hold
+
+    def _updates_held(self, key: str, interval: str) -> int:
+        return self.clock.epoch(f"{key}=epoch") if interval == "epoch" else 1
+
+    def _below_peak(self, key: str, lr: float) -> float:
+        if lr > self.peak:
+            raise ConfigError(f"{key}={lr:g} is above the peak, optimizer.lr={self.peak:g}. Lower it.")
+        return self.share(key, lr)
 
     # What curves are made from.
 
-    def share(self, key: str, rate: float) -> float:
-        """An absolute rate as a factor. Every group then keeps its ratio to the others."""
-        if rate and not self.peak:
-            raise ConfigError(f"{key}={rate:g} is relative to optimizer.lr, which is 0. Raise optimizer.lr.")
-        return rate / self.peak if rate else 0.0
-
-    def _below_peak(self, key: str, rate: float) -> float:
-        if rate > self.peak:
-            raise ConfigError(f"{key}={rate:g} is above the peak, optimizer.lr={self.peak:g}. Lower it.")
-        return self.share(key, rate)
-
-    def above_floor(self, height: float) -> float:
-        """The factor at `height`, from 0 at the floor to 1 at the peak."""
-        return self.floor + (1 - self.floor) * height
+    def share(self, key: str, lr: float) -> float:
+        """An absolute learning rate as a factor. Every group then keeps its ratio to the others."""
+        if lr and not self.peak:
+            raise ConfigError(f"{key}={lr:g} is relative to optimizer.lr, which is 0. Raise optimizer.lr.")
+        return lr / self.peak if lr else 0.0
 
     def span(self, duration: Duration | None = None) -> int:
-        """The updates from the end of warm-up to `duration`, or to the end of the run."""
+        """The updates from the start of the curve to `duration`, or to the end of the run."""
         if duration is None:
             end, name = self.clock.total(f"schedule={self.settings.option}"), "the run"
         else:
@@ -90,19 +144,22 @@ class Timeline:
                 f"schedule.warmup={self.settings.warmup} takes {self.warmup} updates and {name} has {end}, "
                 "which leaves none for the curve. Shorten the warm-up."
             )
-        return end - self.warmup
+        return end - self.curve_start
 
     def marks(self, key: str, durations: Sequence[Duration]) -> list[int]:
-        """Times given from the start of the run, as updates since the end of warm-up."""
+        """Times given from the start of the run, as updates since the start of the curve."""
         marks = [self.clock.updates(key, value) for value in durations]
-        said = f"{key} has the times {list(durations)} (updates {marks})"
+        described = f"{key} has the times {list(durations)} (updates {marks})"
         if any(later < earlier for earlier, later in pairwise(marks)):
-            raise ConfigError(f"{said}, which are out of order. List them from first to last.")
+            raise ConfigError(f"{described}, which are out of order. List them from first to last.")
         if any(0 < mark < self.warmup for mark in marks):
-            raise ConfigError(
-                f"{said}, and the warm-up lasts until update {self.warmup}. They count from the start of the "
+            message = (
+                f"{described}, and the warm-up lasts until update {self.warmup}. They count from the start of the "
                 "run: move them later. For epochs, write 30ep."
             )
+            if self.curve_start:  # the curve hasn't begun by then
+                raise ConfigError(message)
+            warn(message)
         if marks[-1] > (self.clock.total_steps or math.inf):
-            warn(f"{said}, but the run ends at update {self.clock.total_steps}.")
-        return [mark - self.warmup for mark in marks]
+            warn(f"{described}, but the run ends at update {self.clock.total_steps}.")
+        return [mark - self.curve_start for mark in marks]

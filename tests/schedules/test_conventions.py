@@ -1,0 +1,115 @@
+"""The ways in which other projects join a warm-up, a curve and a floor."""
+
+import json
+import math
+
+import pytest
+import torch
+from timm.scheduler import CosineLRScheduler, PolyLRScheduler
+from torch import nn
+
+from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
+from hydra_optim.schedules import options
+
+
+def sgd(*lrs):
+    return torch.optim.SGD([{"params": [nn.Parameter(torch.ones(1))], "lr": lr} for lr in lrs], lr=lrs[0])
+
+
+def scheduler_of(option, *lrs, total=100, per_epoch=10, **keys):
+    return getattr(options, option)(sgd(*lrs or [1.0]), total_steps=total, steps_per_epoch=per_epoch, **keys)
+
+
+def cosine(progress):
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+@pytest.mark.parametrize(
+    ("option", "keys", "expected"),
+    [
+        ("cosine", {"warmup_mode": "inside"}, {0: 0.1, 10: (0.1 + cosine(0.2)) / 2, 20: cosine(0.2), 50: 0.5}),
+        ("cosine", {"warmup_mode": "jump"}, {0: 0.1, 10: 0.55, 19: 0.955, 20: cosine(0.2), 50: 0.5}),
+        ("cosine", {"warmup_mode": "multiply"}, {0: 0.1, 10: 0.55 * cosine(0.1), 20: cosine(0.2)}),
+        ("cosine", {"warmup_shape": "constant"}, {0: 0.1, 19: 0.1, 20: 1, 60: 0.5}),
+        ("linear", {"interval": "epoch"}, {5: 0.1, 15: 0.55, 29: 1, 30: 0.875}),
+        ("linear", {"interval": "epoch", "warmup_interval": "step"}, {5: 0.325, 15: 0.775, 29: 1, 30: 0.875}),
+        (
+            "linear",
+            {"interval": "epoch", "warmup_interval": "step", "warmup_mode": "multiply"},
+            {5: 0.325, 15: 0.775 * 0.9, 29: 0.8},
+        ),
+        (
+            "linear",
+            {"interval": "epoch", "warmup_interval": "step", "warmup_mode": "inside", "warmup": 25},
+            {5: 0.24, 25: 0.8, 29: 0.8, 30: 0.7},
+        ),
+        ("step", {"warmup_mode": "jump", "every": 30}, {29: 1, 30: 0.1, 60: 0.01}),
+        ("multistep", {"warmup_end_lr": 1.1}, {10: 0.6, 19: 1.05, 20: 1, 60: 0.1}),
+        ("wsd", {"warmup_mode": "inside"}, {20: 1, 80: 1, 90: 0.5, 100: 0}),
+        ("poly", {"warmup_mode": "inside", "power": 1, "duration": 200}, {20: 0.9, 99: 0.505}),
+    ],
+)
+def test_literal_values(option, keys, expected):
+    scheduler = scheduler_of(option, **{"warmup": 20, "warmup_lr": 0.1, **keys})
+    assert {t: scheduler.factor(t) for t in expected} == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(("mode", "prefix"), [("jump", False), ("before", True)])
+@pytest.mark.parametrize(("option", "timms"), [("cosine", CosineLRScheduler), ("poly", PolyLRScheduler)])
+def test_shared_limits_equal_timm_in_every_group(option, timms, mode, prefix):
+    lrs = 1.0, 0.1, 0.001  # the last lies below both limits
+    power = {"power": 2} if option == "poly" else {}
+    ours = scheduler_of(
+        option, *lrs, warmup=20, warmup_lr=0.02, min_lr=0.01, warmup_mode=mode, shared_limits=True, **power
+    )
+    length = 80 if prefix else 100
+    theirs = timms(sgd(*lrs), length, lr_min=0.01, warmup_t=20, warmup_lr_init=0.02, warmup_prefix=prefix, **power)
+    for t in range(110):
+        theirs.step(t)
+        assert ours.get_last_lr() == pytest.approx([group["lr"] for group in theirs.optimizer.param_groups], rel=1e-9)
+        ours.step()
+
+
+def test_shared_limits_leave_a_learning_rate_of_zero_alone():
+    assert scheduler_of("cosine", 1.0, 0.0, warmup=5, warmup_lr=0.1, shared_limits=True).get_last_lr() == [0.1, 0]
+
+
+def test_a_milestone_inside_an_overlapping_warmup_counts_and_warns():
+    with pytest.warns(ConfigWarning, match="the warm-up lasts until update 20"):
+        scheduler = scheduler_of("multistep", warmup=20, warmup_lr=0, warmup_mode="inside", milestones=[10], gamma=0.8)
+    assert (scheduler.factor(10), scheduler.factor(20)) == pytest.approx((0.4, 0.8))
+
+
+def test_an_end_of_warmup_that_nothing_aims_at_is_refused():
+    with pytest.raises(ConfigError, match="warmup_end_lr has no effect"):
+        scheduler_of("linear", warmup_shape="constant", warmup_end_lr=1)
+
+
+def test_a_state_from_before_these_keys_warns_only_where_they_are_set():
+    state = scheduler_of("cosine", warmup=20).state_dict()
+    added = ("warmup_end_lr", "warmup_mode", "warmup_shape", "warmup_interval", "shared_limits")
+    config = {key: value for key, value in json.loads(state["config"]).items() if not key.endswith(added)}
+    state["config"] = json.dumps(config)
+    scheduler_of("cosine", warmup=20).load_state_dict(state)
+    with pytest.warns(ConfigWarning, match="warmup_mode before -> jump"):
+        scheduler_of("cosine", warmup=20, warmup_mode="jump").load_state_dict(state)
+
+
+def test_a_period_grows_by_less_than_an_update_a_cycle():
+    scheduler = scheduler_of("cosine_restarts", period=4, period_mult=1.1)
+    assert [t for t in range(45) if scheduler.factor(t) == 1] == [0, 4, 8, 13, 18, 24, 30, 37]
+
+
+@pytest.mark.parametrize(
+    ("option", "keys"),
+    [
+        ("cyclic", {"interval": "epoch", "total": 50}),
+        ("cyclic", {"interval": "epoch", "total": 5 * 10**8, "per_epoch": 10**8}),
+        ("cyclic", {"up": "300%"}),
+        ("constant", {"warmup": "100%", "warmup_shape": "constant"}),
+    ],
+)
+def test_a_schedule_that_never_nears_its_peak_warns(option, keys):
+    with pytest.warns(ConfigWarning, match="never nears optimizer.lr=1"):
+        scheduler_of(option, **keys)
