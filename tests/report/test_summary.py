@@ -82,11 +82,10 @@ def test_the_page_stands_alone_and_no_torch_is_loaded(tmp_path):
     assert "matplotlib" in done.stderr and " torch" not in done.stderr
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r'alt="(.*?)"', page) == [
-        "Accuracy against k.x",
-        "Accuracy against k.y",
-        "Heat map of k.x and k.y",
+        "val_accuracy against k.x and k.y",
+        "val_accuracy against k.x",
+        "val_accuracy against k.y",
         "Learning curves",
-        "Rate against depth",
     ]
     assert set(re.findall(r'(?:src|href)="(.{14})', page)) == {"data:image/png"}
 

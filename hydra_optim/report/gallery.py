@@ -1,0 +1,54 @@
+"""Which pictures a ranking gets. A picture with nothing to show is left out."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+from hydra_optim.report import key_plots, setting_plots
+from hydra_optim.report.ranking import Ranking
+
+_MOST_KEYS = 8
+_MOST_PAIRS = 6
+
+
+@dataclass
+class Section:
+    title: str
+    caption: str
+    pictures: dict[str, bytes]  # PNG files, by their description
+
+
+def draw_sections(ranking: Ranking) -> list[Section]:
+    lines = setting_plots.read_lines(ranking)
+    sections = [_against_keys(ranking), _curves(ranking, lines), _depths(ranking, lines)]
+    return [section for section in sections if section.pictures]
+
+
+def _against_keys(ranking: Ranking) -> Section:
+    pictures = {}
+    keys = ranking.keys[:_MOST_KEYS] if ranking.ranked else []
+    pairs = list(combinations(keys, 2))[:_MOST_PAIRS]
+    for across, up in pairs:
+        pictures[f"{ranking.metric} against {across} and {up}"] = key_plots.draw_pair(ranking, across, up)
+    for key in keys:
+        if len({setting.values[key] for setting in ranking.ranked}) > 1:
+            pictures[f"{ranking.metric} against {key}"] = key_plots.draw_metric(ranking, key)
+    caption = "A line joins settings that differ in one key alone. Bars are the spread over seeds. A star is the best."
+    if len(keys) > 2:
+        caption += " A picture of two keys shows the best setting of the others."
+    return Section(f"{ranking.metric} against the swept keys", caption, pictures)
+
+
+def _curves(ranking: Ranking, lines: list[setting_plots.Line]) -> Section:
+    names = setting_plots.curve_names(ranking, lines)
+    pictures = {"Learning curves": setting_plots.draw_curves(ranking, lines, names)} if names else {}
+    caption = "Each line is a setting, averaged over its seeds. The legend is in the order of the ranking."
+    if ranking.stopped:
+        caption += " A cross marks where halving stopped one."
+    return Section("Learning curves", caption, pictures)
+
+
+def _depths(ranking: Ranking, lines: list[setting_plots.Line]) -> Section:
+    title = "Learning rate against depth"
+    has_levels = any(map(setting_plots.has_levels, lines))
+    pictures = {title: setting_plots.draw_depths(ranking, lines)} if has_levels else {}
+    return Section(title, "What each setting planned for most of a level's weights.", pictures)
