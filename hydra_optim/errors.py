@@ -14,7 +14,11 @@ class ConfigWarning(UserWarning):
 
 
 class RunError(RuntimeError):
-    """A run of the trainer can't go on, for a reason that needs no traceback."""
+    """A run can't go on, for a reason that needs no traceback."""
+
+
+class Diverged(RunError):
+    """Training has gone wrong, and would again. The run keeps its last good checkpoint, and isn't repeated."""
 
 
 def warn(message: str) -> None:

@@ -1,9 +1,14 @@
 """Hydra's and OmegaConf's errors, said in a few lines with the likely fix."""
 
 import dataclasses
+import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from hydra.errors import MissingConfigException, OverrideParseException
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import (
     ConfigAttributeError,
     ConfigKeyError,
@@ -12,7 +17,27 @@ from omegaconf.errors import (
 )
 
 from hydra_optim.config.schema import keys_of
-from hydra_optim.errors import suggest
+from hydra_optim.errors import ConfigError, RunError, suggest
+
+FULL_ERROR = "HYDRA_FULL_ERROR"
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End a command with status 1 and a few lines for a user's mistake. `HYDRA_FULL_ERROR=1` gives the traceback."""
+    wants_traceback = os.environ.get(FULL_ERROR) == "1"
+    try:
+        yield
+    except (ConfigError, RunError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
+        if wants_traceback:
+            raise
+        is_first_rank = os.environ.get("RANK", "0") == "0"
+        if is_first_rank or not isinstance(error, ConfigError):  # all ranks share the config
+            message = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
+            print(f"Error: {message}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def describe(error: BaseException) -> str:
