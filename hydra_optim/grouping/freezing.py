@@ -29,7 +29,7 @@ def find_frozen(s: Grouping, select: Selector, rules: dict[NamedTensor, dict[str
         )
     for name, rule in s.rules.items():
         chosen = [tensor for tensor, matched in rules.items() if name in matched]
-        if chosen and not rule.freeze and all(tensor in frozen for tensor in chosen):
+        if chosen and not rule.freeze and not rule.optional and all(tensor in frozen for tensor in chosen):
             select.complain(f"grouping.rules.{name} matches only frozen tensors, such as {chosen[0].name}.")
     return frozen
 

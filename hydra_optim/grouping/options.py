@@ -15,7 +15,7 @@ __getattr__ = targets_in(__name__)
 # Keys that take one item or a list are typed `Any`: OmegaConf 2.3 has no union with a list.
 
 
-ROLES = ("embedding", "hidden", "head", "other")
+ROLES = ("embedding", "hidden", "experts", "head", "other")
 
 _OPTIONAL_NUMBER = checks.optional(checks.NON_NEGATIVE)
 
@@ -30,6 +30,11 @@ def _duration(value: Any) -> Duration | None:
     if unit == "epochs":
         return f"{amount.normalize():f}ep"
     return f"{(100 * amount).normalize():f}%"
+
+
+def _verify(value: Any) -> str:
+    """YAML reads a bare `off` as false."""
+    return str(checks.choice("warn", "error", "off")("off" if str(value) == "False" else value))
 
 
 @dataclass
@@ -53,7 +58,9 @@ class Conditions(Settings):
     module_type: Any = key(None, checks.PATTERNS, "Class names, such as `Conv2d`; it must be inside such a module.")
     ndim: Any = key(None, checks.several(checks.whole()), "Numbers of dimensions; it must have one of them.")
     role: Any = key(
-        None, checks.several(checks.choice(*ROLES)), "Of `embedding`, `hidden`, `head` and `other`; it must have one."
+        None,
+        checks.several(checks.choice(*ROLES)),
+        "Of `embedding`, `hidden`, `experts`, `head` and `other`; it must have one.",
     )
 
 
@@ -67,11 +74,12 @@ class Rule(PerGroupKeys, Conditions):
     weight_decay: float | None = key(None, _OPTIONAL_NUMBER, "Wins over every exemption.")
     freeze: bool | None = key(None, checks.optional(checks.flag), "Freezes; false spares a parameter from `freeze`.")
     options: dict[str, Any] = key({}, checks.mapping, "Keys of the optimizer, such as `betas`.")
+    optional: bool = key(False, checks.flag, "The rule may select nothing, without an error or a warning.")
 
     def check(self, where: str) -> None:
         given = {name for name, value in values_of(self).items() if value not in (None, [], {})}
         conditions = keys_of(Conditions)
-        effects = [name for name in keys_of(Rule) if name not in conditions]
+        effects = [name for name in keys_of(Rule) if name not in (*conditions, "optional")]
         if given.isdisjoint(conditions):
             raise ConfigError(f"{where} has no condition. Give it one of {', '.join(conditions)}.")
         if given.isdisjoint(effects):
@@ -126,6 +134,9 @@ class Grouping(Settings):
     freeze: Any = key(None, checks.PATTERNS, "Patterns of tensors to freeze.")
     rules: dict[str, RuleNode] = key({}, _rules, "Named rules.")
     strict: bool = key(True, checks.flag, "A pattern or keyword that matches nothing is an error; false warns.")
+    verify: str = key(
+        "warn", _verify, "If the model's data flow contradicts its levels: `warn`, `error`, or `off` for no check."
+    )
     unfreeze_every: Duration | None = key(
         None, _duration, "With layer decay: the head trains at once, and one more level after each such time."
     )

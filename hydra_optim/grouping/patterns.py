@@ -38,10 +38,15 @@ def _ends(name: str) -> list[int]:
 class Selector:
     """Finds what patterns select in one model."""
 
-    def __init__(self, tree: Tree, strict: bool):
-        self.tree, self._strict = tree, strict
+    def __init__(self, tree: Tree, strict: bool, silent: bool = False):
+        self.tree, self._strict, self._silent = tree, strict, silent
+
+    def silent(self) -> "Selector":
+        return Selector(self.tree, self._strict, silent=True)
 
     def complain(self, problem: str) -> None:
+        if self._silent:
+            return
         if self._strict:
             raise ConfigError(f"{problem} If that is meant, set grouping.strict=false.")
         warn(problem)

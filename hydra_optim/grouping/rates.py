@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import depth, options
 from hydra_optim.grouping.backbone import find_backbone
 from hydra_optim.grouping.depth import Level
@@ -36,7 +37,12 @@ def _backbone_and_head(s: options.BackboneHead, select: Selector, lr: float) -> 
     head = Rate(lr, "head: optimizer.lr", "head")
     if s.head_lr is not None:
         head = Rate(s.head_lr, "head: grouping.head_lr", "head")
-    backbone = find_backbone(s, select)
+    try:
+        backbone = find_backbone(s, select)
+    except ConfigError:
+        if s.backbone or slow.lr != head.lr:
+            raise
+        return dict.fromkeys(select.tree.tensors, Rate(lr, "rate: optimizer.lr"))
     return {tensor: slow if tensor in backbone else head for tensor in select.tree.tensors}
 
 

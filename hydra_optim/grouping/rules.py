@@ -14,7 +14,8 @@ def match_rules(s: Grouping, select: Selector, roles: dict[NamedTensor, str]) ->
     """Each tensor's rules, sorted by name so that their order in the config can't matter."""
     matched: dict[NamedTensor, dict[str, Rule]] = defaultdict(dict)
     for name, rule in s.rules.items():
-        for tensor in _select(f"grouping.rules.{name}", rule, select, roles):
+        selector = select.silent() if rule.optional else select
+        for tensor in _select(f"grouping.rules.{name}", rule, selector, roles):
             matched[tensor][name] = rule
     return matched
 

@@ -273,3 +273,13 @@ def test_roles():
     assert {name for name, role in roles.items() if role == "hidden"} == {
         f"blocks.{at}.{layer}.weight" for at in range(12) for layer in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
     }
+
+
+def test_an_optional_rule_may_select_nothing():
+    rule = "+grouping.rules={a:{match:absent,role:head,lr_mult:5,optional:true}}"
+    assert tensors(net(), rule) == tensors(net())
+
+
+def test_one_learning_rate_for_backbone_and_head_needs_no_backbone():
+    found = tensors(net(), "grouping=backbone_head", "grouping.backbone_lr_mult=1")
+    assert {parameter["lr"] for parameter in found.values()} == {1e-3}
