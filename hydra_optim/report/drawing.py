@@ -2,14 +2,16 @@
 
 import functools
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 Arguments = ParamSpec("Arguments")
 
@@ -17,6 +19,7 @@ GREY = "#9aa3ad"
 RED = "#cf222e"
 
 _WIDE_RANGE = 8  # values that span this factor get a logarithmic axis
+_MOST_ROW_LABELS = 52
 _STYLE: Any = {
     "text.parse_math": False,  # users' values are text, whatever dollar signs they have
     "font.size": 9,
@@ -49,10 +52,10 @@ def as_png(draw: Callable[Arguments, Figure]) -> Callable[Arguments, bytes]:
     return render
 
 
-def side_by_side(count: int, width: float, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+def side_by_side(count: int, width: float, height: float = 3.6, **layout: Any) -> tuple[Figure, list[Axes]]:
     """A figure of `width` inches, and its `count` panels."""
     figure = Figure(figsize=(width, height))
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+    return figure, list(figure.subplots(1, count, squeeze=False, **layout)[0])
 
 
 def shorten(text: str, most: int = 28) -> str:
@@ -72,13 +75,30 @@ def log_if_wide(axes: Axes, name: Literal["x", "y"], values: Sequence[float]) ->
         use_log_scale(axes, name, values)
 
 
-def use_log_scale(axes: Axes, name: Literal["x", "y"], values: Sequence[float]) -> None:
+def use_log_scale(axes: Axes, name: Literal["x", "y"], values: Sequence[float], *, roomy: bool = True) -> None:
     axes.set(**{f"{name}scale": "log"})
-    axis = axes.xaxis if name == "x" else axes.yaxis
-    if max(values) < 200 * min(values):  # powers of ten alone would be too few
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    label_log_axis(axes.xaxis if name == "x" else axes.yaxis, values, roomy=roomy)
+
+
+def label_log_axis(axis: Axis, values: Sequence[float], *, roomy: bool = True) -> None:
+    """Label 2 and 5 too, or else 3, where powers of ten alone would be too few."""
+    if max(values) < 200 * min(values):
+        is_crowded = not roomy and is_wide(values)
+        axis.set_major_locator(LogLocator(subs=(1, 3) if is_crowded else (1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))
     axis.set_minor_formatter(NullFormatter())
+
+
+def whole_ticks(most: int = 7) -> MaxNLocator:
+    return MaxNLocator(nbins=most, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+
+
+def label_rows(axes: Axes, labels: list[str]) -> None:
+    """Name the rows 0, 1, 2 and so on from the bottom up: all of them, or some and the top one."""
+    step = math.ceil(len(labels) / _MOST_ROW_LABELS)
+    rows = range(len(labels) - 1, -1, -step)
+    axes.set_yticks(rows, [labels[row] for row in rows], size=8)
+    axes.set_ylim(-0.5, len(labels) - 0.5)
 
 
 def tick_label(value: float) -> str:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from itertools import combinations
 
-from hydra_optim.report import key_plots, setting_plots
+from hydra_optim import records
+from hydra_optim.report import key_plots, layer_plots, setting_plots
 from hydra_optim.report.ranking import Ranking
 
 _MOST_KEYS = 8
@@ -19,7 +20,7 @@ class Section:
 
 def draw_sections(ranking: Ranking) -> list[Section]:
     lines = setting_plots.read_lines(ranking)
-    sections = [_against_keys(ranking), _curves(ranking, lines), _depths(ranking, lines)]
+    sections = [_against_keys(ranking), _curves(ranking, lines), _depths(ranking, lines), _layers(lines)]
     return [section for section in sections if section.pictures]
 
 
@@ -52,3 +53,22 @@ def _depths(ranking: Ranking, lines: list[setting_plots.Line]) -> Section:
     has_levels = any(map(setting_plots.has_levels, lines))
     pictures = {title: setting_plots.draw_depths(ranking, lines)} if has_levels else {}
     return Section(title, "What each setting planned for most of a level's weights.", pictures)
+
+
+def _layers(lines: list[setting_plots.Line]) -> Section:
+    title = "What the layers did"
+    for line in lines:  # the best setting that recorded any
+        job = line.setting.measured_jobs[0]
+        rows = list(records.read_rows(job.folder / records.LAYERS))
+        pictures = {
+            description: layer_plots.draw_layers(rows, measure, line.plan)
+            for measure, description in layer_plots.MEASURES.items()
+            if layer_plots.has_measure(rows, measure)
+        }
+        if pictures:
+            caption = (
+                f"In the job {job.folder.resolve().name}. A layer whose updates are far smaller than the others' is "
+                "frozen in effect. Gradients are measured before clipping. Pale blue means no update, or no gradient."
+            )
+            return Section(title, caption, pictures)
+    return Section(title, "", {})

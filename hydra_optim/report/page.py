@@ -18,7 +18,7 @@ p { margin: .4rem 0 }
 .verdict, .caution { border-left: 4px solid #2da44e; background: #f3faf5; padding: .5rem 1rem; margin: 1rem 0 }
 .caution { border-color: #bf8700; background: #fff8e5 }
 pre { background: #f3f5f7; padding: .7rem; margin: .4rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
-.rows { max-height: 28rem; overflow: auto }
+.rows { max-height: 63rem; overflow: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #d8dee4 }
 td { max-width: 36em; overflow-wrap: break-word }
@@ -78,9 +78,9 @@ def _ranking(ranking: Ranking) -> list[str]:
 
 
 def _how_to_read(ranking: Ranking) -> str:
-    sentences = ["Each number is the last one that a job logged."]
+    sentences = [f"Settings: {len(ranking.settings):,}.", "Each number is the last one that a job logged."]
     if ranking.seed_key:
-        sentences.append(f"It is averaged over {ranking.seed_key}, and the spread is its standard deviation.")
+        sentences.append(f"It is averaged over seeds ({ranking.seed_key}), and the spread is its standard deviation.")
     if ranking.tie_break:
         sentences.append(f"Ties go to the lower {ranking.tie_break}.")
     if ranking.stopped:

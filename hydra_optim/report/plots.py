@@ -1,93 +1,198 @@
-"""The pictures. Each function gives a PNG file's bytes."""
+"""`explain.png`: what a plan gives each part of the model, and when."""
 
-import functools
-import io
-import warnings
-from collections import defaultdict
-from collections.abc import Callable
+import math
+import textwrap
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-_NAMED = 10  # settings that get a colour and a line in the legend; the others are grey
-_STYLE: Any = {
-    "text.parse_math": False,  # users' values are text, whatever dollar signs they have
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "font.size": 9,
-    "legend.frameon": False,
-}
+from hydra_optim.report.drawing import (
+    GREY,
+    as_png,
+    is_wide,
+    label_rows,
+    shorten,
+    tick_label,
+    use_log_scale,
+    whole_ticks,
+)
+from hydra_optim.report.outline import Part, outline, size_of
 
-
-def _png(draw: Callable[..., Figure]) -> Callable[..., bytes]:
-    @functools.wraps(draw)
-    def render(*args: Any) -> bytes:
-        buffer = io.BytesIO()
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the tables show what the font can't
-            draw(*args).savefig(buffer, format="png", dpi=130, metadata={"Software": None})
-        return buffer.getvalue()
-
-    return render
+_MOST_IN_LEGEND = 6
+_MOST_ANNOTATED_ROWS = 42
+_FROZEN_FILL = "#e4ecf4"
 
 
-def _panels(count: int, width: float = 4.6) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width * count, 3.5), layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+@dataclass
+class Curve:
+    """The parameter groups whose learning rates are equal throughout."""
+
+    groups: list[str]
+    values: tuple[float, ...]
+    colour: Any
 
 
-def _short(text: str, most: int = 28) -> str:
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+@as_png
+def draw_plan(record: dict[str, Any]) -> Figure:
+    """`record` is a plan's `to_dict()` with a `title` and a `schedule`, as explain.json holds it."""
+    parts = outline(record["tensors"])
+    schedule = record["schedule"]
+    curves = _distinct_curves(schedule["lr"])
+    colours = {group: curve.colour for curve in curves for group in curve.groups}
+    has_stages = bool(schedule.get("stages"))
 
+    height = min(11.5, max(5.6, 1.8 + 0.22 * len(parts)))
+    figure = Figure(figsize=(13.5 if has_stages else 11.5, height))
+    title = textwrap.shorten(record.get("title") or "The plan", 240, placeholder=" …")
+    figure.suptitle(textwrap.fill(title, 125), x=0.008, ha="left", size=11, weight="bold")
+    by_depth, over_time = figure.subfigures(1, 2, width_ratios=[1.5 if has_stages else 1.1, 1])
 
-def _log_if_wide(axes: Axes, name: str, values: list[float]) -> None:
-    if values and min(values) > 0 and max(values) >= 8 * min(values):
-        axes.set(**{f"{name}scale": "log"})
-        axis = getattr(axes, f"{name}axis")
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        sparse = max(values) < 100 * min(values)
-        label = FuncFormatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else "")
-        axis.set_minor_formatter(label if sparse else NullFormatter())
-
-
-def _rates_by_depth(plan: dict[str, Any]) -> tuple[str, dict[str, list[tuple[float, float]]]]:
-    """The axis's name, and each trunk's (depth, rate) points. Without levels, depth is the tensors' order."""
-    tensors = [tensor for tensor in plan["tensors"].values() if not tensor["frozen"]]
-    if any(tensor["level"] is None for tensor in tensors):
-        return "tensor, in the order of declaration", {"": [(at, t["lr"]) for at, t in enumerate(tensors)]}
-    trunks = defaultdict(set)
-    for tensor in tensors:
-        trunks[tensor["trunk"]].add((tensor["level"], tensor["lr"]))
-    return "level (0 is the stem)", {name: sorted(points) for name, points in trunks.items()}
-
-
-@_png
-def draw_plan(plan: dict[str, Any]) -> Figure:
-    """Rate against depth, and every group's rate over the run."""
-    figure, (depth, run) = _panels(2, 5.2)
-    rates = sorted({group["lr"] for group in plan["groups"]})
-    colours = matplotlib.colormaps["viridis"]
-    shade = {rate: colours(0.9 * (1 - at / max(1, len(rates) - 1))) for at, rate in enumerate(rates)}
-    name, trunks = _rates_by_depth(plan)
-    for marker, (trunk, points) in zip("os^Dv" * len(trunks), trunks.items(), strict=False):
-        x, y = zip(*points, strict=True)
-        depth.scatter(x, y, c=[shade[rate] for rate in y], marker=marker, s=26, zorder=3, label=_short(trunk or "head"))
-    if len(trunks) > 1:
-        depth.legend()
-    depth.set(xlabel=name, ylabel="peak rate", title="Rate against depth")
-    depth.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _log_if_wide(depth, "y", rates)
-
-    schedule = plan["schedule"]
-    first = {group["lr"]: group["name"] for group in reversed(plan["groups"])}
-    for at, rate in enumerate(reversed(rates)):
-        label = _short(first[rate].removesuffix(".no_decay")) if len(rates) <= 8 or at in (0, len(rates) - 1) else None
-        run.plot(schedule["steps"], schedule["lr"][first[rate]], color=shade[rate], label=label)
-    run.set(xlabel="update", ylabel="rate", title="Every group's rate over the run", ylim=(0, None))
-    run.legend()
+    if has_stages:
+        peaks, stages = by_depth.subplots(1, 2, sharey=True, width_ratios=[1.3, 1])
+        _draw_stages(stages, parts, schedule, colours)
+    else:
+        peaks = by_depth.subplots()
+    _draw_peaks(peaks, parts, colours)
+    _draw_schedules(over_time, record, curves)
     return figure
+
+
+def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[Curve]:
+    """From the highest peak to the lowest."""
+    alike = defaultdict(list)
+    for group, values in learning_rates.items():
+        alike[tuple(values)].append(group)
+    ordered = sorted(alike, key=lambda values: (max(values), sum(values)), reverse=True)
+    shades = matplotlib.colormaps["viridis"]
+    palest = 0.85 if len(ordered) > 3 else 0.6
+    return [
+        Curve(alike[values], values, shades(0.1 + (palest - 0.1) * position / max(1, len(ordered) - 1)))
+        for position, values in enumerate(ordered)
+    ]
+
+
+def _draw_peaks(axes: Axes, parts: list[Part], colours: dict[str, Any]) -> None:
+    """A row for each part, with a dot for each learning rate in it."""
+    all_peaks = [parameter["lr"] for part in parts for parameter in part.parameters if parameter["lr"]]
+    if is_wide(all_peaks):
+        use_log_scale(axes, "x", all_peaks, roomy=False)
+        margin = (max(all_peaks) / min(all_peaks)) ** 0.12
+        left, right = min(all_peaks) / margin, max(all_peaks) * margin**2.2
+    else:
+        left, right = 0, 1.3 * max(all_peaks, default=1)
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))
+
+    annotate = len(parts) <= _MOST_ANNOTATED_ROWS
+    for row, part in enumerate(parts):
+        dots = {parameter["lr"]: colours[parameter["group"]] for parameter in part.parameters if parameter["lr"]}
+        frozen = [parameter for parameter in part.parameters if parameter["frozen"]]
+        if len(frozen) == len(part.parameters):
+            axes.axhspan(row - 0.5, row + 0.5, color=_FROZEN_FILL, linewidth=0)
+        if dots:
+            axes.hlines(row, left, max(dots), color=GREY, linewidth=0.7)
+            axes.scatter(list(dots), [row] * len(dots), c=list(dots.values()), s=34 if annotate else 12, zorder=3)
+        if annotate:
+            end = max(dots, default=left), row
+            axes.annotate(_note_on(part), end, (7, 0), textcoords="offset points", va="center", size=8, color="0.25")
+
+    label_rows(axes, [part.label for part in parts])
+    axes.grid(False, axis="y")
+    axes.set(xlim=(left, right), xlabel="learning rate")
+    by_level = parts[0].level is not None
+    axes.set_title("Peak learning rate by module" + (" (level)" if by_level else ""))
+
+
+def _note_on(part: Part) -> str:
+    peaks = sorted({parameter["lr"] for parameter in part.parameters if not parameter["frozen"]})
+    if not peaks:
+        return "frozen"
+    notes = [tick_label(float(f"{peaks[-1]:.3g}"))]
+    if len(peaks) > 1 and peaks[0] == 0:
+        notes.append("partly 0")
+    if any(parameter["frozen"] for parameter in part.parameters):
+        notes.append("partly frozen")
+    return ", ".join(notes)
+
+
+def _draw_stages(axes: Axes, parts: list[Part], schedule: dict[str, Any], colours: dict[str, Any]) -> None:
+    """A bar from each part's start to its stop. Parameters that differ in these share the row."""
+    end = schedule["total_steps"] or schedule["steps"][-1]
+    for row, part in enumerate(parts):
+        spans = {}
+        for group in dict.fromkeys(parameter["group"] for parameter in part.parameters if not parameter["frozen"]):
+            stage = schedule["stages"].get(group, {})
+            stop = stage.get("stop")
+            spans[stage.get("start") or 0, end if stop is None else min(stop, end)] = colours[group]
+        if not spans:
+            axes.axhspan(row - 0.5, row + 0.5, color=_FROZEN_FILL, linewidth=0)
+        for position, ((start, stop), colour) in enumerate(spans.items()):
+            height = 0.6 / len(spans)
+            axes.barh(row - 0.3 + position * height, stop - start, height, start, align="edge", color=colour)
+    axes.grid(False, axis="y")
+    axes.tick_params(axis="y", length=0)
+    axes.set(xlim=(0, end), xlabel="update", title="When it trains")
+    axes.xaxis.set_major_locator(whole_ticks(4))
+
+
+def _draw_schedules(figure: FigureBase, record: dict[str, Any], curves: list[Curve]) -> None:
+    schedule = record["schedule"]
+    steps = schedule["steps"]
+    peaks = [max(curve.values) for curve in curves if max(curve.values) > 0]
+    heights = [2.2, 1, 1] if is_wide(peaks) else [2.2, 1]
+    panels = list(figure.subplots(len(heights), 1, sharex=True, height_ratios=heights))
+
+    _draw_learning_rates(panels[0], steps, curves, peaks)
+    if is_wide(peaks):  # a logarithmic axis shows every group, but distorts the schedule's shape
+        for curve in reversed(curves):
+            peak = max(curve.values) or 1
+            panels[1].plot(steps, [value / peak for value in curve.values], color=curve.colour, linewidth=1.2)
+        panels[1].set(title="The same, as a share of each group's peak", ylim=(0, 1.08))
+        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    _draw_weight_decays(panels[-1], record)
+
+    per_epoch = schedule.get("steps_per_epoch")
+    panels[-1].set(xlabel=f"update ({per_epoch:,} in an epoch)" if per_epoch else "update", xlim=(0, steps[-1] or 1))
+    panels[-1].xaxis.set_major_locator(whole_ticks())
+
+
+def _draw_learning_rates(axes: Axes, steps: list[int], curves: list[Curve], peaks: list[float]) -> None:
+    in_legend = range(0, len(curves), math.ceil(len(curves) / _MOST_IN_LEGEND))
+    for position, curve in enumerate(curves):
+        is_named = position in in_legend or position == len(curves) - 1
+        label = " " + shorten(curve.groups[0].removesuffix(".no_decay"), 20)  # a leading _ would hide it
+        axes.plot(steps, curve.values, color=curve.colour, linewidth=1.3, label=label if is_named else None)
+    if is_wide(peaks):
+        lowest, highest = min(peaks) / 10, max(peaks) * 1.4
+        use_log_scale(axes, "y", [lowest, highest])
+        axes.set(ylim=(lowest, highest), title="Learning rate over the run (log scale)")
+    else:
+        axes.set(ylim=(0, None), title="Learning rate over the run")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))
+    if len(curves) > 1:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _draw_weight_decays(axes: Axes, record: dict[str, Any]) -> None:
+    steps = record["schedule"]["steps"]
+    scheduled = record["schedule"].get("weight_decay", {})
+    by_group = {}
+    for group in record["groups"]:
+        by_group[group["name"]] = tuple(scheduled.get(group["name"]) or [group["weight_decay"]] * len(steps))
+    sizes: Counter[tuple[float, ...]] = Counter()
+    for parameter in record["tensors"].values():
+        if not parameter["frozen"]:
+            sizes[by_group[parameter["group"]]] += size_of(parameter)
+
+    for position, (values, size) in enumerate(sizes.most_common()):
+        share = f"{100 * size / max(1, sizes.total()):.3g}%"
+        colour = f"C{position + 1}" if any(values) else GREY
+        axes.plot(steps, values, color=colour, linewidth=1.5, label=share if position < 3 else None)
+    highest = max(map(max, sizes)) or 1
+    axes.set(title="Weight decay", ylim=(-0.1 * highest, 1.15 * highest))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1.15), title="of the weights")

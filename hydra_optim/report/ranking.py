@@ -40,9 +40,14 @@ class Setting:
         return " ".join(f"{key}={show_value(value)}" for key, value in self.values.items()) or "all jobs"
 
     @property
+    def measured_jobs(self) -> list[Job]:
+        """The jobs that its numbers come from, or all if it has none."""
+        return self.finished or self.stopped or self.jobs
+
+    @property
     def weights(self) -> str:
         """Which weights were measured: `average`, `raw`, or nothing where no weight average was kept."""
-        kinds = {job.result.get("ranked_weights") for job in self.finished or self.jobs}
+        kinds = {job.result.get("ranked_weights") for job in self.measured_jobs}
         return " and ".join(sorted(filter(None, kinds)))
 
     def mean_of(self, name: str) -> float | None:

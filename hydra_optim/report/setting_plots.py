@@ -10,13 +10,13 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from hydra_optim import records
 from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.report.drawing import GREY, as_png, log_if_wide, shorten, side_by_side
+from hydra_optim.report.drawing import GREY, as_png, log_if_wide, shorten, side_by_side, whole_ticks
 from hydra_optim.report.jobs import TEST_PREFIX
 from hydra_optim.report.key_plots import legend_title
+from hydra_optim.report.outline import size_of
 from hydra_optim.report.ranking import Ranking, Setting
 from hydra_optim.report.values import is_number, show_value
 
@@ -45,7 +45,7 @@ def read_lines(ranking: Ranking) -> list[Line]:
         style: dict[str, Any] = {"color": GREY, "linewidth": 0.6, "alpha": 0.6}
         if position < _NAMED:
             style = {"color": f"C{position}", "linewidth": 2.2 if position == 0 else 1.2, "zorder": 20 - position}
-        jobs = setting.finished or setting.stopped or setting.jobs
+        jobs = setting.measured_jobs
         rows = [row for job in jobs for row in records.read_rows(job.folder / records.METRICS)]
         plan = None
         with suppress(RunError, ConfigError):  # a damaged plan costs a line, not the report
@@ -104,7 +104,7 @@ def _draw_curve_panel(axes: Axes, lines: list[Line], name: str) -> None:
     else:
         log_if_wide(axes, "y", drawn)
     axes.set(xlabel=clock, title=shorten(name, 40))
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
+    axes.xaxis.set_major_locator(whole_ticks())
 
 
 def _clock(rows: list[dict[str, Any]], kind: str) -> str:
@@ -137,7 +137,7 @@ def draw_depths(ranking: Ranking, lines: list[Line]) -> Figure:
             axes.plot(levels, learning_rates, marker="." if position < _NAMED else None, **line.style)
             drawn += learning_rates
     axes.set(xlabel="level, from the stem (0) to the head", ylabel="peak learning rate")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(whole_ticks(14))
     log_if_wide(axes, "y", drawn)
     _add_legend(figure, ranking, lines)
     return figure
@@ -148,7 +148,7 @@ def _learning_rates_by_level(plan: dict[str, Any] | None) -> dict[str, dict[int,
     sizes: dict[tuple[str, int], Counter[float]] = defaultdict(Counter)
     for parameter in (plan or {}).get("tensors", {}).values():
         if parameter["level"] is not None and parameter["lr"]:
-            sizes[parameter["trunk"], parameter["level"]][parameter["lr"]] += math.prod(parameter["shape"])
+            sizes[parameter["trunk"], parameter["level"]][parameter["lr"]] += size_of(parameter)
     trunks: dict[str, dict[int, float]] = defaultdict(dict)
     for (trunk, level), by_learning_rate in sizes.items():
         trunks[trunk][level] = by_learning_rate.most_common(1)[0][0]

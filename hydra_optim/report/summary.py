@@ -13,7 +13,7 @@ from hydra_optim.report import page
 from hydra_optim.report.ranking import Ranking, Sweep
 from hydra_optim.report.verdict import NO_BEST, cautions, verdict
 
-_MOST_ROWS = 20  # on the terminal
+_MOST_ROWS = 30  # on the terminal
 _FORMULA_STARTS = tuple("=+-@\t\r\n")
 
 
