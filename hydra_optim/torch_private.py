@@ -1,9 +1,17 @@
 """torch's private names. This is the one module that uses them, so a new torch can break only this file."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase  # BatchNorm and InstanceNorm
 from torch.nn.modules.conv import _ConvNd as ConvBase
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNormBase
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices as devices_with_fused_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -13,7 +21,130 @@ __all__ = [
     "InstanceNormBase",
     "RunningNormBase",
     "TorchDispatchMode",
+    "devices_with_fused_kernels",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
 ]
+
+never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, without its slow import
+
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+
+
+class foreach:
+    """torch's multi-tensor operations, which take lists of tensors."""
+
+    add_ = torch._foreach_add_
+    addcdiv_ = torch._foreach_addcdiv_
+    addcmul_ = torch._foreach_addcmul_
+    clamp_max_ = torch._foreach_clamp_max_
+    clamp_min_ = torch._foreach_clamp_min_
+    copy_ = torch._foreach_copy_
+    div_ = torch._foreach_div_
+    lerp = torch._foreach_lerp
+    lerp_ = torch._foreach_lerp_
+    mul = torch._foreach_mul
+    mul_ = torch._foreach_mul_
+    norm = torch._foreach_norm
+    sign = torch._foreach_sign
+    sqrt = torch._foreach_sqrt
+    sub_ = torch._foreach_sub_
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors' elements in one vector. A single contiguous tensor gives a view, and all else a copy."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of `vector` in the shapes of `tensors`: the reverse of `concatenate`."""
+    return torch._utils._unflatten_dense_tensors(vector, tensors)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's elements of a DTensor, without the autograd node of `to_local`. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """A sparse tensor's stored values, coalesced or not."""
+    return tensor._values()
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor was changed in place, as autograd counts it."""
+    return tensor._version
+
+
+def child_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dict in which a module keeps its submodules."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dict in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+class UnscalingOptimizer(torch.optim.Optimizer):
+    """An optimizer that unscales gradients itself."""
+
+    _step_supports_amp_scaling = True  # a GradScaler then leaves unscaling and skipping to `step`
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks to run before and after `state_dict`."""
+    before, after = optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks to run before and after `load_state_dict`."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+@contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    """For the step of an optimizer inside another, which has run those hooks already."""
+    registries = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    hidden = [dict(registry) for registry in registries]
+    for registry in registries:
+        registry.clear()
+    try:
+        yield
+    finally:
+        for registry, hooks in zip(registries, hidden, strict=True):
+            registry.update(hooks)
+
+
+def repair_copied_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """A copy loses this flag, and on a machine with a GPU then asks every group for the key `capturable`."""
+    optimizer._warned_capturable_if_run_uncaptured = True
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    declared = operator._schema.arguments
+    given = {**dict(zip((argument.name for argument in declared), args, strict=False)), **kwargs}
+    return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+def returns_new_tensor(operator: Any) -> bool:
+    """Whether an ATen operator has one result, which is no view, and changes none of its arguments."""
+    schema = operator._schema
+    return not schema.is_mutable and len(schema.returns) == 1 and schema.returns[0].alias_info is None
