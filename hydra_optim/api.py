@@ -1,7 +1,7 @@
 """From a config to objects: the one place that joins the five config groups."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,12 @@ from hydra_optim.grouping.plan import Plan
 from hydra_optim.grouping.planning import make_plan
 from hydra_optim.optimizers import foreign
 from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.stages.norm_stats import NormStats
+from hydra_optim.stages.pausing import without_earlier_stages
+from hydra_optim.stages.resolving import stages_of
+from hydra_optim.stages.switching import StageSwitch, ddp_allows_unused
 
 Config = Mapping[Any, Any]  # a DictConfig, or a dict
 
@@ -47,7 +53,7 @@ def build(
         batch_size: The samples in one update over all devices, for `optimizer.batch_scaling`.
 
     Returns:
-        The optimizer and the scheduler. Call `scheduler.step()` after every update.
+        The optimizer and the scheduler. Call `scheduler.step()` after every update: it also starts and stops stages.
 
     >>> import hydra_optim
     >>> cfg = hydra_optim.compose(["optimizer=sgd", "schedule=linear"])
@@ -55,9 +61,8 @@ def build(
     >>> optimizer.step(); scheduler.step(); round(scheduler.get_last_lr()[0], 6)
     0.09
     """
-    with _restoring_requires_grad(model, only_on_error=True):
-        builder = Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size)
-        return builder.build(model, total_steps, steps_per_epoch)
+    builder = Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size)
+    return builder.build(model, total_steps, steps_per_epoch)
 
 
 def plan(cfg: Config, model: nn.Module, *, example_inputs: Any = None, batch_size: int | None = None) -> Plan:
@@ -76,8 +81,7 @@ def plan(cfg: Config, model: nn.Module, *, example_inputs: Any = None, batch_siz
     >>> plan(hydra_optim.compose(), nn.Linear(4, 2)).to_dict()["tensors"]["bias"]["weight_decay"]
     0.0
     """
-    with _restoring_requires_grad(model, only_on_error=False):  # a user's own grouping may freeze
-        return Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size).plan
+    return Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size).plan
 
 
 def freeze(cfg: Config, model: nn.Module, *, example_inputs: Any = None) -> None:
@@ -93,7 +97,13 @@ def freeze(cfg: Config, model: nn.Module, *, example_inputs: Any = None) -> None
     >>> freeze(hydra_optim.compose(["grouping.freeze=bias"]), model); model.bias.requires_grad
     False
     """
-    freeze_planned(_plan_model(ConfigGroups.read(cfg), model, example_inputs))
+    with without_earlier_stages(model, keep_changes=True):
+        freeze_planned(_plan_model(ConfigGroups.read(cfg), model, example_inputs))
+
+
+# Each is called as `listener(builder, optimizer, scheduler, total_steps, steps_per_epoch)` after every build. This
+# is how a run learns of the plan of an app whose framework builds the optimizer.
+build_listeners: list[Callable[..., None]] = []
 
 
 class Builder:
@@ -101,35 +111,69 @@ class Builder:
 
     def __init__(self, groups: ConfigGroups, model: nn.Module, example_inputs: Any, batch_size: int | None):
         self.groups, scaling_note = scale_to_batch(groups, batch_size)
-        self.plan = _plan_model(self.groups, model, example_inputs)
+        self._model = model
+        with without_earlier_stages(model, keep_changes=False):  # a user's own grouping may freeze, too
+            self.plan = _plan_model(self.groups, model, example_inputs)
         if scaling_note:
             self.plan.notes.append(scaling_note)
 
     def freeze(self) -> None:
-        freeze_planned(self.plan)
+        """Parameters that start late keep `requires_grad`, so that DDP and FSDP2 know of them."""
+        with without_earlier_stages(self._model, keep_changes=True):
+            freeze_planned(self.plan)
 
     def build(
         self, model: nn.Module, total_steps: int | None, steps_per_epoch: int | None
     ) -> tuple[Optimizer, LRScheduler]:
         """`model` is the one that was planned. DDP or FSDP2 may have wrapped it since."""
-        optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model), model)
-        scheduler = _build_scheduler(self.groups.schedule, optimizer, total_steps, steps_per_epoch)
+        with without_earlier_stages(model, keep_changes=True) as resumed:
+            if resumed and ddp_allows_unused(model) is False:
+                raise ConfigError(
+                    "DDP wrapped this model while the stages of an earlier build had paused part of it, so it would "
+                    "never average those gradients. Call hydra_optim.freeze(cfg, model) before wrapping the model."
+                )
+            optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model), model)
+            scheduler = self.build_scheduler(optimizer, total_steps, steps_per_epoch)
+            self._start_stages(model, optimizer, scheduler)
+        for listener in build_listeners:
+            listener(self, optimizer, scheduler, total_steps, steps_per_epoch)
         return optimizer, scheduler
 
+    @contextmanager
+    def trial_optimizer(self, model: nn.Module) -> Iterator[Optimizer]:
+        """An optimizer with no scheduler and no stages: every group trains at once, at its peak learning rate.
 
-@contextmanager
-def _restoring_requires_grad(model: nn.Module, *, only_on_error: bool) -> Iterator[None]:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"A grouping needs the model, an nn.Module, but got a {type(model).__name__}.")
-    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    restore = True
-    try:
-        yield
-        restore = not only_on_error
-    finally:
-        if restore:
-            for parameter, requires_grad in before:
-                parameter.requires_grad = requires_grad
+        What the config freezes is frozen, norm statistics included, but only inside the `with` block.
+        """
+        with without_earlier_stages(model, keep_changes=False):
+            optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model), model)
+            if self.plan.freeze_norm_stats:
+                NormStats(model, optimizer).switch(0)
+            yield optimizer
+
+    def build_scheduler(
+        self, optimizer: torch.optim.Optimizer, total_steps: int | None, steps_per_epoch: int | None
+    ) -> LRScheduler:
+        """The scheduler alone, for looking at its curves. It knows the stages, but never touches the model."""
+        node = self.groups.schedule
+        if node.settings is not None:
+            clock = Clock(total_steps, steps_per_epoch)
+            stages = stages_of(self.plan, optimizer, clock)
+            return node.settings.scheduler_class()(optimizer, node.settings, clock, stages)
+        if self.plan.has_stages:
+            raise ConfigError(
+                "The grouping has stages (start, stop, warmup or unfreeze_every), which only our schedules carry out, "
+                f"and schedule._target_ is {node.config['_target_']}. Choose one of ours, such as schedule=cosine."
+            )
+        return _build_users_scheduler(node, optimizer, total_steps, steps_per_epoch)
+
+    def _start_stages(self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler) -> None:
+        stages = scheduler.stages if isinstance(scheduler, Scheduler) else []
+        norm_stats = NormStats(model, optimizer, stages) if self.plan.freeze_norm_stats else None
+        if isinstance(scheduler, Scheduler) and scheduler.has_stages:
+            scheduler.drive(StageSwitch(model, optimizer, stages, norm_stats))
+        elif norm_stats:
+            norm_stats.switch(0)
 
 
 def _plan_model(groups: ConfigGroups, model: nn.Module, example_inputs: Any) -> Plan:
@@ -185,11 +229,9 @@ def _build_gradient_transform(node: Node) -> Any:
     return node.instantiate() if node.settings is None else node.settings.build()
 
 
-def _build_scheduler(
+def _build_users_scheduler(
     node: Node, optimizer: torch.optim.Optimizer, total_steps: int | None, steps_per_epoch: int | None
 ) -> LRScheduler:
-    if node.settings is not None:
-        return node.settings.build(optimizer, total_steps, steps_per_epoch)
     make = node.instantiate()
     lengths = node.arguments_for(make, {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch})
     with node.reporting_bad_keys():

@@ -1,1 +1,1 @@
-"""Durations, curves, and the one scheduler that applies them."""
+"""Schedules: curves, and the one scheduler that applies them."""

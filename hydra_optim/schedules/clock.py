@@ -33,12 +33,13 @@ class Clock:
             raise ConfigError(f"{asker} needs the length of an epoch. Pass steps_per_epoch, in updates.")
         return self.steps_per_epoch
 
-    def updates(self, key: str, value: Duration) -> int:
-        """`value` to the nearest update; a half rounds up."""
+    def updates(self, key: str, value: Duration, times: int = 1) -> int:
+        """`times` times `value`, to the nearest update; a half rounds up."""
         amount, unit = split(value)
         if amount and unit != "updates":
-            amount *= (self.epoch if unit == "epochs" else self.total)(f"{key}={value}")
-        return int(amount + Decimal("0.5"))
+            asker = f"{key}={value}"
+            amount *= self.epoch(asker) if unit == "epochs" else self.total(asker)
+        return int(amount * times + Decimal("0.5"))
 
     def length(self, key: str, value: Duration) -> int:
         """As `updates`, for a duration that can't be empty."""

@@ -23,9 +23,10 @@ class Schedule(Settings):
     warmup_lr: float | None = key(
         None,
         checks.optional(checks.NON_NEGATIVE),
-        "The learning rate that warm-up starts from; null for 1% of the peak.",
+        "The learning rate that warm-up starts from; null for `warmup_factor` times the peak.",
         is_lr=True,
     )
+    warmup_factor: float = key(0.01, checks.UNIT, "The warm-up's start as a share of the peak, if `warmup_lr` is null.")
     warmup_end_lr: float | None = key(
         None,
         checks.optional(checks.NON_NEGATIVE),
@@ -66,9 +67,12 @@ class Schedule(Settings):
         raise NotImplementedError
 
     def build(self, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None) -> Any:
+        return self.scheduler_class()(optimizer, self, Clock(total_steps, steps_per_epoch))
+
+    def scheduler_class(self) -> Any:
         from hydra_optim.schedules.scheduler import Scheduler
 
-        return Scheduler(optimizer, self, Clock(total_steps, steps_per_epoch))
+        return Scheduler
 
 
 @dataclass
@@ -331,4 +335,9 @@ class Plateau(Schedule):
     cooldown: int = key(0, checks.whole(), "How many reports after a drop aren't counted.")
 
     def curve(self, timeline: Timeline) -> Curve:
-        return Curve(lambda t: 1.0)  # the drops depend on metrics, not on time: see `PlateauCounter`
+        return Curve(lambda t: 1.0)  # the drops depend on metrics, not on time: see `PlateauScheduler`
+
+    def scheduler_class(self) -> Any:
+        from hydra_optim.schedules.plateau import PlateauScheduler
+
+        return PlateauScheduler

@@ -1,30 +1,102 @@
-"""What `schedule=plateau` remembers of the metrics that it was given."""
+"""`schedule=plateau`: the one schedule that depends on metrics."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from hydra_optim.errors import warn
 from hydra_optim.schedules.options import Plateau
+from hydra_optim.schedules.saving import PlateauCounts, SavedSchedule
+from hydra_optim.schedules.scheduler import Scheduler, weak_hook
+from hydra_optim.schedules.uncounted import UncountedUpdates
 
 
-@dataclass
-class PlateauCounter:
-    scale: float = 1.0  # the product of the drops so far
-    best: float | None = None
-    waited: int = 0
-    cooling: int = 0
+class PlateauScheduler(Scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # type: ignore[misc]
+    """It is a `ReduceLROnPlateau` only so that Lightning and transformers' Trainer pass it their metric."""
 
-    def report(self, metric: float, s: Plateau) -> None:
-        if self._improves(metric, s):
-            self.best, self.waited = metric, 0
+    _settings: Plateau
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        self._counts = PlateauCounts()
+        self._updates_seen = 0
+        super().__init__(*args, **kwargs)
+
+    def step(self, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
+        """Count one finished update. Or, with `metric`, report one and count nothing."""
+        if metric is None:
+            super().step()
+            self._warn_if_no_metric_by_the_end(self.last_epoch)
+        elif self.last_epoch >= self._timeline.warmup:
+            self._catch_up_with_groups()
+            self._count(float(metric))
+            self._write_groups()
+            self._in_use = True
+
+    def _count(self, metric: float) -> None:
+        counts, settings = self._counts, self._settings
+        if self._improves(metric):
+            counts.best = metric
+            counts.waited = 0
         else:
-            self.waited += 1
-        if self.cooling:
-            self.cooling, self.waited = self.cooling - 1, 0
-        if self.waited > s.patience:
-            self.scale, self.cooling, self.waited = self.scale * s.factor, s.cooldown, 0
+            counts.waited += 1
+        if counts.cooling:
+            counts.cooling -= 1
+            counts.waited = 0
+        if counts.waited > settings.patience:
+            counts.scale *= settings.factor
+            counts.cooling = settings.cooldown
+            counts.waited = 0
 
-    def _improves(self, metric: float, s: Plateau) -> bool:
-        if self.best is None:
+    def _improves(self, metric: float) -> bool:
+        best, settings = self._counts.best, self._settings
+        if best is None:
             return math.isfinite(metric)
-        gain = self.best - metric if s.mode == "min" else metric - self.best
-        return gain > s.threshold * (abs(self.best) if s.threshold_mode == "rel" else 1)
+        gain = best - metric if settings.mode == "min" else metric - best
+        unit = abs(best) if settings.threshold_mode == "rel" else 1
+        return gain > settings.threshold * unit
+
+    def _factor(self, t: int, limit_scale: float) -> float:
+        factor = super()._factor(t, limit_scale)
+        if self._counts.scale == 1:
+            return factor
+        return max(self._timeline.floor * limit_scale, factor * self._counts.scale)
+
+    def _register_hooks(self) -> None:
+        super()._register_hooks()
+        self.optimizer.register_step_post_hook(weak_hook(self._after_update))
+
+    def _after_update(self) -> None:
+        """Frameworks don't tell a `ReduceLROnPlateau` of updates, so the end of the run is found from the optimizer."""
+        self._updates_seen += 1
+        if not self.last_epoch:
+            self._warn_if_no_metric_by_the_end(self._updates_seen)
+
+    def _warn_if_no_metric_by_the_end(self, updates: int) -> None:
+        if updates == self._clock.total_steps and self._counts == PlateauCounts():
+            warn("schedule=plateau was never given a metric. Call scheduler.step(metric=...).")
+
+    def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
+        changes = [time for stage in self.stages for time in stage.changes()]
+        if self._timeline.warmup:
+            changes.append(self._timeline.warmup)
+        if self._moves_decay:
+            changes.append(self._clock.total("schedule.final_weight_decay"))
+        if not changes:
+            return None
+        return UncountedUpdates(
+            changes,
+            "the warm-up, stages or final_weight_decay of schedule=plateau stand still. Call scheduler.step() after "
+            "every update, besides scheduler.step(metric=...). Under Lightning, use hydra_optim.configure_optimizers. "
+            "Under transformers' Trainer, call it in a callback's on_step_end.",
+        )
+
+    def _saved(self) -> SavedSchedule:
+        return dataclasses.replace(super()._saved(), plateau=self._counts)
+
+    def _restore(self, saved: SavedSchedule) -> None:
+        self._counts = saved.plateau
+        if saved.config and saved.config.get("schedule.mode") != self._settings.mode:
+            self._counts.best = None  # it was another metric's
+        super()._restore(saved)

@@ -1,64 +1,266 @@
 """The one adapter from a timeline to torch."""
 
-import json
 import weakref
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from hydra_optim.config.schema import values_of
-from hydra_optim.errors import ConfigError, require_version, warn
+from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules.clock import Clock
-from hydra_optim.schedules.options import MomentumCycle, Plateau, Schedule
-from hydra_optim.schedules.plateau import PlateauCounter
+from hydra_optim.schedules.group_lrs import WrittenLrs, set_lr
+from hydra_optim.schedules.options import MomentumCycle, Schedule
+from hydra_optim.schedules.saving import SavedSchedule, describe
+from hydra_optim.schedules.stage import THROUGHOUT, Stage
 from hydra_optim.schedules.timeline import Timeline
+from hydra_optim.schedules.uncounted import UncountedUpdates
 
-_VERSION = 1
+StageSwitch = Callable[[torch.optim.Optimizer, int], None]  # makes the right groups train after that many updates
 
 
 class Scheduler(torch.optim.lr_scheduler.LRScheduler):
-    """Sets each group's rate to its base rate times one factor, a function of the finished updates.
+    """Sets each group's learning rate to its base value times a factor, a function of the finished updates.
 
-    Base values live in the groups (`initial_lr` and the like) and never in this object's state, so a
-    resumed run follows its config.
+    Base values live in the groups (`initial_lr` and the like) and never in this object's state, so a resumed run
+    follows its config. `stages` says when each group trains, and `has_stages` whether any has a time of its own.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, settings: Schedule, clock: Clock):
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, settings: Schedule, clock: Clock, stages: Sequence[Stage] = ()
+    ):
         # torch's constructor isn't called: it wraps `optimizer.step` only to warn of a call order that
         # fused optimizers and skipped updates trip.
         self.optimizer, self._settings, self._clock = optimizer, settings, clock
+        self.stages = list(stages)
+        self._switch_stages: StageSwitch | None = None
+        self.has_stages = any(stage != THROUGHOUT for stage in stages)
         self.last_epoch, self._step_count = 0, 1
-        self._plateau = PlateauCounter()
-        self._attach()
+        self.base_lrs: list[Any] = []
+        self._timeline = self._make_timeline()
+        self._moves_decay = settings.final_weight_decay is not None
+        self._momentum_key = None
+        if isinstance(settings, MomentumCycle) and settings.cycle_momentum:
+            self._momentum_key = "momentum" if "momentum" in optimizer.defaults else "betas"
         self._check_fit()
         self._timeline.warn_if_never_near_peak()
-        self._adopt_groups()
 
-    def _attach(self) -> None:
-        peak = float(self.optimizer.defaults["lr"])
-        self._timeline = Timeline(self._settings, self._clock, peak)
-        self._moves_decay = self._settings.final_weight_decay is not None
-        self._momentum_key = None
-        if isinstance(self._settings, MomentumCycle) and self._settings.cycle_momentum:
-            self._momentum_key = "momentum" if "momentum" in self.optimizer.defaults else "betas"
+        # `build` always gives a scheduler. One that the user sets aside for their own must leave the groups alone.
+        self._in_use = self.has_stages
+        self._rewrites_after_load = False
+        self._bases_are_stale = False
+        self._saved_by_hand: dict[int, list[float]] = {}  # from a loaded state, until the next update
+        self._uncounted = self._watch_for_uncounted_updates()
+        self._register_hooks()
+        self._read_bases()
+        self._write_groups()
 
-        # Weak, so that a scheduler that was replaced stops writing rates.
-        reference = weakref.ref(self)
+    def drive(self, switch_stages: StageSwitch) -> None:
+        """Have `switch_stages` called now and after every move. Without it, stages act on learning rates alone."""
+        self._switch_stages = switch_stages
+        switch_stages(self.optimizer, self.last_epoch)
 
-        def adopt(optimizer: torch.optim.Optimizer) -> None:
-            if (scheduler := reference()) is not None:
-                scheduler._adopt_groups()
+    # Questions, which change nothing.
 
-        def adopt_if_grown(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            if (scheduler := reference()) is not None and scheduler._has_new_groups():
-                scheduler._adopt_groups()
+    def factor(self, t: int) -> float:
+        """The factor after `t` updates, for a group that peaks at `optimizer.lr` and trains throughout."""
+        return self._factor(t, 1.0)
 
-        self.optimizer.register_load_state_dict_post_hook(adopt)
-        if hasattr(self.optimizer, "register_add_param_group_hook"):
-            self.optimizer.register_add_param_group_hook(adopt)
+    def lrs_at(self, t: int) -> list[float]:
+        """Each group's learning rate after `t` updates. It is 0 for a group that isn't training then."""
+        return self._lrs(self._bases_with(self._written.overwritten(self.optimizer.param_groups)), t)
+
+    def weight_decays_at(self, t: int) -> list[float]:
+        """Each group's weight decay after `t` updates. It is 0 for a group that isn't training then."""
+        key, scale = ("initial_weight_decay", self._decay_scale(t)) if self._moves_decay else ("weight_decay", 1.0)
+        return [
+            float(group.get(key, 0.0)) * scale if stage.trains_at(t) else 0.0
+            for group, stage in zip(self.optimizer.param_groups, self.stages, strict=False)
+        ]
+
+    def get_lr(self) -> list[Any]:
+        return self._lrs(self.base_lrs, self.last_epoch)
+
+    def get_last_lr(self) -> list[Any]:
+        return list(self._written.lrs)
+
+    @property
+    def _last_lr(self) -> list[Any]:  # type: ignore[override]  # torch's name, which frameworks read
+        return self.get_last_lr()
+
+    def _factor(self, t: int, limit_scale: float) -> float:
+        return self._timeline.factor(t, limit_scale)
+
+    def _curve_lr(self, base: float, t: int) -> float:
+        """A group's learning rate, leaving its stage aside."""
+        shares_limits = self._settings.shared_limits and base > 0
+        return base * self._factor(t, self._timeline.peak / base if shares_limits else 1.0)
+
+    def _lrs(self, bases: list[float], t: int) -> list[float]:
+        if self._settings.shared_limits:
+            lrs = [self._curve_lr(base, t) for base in bases]
         else:
-            self.optimizer.register_step_pre_hook(adopt_if_grown)
+            factor = self._factor(t, 1.0)
+            lrs = [base * factor for base in bases]
+        if self.has_stages:
+            return [lr * stage.factor(t) for lr, stage in zip(lrs, self.stages, strict=True)]
+        return lrs
+
+    def _decay_scale(self, t: int) -> float:
+        final = self._settings.final_weight_decay / self.optimizer.defaults["weight_decay"]
+        return 1 + (final - 1) * self._timeline.weight_decay_progress(t)
+
+    # Moving.
+
+    def step(self, *, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
+        """Count one finished update. Or, with `metric`, report one to `plateau` and count nothing."""
+        if metric is None:
+            self._move_to(self.last_epoch + 1, by_step=True)
+
+    def seek(self, updates: int) -> None:
+        """Go to where the schedule and its stages are after `updates` updates."""
+        if isinstance(updates, bool) or not isinstance(updates, int) or updates < 0:
+            raise ConfigError(f"scheduler.seek({updates!r}) needs a whole number of updates, at least 0.")
+        if self._bases_are_stale:  # the groups come from a checkpoint, which was taken at the new position
+            self.last_epoch = updates
+        self._move_to(updates, by_step=False)
+
+    def _move_to(self, t: int, *, by_step: bool) -> None:
+        nothing_pending = not (self._bases_are_stale or self._saved_by_hand)
+        if nothing_pending and self._written.rewrite_untouched(
+            self.optimizer.param_groups, self._lrs(self.base_lrs, t)
+        ):
+            self.last_epoch = t
+            self._write_decay_and_momentum()
+        else:
+            self._catch_up_with_groups()
+            self.last_epoch = t
+            self._write_groups()
+        self._step_count, self._in_use = t + 1, True
+        if self._uncounted:
+            self._tell_followers(by_step=by_step)
+
+    def _tell_followers(self, *, by_step: bool) -> None:
+        if self._uncounted:
+            self._uncounted.scheduler_moved(self.last_epoch, by_step=by_step)
+        if self._switch_stages:
+            self._switch_stages(self.optimizer, self.last_epoch)
+
+    # Writing the groups.
+
+    def _write_groups(self) -> None:
+        groups, lrs = self.optimizer.param_groups, self.get_lr()
+        for group, lr in zip(groups, lrs, strict=True):
+            set_lr(group, lr)
+        self._written = WrittenLrs(groups, lrs)
+        for at, (scheduled, by_hand) in self._saved_by_hand.items():
+            if at < len(lrs) and lrs[at] == scheduled:  # otherwise the config has changed, and wins
+                set_lr(groups[at], by_hand)
+        self._write_decay_and_momentum()
+
+    def _write_decay_and_momentum(self) -> None:
+        if self._moves_decay:
+            scale = self._decay_scale(self.last_epoch)
+            for group in self.optimizer.param_groups:
+                group["weight_decay"] = group["initial_weight_decay"] * scale
+        if key := self._momentum_key:
+            settings: Any = self._settings
+            swing = settings.max_momentum - settings.base_momentum
+            momentum = settings.max_momentum - swing * self._timeline.cycle_height(self.last_epoch)
+            for group in self.optimizer.param_groups:
+                group[key] = momentum if key == "momentum" else (momentum, *group[key][1:])
+
+    # Following what others do to the groups.
+
+    def _read_bases(self) -> None:
+        """Note each group's base values, and put back those that only an earlier schedule moved."""
+        groups = self.optimizer.param_groups
+        moved = {self._momentum_key, "weight_decay" if self._moves_decay else None}
+        for group in groups:
+            if "initial_lr" not in group:
+                group["initial_lr"] = float(group["lr"])
+            for key in ("weight_decay", "momentum", "betas"):
+                if key in moved:
+                    group.setdefault(f"initial_{key}", group[key])
+                elif f"initial_{key}" in group:
+                    group[key] = group.pop(f"initial_{key}")
+        self.base_lrs = [float(group["initial_lr"]) for group in groups]
+        self.stages = [*self.stages, *[THROUGHOUT] * len(groups)][: len(groups)]
+        self._bases_are_stale = False
+
+    def _catch_up_with_groups(self) -> None:
+        """Take in loaded and added groups, and make a learning rate that was set by hand its group's new level."""
+        groups = self.optimizer.param_groups
+        by_hand = self._written.overwritten(groups)
+        if self._bases_are_stale or len(groups) != len(self.base_lrs):
+            self._read_bases()
+        if pinned := [at for at in by_hand if not self._lr_per_base(at)]:
+            warn(
+                f"The learning rate of group {groups[pinned[0]].get('name', pinned[0])} was set by hand at update "
+                f"{self.last_epoch}, where the schedule doesn't depend on the group's peak, so it can't stand. "
+                f"{by_hand[pinned[0]]:g} is taken as the new peak."
+            )
+        self.base_lrs = self._bases_with(by_hand)
+        for at in by_hand:
+            groups[at]["initial_lr"] = self.base_lrs[at]
+        self._saved_by_hand = {}
+
+    def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
+        """The base values with which the curve passes through the learning rates `by_hand` now."""
+        bases = list(self.base_lrs)
+        for at, lr in by_hand.items():
+            curve_lr = lr / (self.stages[at].factor(self.last_epoch) or 1.0)
+            slope = self._lr_per_base(at)
+            if not slope:
+                bases[at] = lr
+            elif self._settings.shared_limits:  # the floor's part doesn't scale
+                bases[at] = max(0.0, bases[at] + (curve_lr - self._curve_lr(bases[at], self.last_epoch)) / slope)
+            else:
+                bases[at] = curve_lr / slope
+        return bases
+
+    def _lr_per_base(self, at: int) -> float:
+        """How much a group's learning rate now grows with its base value."""
+        base, t = self.base_lrs[at], self.last_epoch
+        if self._settings.shared_limits and base:
+            return (self._curve_lr(2 * base, t) - self._curve_lr(base, t)) / base
+        return self.factor(t)
+
+    def _before_optimizer_loads(self) -> None:
+        someone_else_writes = bool(self._written.overwritten(self.optimizer.param_groups)) and not self._saved_by_hand
+        self._rewrites_after_load = self._in_use and not someone_else_writes
+
+    def _after_optimizer_loads(self) -> None:
+        if self._rewrites_after_load:
+            self._read_bases()
+            self._write_groups()
+            self._tell_followers(by_step=False)
+        else:
+            groups = self.optimizer.param_groups
+            self._written = WrittenLrs(groups, [float(group["lr"]) for group in groups])
+            self._bases_are_stale = True
+
+    def _start_new_groups(self) -> None:
+        """Put added groups on the curve, and leave the others as they are."""
+        groups, known = self.optimizer.param_groups, len(self.base_lrs)
+        if len(groups) <= known:
+            return
+        by_hand = self._written.overwritten(groups)
+        lrs = list(self._written.lrs)
+        for group in groups[known:]:
+            self.base_lrs.append(float(group.setdefault("initial_lr", float(group["lr"]))))
+            self.stages.append(THROUGHOUT)
+            lrs.append(self._curve_lr(self.base_lrs[-1], self.last_epoch))
+            set_lr(group, lrs[-1])
+            for key in filter(None, [self._momentum_key, self._moves_decay and "weight_decay"]):
+                group.setdefault(f"initial_{key}", group[key])
+        self._written = WrittenLrs(groups, lrs, overwritten=by_hand)
+        if self._in_use or not by_hand:
+            self._write_decay_and_momentum()
+
+    # Setting up.
+
+    def _make_timeline(self) -> Timeline:
+        return Timeline(self._settings, self._clock, peak=float(self.optimizer.defaults["lr"]))
 
     def _check_fit(self) -> None:
         defaults = self.optimizer.defaults
@@ -72,116 +274,75 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         if any(group.get("lr_scale", 1) != 1 for group in self.optimizer.param_groups):
             raise ConfigError("A group has an lr_scale, which nothing here applies. Multiply its lr by it.")
 
-    def _has_new_groups(self) -> bool:
-        return len(self.optimizer.param_groups) != len(self.base_lrs)
+    def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
+        if not self.has_stages:
+            return None
+        return UncountedUpdates(
+            (time for stage in self.stages for time in stage.changes()),
+            "the grouping's stages won't start or stop on time. Call step() on the scheduler that build returned, "
+            "after every update. Under Lightning, use hydra_optim.configure_optimizers.",
+        )
 
-    def _adopt_groups(self) -> None:
-        """Note each group's base values, and put back those that only an earlier schedule moved."""
-        moved = {"lr", self._momentum_key, "weight_decay" if self._moves_decay else None}
-        for group in self.optimizer.param_groups:
-            for key in ("lr", "weight_decay", "momentum", "betas"):
-                if key in moved:
-                    group.setdefault(f"initial_{key}", float(group[key]) if key == "lr" else group[key])
-                elif f"initial_{key}" in group:
-                    group[key] = group.pop(f"initial_{key}")
-        self.base_lrs = [float(group["initial_lr"]) for group in self.optimizer.param_groups]
-        self._apply()
+    def _register_hooks(self) -> None:
+        optimizer = self.optimizer
+        optimizer.register_load_state_dict_pre_hook(weak_hook(self._before_optimizer_loads))
+        optimizer.register_load_state_dict_post_hook(weak_hook(self._after_optimizer_loads))
+        # A plain torch optimizer has no hook for added groups, so they are found before its next step.
+        on_new_group = getattr(optimizer, "register_add_param_group_hook", optimizer.register_step_pre_hook)
+        on_new_group(weak_hook(self._start_new_groups))
+        if self._uncounted:
+            optimizer.register_step_pre_hook(self._uncounted)
 
-    def factor(self, t: int) -> float:
-        """The factor on every base rate after `t` updates."""
-        return self._factor(t, 1.0)
+    # Saving and loading.
 
-    def _factor(self, t: int, limit_scale: float) -> float:
-        factor = self._timeline.factor(t, limit_scale)
-        if self._plateau.scale == 1:
-            return factor
-        return max(self._timeline.floor * limit_scale, factor * self._plateau.scale)
+    def _saved(self) -> SavedSchedule:
+        groups = self.optimizer.param_groups
+        by_hand = {at: [self._written.lrs[at], lr] for at, lr in self._written.overwritten(groups).items()}
+        names = [group.get("name", at) for at, group in enumerate(groups)]
+        config = describe(self._settings, self._clock, dict(zip(names, self.stages, strict=False)))
+        return SavedSchedule(self.last_epoch, config, by_hand)
 
-    def get_lr(self) -> list[Any]:
-        if self._settings.shared_limits:
-            return [self._lr_with_shared_limits(base, self.last_epoch) for base in self.base_lrs]
-        factor = self.factor(self.last_epoch)
-        return [base * factor for base in self.base_lrs]
-
-    def _lr_with_shared_limits(self, base: float, t: int) -> float:
-        return base * self._factor(t, self._timeline.peak / base) if base else 0.0
-
-    def _apply(self) -> None:
-        self._last_lr = self.get_lr()
-        groups, t = self.optimizer.param_groups, self.last_epoch
-        settings: Any = self._settings
-        for group, lr in zip(groups, self._last_lr, strict=True):
-            if type(group["lr"]) is not float and isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(lr)
-            else:
-                group["lr"] = lr
-        if self._moves_decay:
-            final = settings.final_weight_decay / self.optimizer.defaults["weight_decay"]
-            scale = 1 + (final - 1) * self._timeline.weight_decay_progress(t)
-            for group in groups:
-                group["weight_decay"] = group["initial_weight_decay"] * scale
-        if key := self._momentum_key:
-            swing = settings.max_momentum - settings.base_momentum
-            momentum = settings.max_momentum - swing * self._timeline.cycle_height(t)
-            for group in groups:
-                group[key] = momentum if key == "momentum" else (momentum, *group[key][1:])
-
-    def step(self, *, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
-        """Count one finished update. Or, with `metric`, report one to `plateau` and count nothing."""
-        plateau = self._settings if isinstance(self._settings, Plateau) else None
-        if metric is None:
-            self.last_epoch += 1
-            self._step_count += 1
-            if plateau and self.last_epoch == self._clock.total_steps and self._plateau == PlateauCounter():
-                warn("schedule=plateau was never given a metric. Call scheduler.step(metric=...).")
-        elif plateau and self.last_epoch >= self._timeline.warmup:
-            self._plateau.report(float(metric), plateau)
-        if self._has_new_groups():
-            self._adopt_groups()
-        else:
-            self._apply()
-
-    def _description(self) -> dict[str, Any]:
-        return {"schedule": self._settings.option, **_keys_of(self._settings), **asdict(self._clock)}
+    def _restore(self, saved: SavedSchedule) -> None:
+        self.seek(saved.position)
+        self._saved_by_hand = saved.lrs_by_hand
+        self._write_groups()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "version": _VERSION,
-            "last_epoch": self.last_epoch,
-            "stalls": asdict(self._plateau),
-            "config": json.dumps(self._description()),
-        }
+        return self._saved().to_state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the position from `state_dict`, and keep this config's curve."""
-        if "last_epoch" not in state_dict:
-            raise ConfigError(f"This is no scheduler's state: its keys are {list(state_dict)}.")
-        if "config" in state_dict:
-            require_version("The scheduler's state", state_dict["version"], _VERSION)
-            saved, now = json.loads(state_dict["config"]), json.loads(json.dumps(self._description()))
-            if saved["schedule"] == now["schedule"]:  # a key that an older release lacked had its default
-                saved = {**json.loads(json.dumps(_keys_of(type(self._settings)()))), **saved}
-            changes = [f"{key} {saved[key]} -> {now[key]}" for key in now if saved.get(key, now[key]) != now[key]]
-            self._plateau = (
-                PlateauCounter(**state_dict["stalls"]) if isinstance(self._settings, Plateau) else PlateauCounter()
+        saved = SavedSchedule.from_state_dict(state_dict)
+        changes = saved.changes_to(self._saved(), self._settings)
+        self._restore(saved)
+        if not changes:
+            return
+        message = f"The schedule differs from the checkpoint's, and the config wins: {'; '.join(changes)}."
+        end = self._timeline.end
+        if end is not None and self.last_epoch >= end:
+            message += (
+                f" The schedule is now over: the checkpoint is at update {self.last_epoch}, and it ends at {end}, so "
+                f"the learning rate stays at {self._timeline.peak * self.factor(end):.3g}. Lengthen the run, or "
+                "move to another update with scheduler.seek."
             )
-            if saved.get("schedule.mode") != now.get("schedule.mode"):
-                self._plateau.best = None  # it was another metric's
-        else:
-            changes = [f"another scheduler's {state_dict['last_epoch']} steps are taken as updates"]
-        self.last_epoch = int(state_dict["last_epoch"])
-        self._step_count = self.last_epoch + 1
-        self._adopt_groups()
-        if changes:
-            warn(f"The schedule differs from the checkpoint's, and the config wins: {'; '.join(changes)}.")
+        warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_timeline"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach()
+        self._timeline = self._make_timeline()
+        self._register_hooks()  # a copied optimizer has none
+        self._tell_followers(by_step=False)
 
 
-def _keys_of(settings: Schedule) -> dict[str, Any]:
-    return {f"schedule.{name}": value for name, value in values_of(settings).items()}
+def weak_hook(method: Callable[[], None]) -> Callable[..., None]:
+    """A hook that doesn't keep the scheduler alive, so that one that was replaced stops writing."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*_: Any) -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return hook

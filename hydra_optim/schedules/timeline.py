@@ -13,7 +13,6 @@ from hydra_optim.schedules.clock import Clock
 if TYPE_CHECKING:
     from hydra_optim.schedules.options import Schedule
 
-_DEFAULT_WARMUP_START = 0.01  # of the peak
 _NEAR_PEAK = 0.5  # a schedule that stays below this share of its peak is most likely a mistake
 _MOST_SAMPLES = 2000  # of a long run, when looking for its highest learning rate
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly, and fall into step with no cycle
@@ -46,7 +45,7 @@ class Timeline:
             )
         self.curve_start = self.warmup if settings.warmup_mode == "before" else 0
         self.floor = self._below_peak("schedule.min_lr", settings.min_lr)
-        self._warmup_start = _DEFAULT_WARMUP_START
+        self._warmup_start = settings.warmup_factor
         if settings.warmup_lr is not None:
             self._warmup_start = self._below_peak("schedule.warmup_lr", settings.warmup_lr)
         self._warmup_end = 1.0 if settings.warmup_mode == "jump" else None  # None: where the curve takes over
@@ -59,7 +58,7 @@ class Timeline:
         if settings.final_weight_decay is not None:
             clock.total("schedule.final_weight_decay")
         self._curve = settings.curve(self)
-        self._end = self._curve.end or clock.total_steps
+        self.end = self._curve.end or clock.total_steps
 
     def factor(self, t: int, limit_scale: float = 1.0) -> float:
         """`limit_scale` multiplies the floor and the warm-up's start, for a group that shares them with others."""
@@ -113,8 +112,8 @@ class Timeline:
 
     def _held(self, t: int, hold: int) -> int:
         """The time whose value holds at `t`: the start of its epoch, or the end of the curve."""
-        if self._end is not None and t >= self._end:
-            return self._end
+        if self.end is not None and t >= self.end:
+            return self.end
         return t - t % hold
 
     def _updates_held(self, key: str, interval: str) -> int:

@@ -44,6 +44,7 @@ def cosine(progress):
             {"interval": "epoch", "warmup_interval": "step", "warmup_mode": "inside", "warmup": 25},
             {5: 0.24, 25: 0.8, 29: 0.8, 30: 0.7},
         ),
+        ("constant", {"warmup_lr": None, "warmup_factor": 0.2}, {0: 0.2, 10: 0.6, 20: 1}),
         ("step", {"warmup_mode": "jump", "every": 30}, {29: 1, 30: 0.1, 60: 0.01}),
         ("multistep", {"warmup_end_lr": 1.1}, {10: 0.6, 19: 1.05, 20: 1, 60: 0.1}),
         ("wsd", {"warmup_mode": "inside"}, {20: 1, 80: 1, 90: 0.5, 100: 0}),
@@ -88,7 +89,7 @@ def test_an_end_of_warmup_that_nothing_aims_at_is_refused():
 
 def test_a_state_from_before_these_keys_warns_only_where_they_are_set():
     state = scheduler_of("cosine", warmup=20).state_dict()
-    added = ("warmup_end_lr", "warmup_mode", "warmup_shape", "warmup_interval", "shared_limits")
+    added = ("warmup_factor", "warmup_end_lr", "warmup_mode", "warmup_shape", "warmup_interval", "shared_limits")
     config = {key: value for key, value in json.loads(state["config"]).items() if not key.endswith(added)}
     state["config"] = json.dumps(config)
     scheduler_of("cosine", warmup=20).load_state_dict(state)

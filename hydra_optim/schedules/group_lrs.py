@@ -1,0 +1,56 @@
+"""Writing the parameter groups' learning rates, and noticing when someone else has."""
+
+import math
+from collections.abc import Iterable
+from operator import is_, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from hydra_optim.torch_private import write_count
+
+Group = dict[str, Any]
+
+_lr_of = itemgetter("lr")
+_FLOAT32_ROUNDING = 1e-6  # a learning rate in a tensor comes back rounded
+
+
+def set_lr(group: Group, lr: float) -> None:
+    """A tensor is filled, not replaced: a compiled or captured step holds on to it."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr
+
+
+class WrittenLrs:
+    """What the groups held when the scheduler last looked. Checking it reads no tensor that is untouched."""
+
+    def __init__(self, groups: list[Group], lrs: list[float], overwritten: Iterable[int] = ()):
+        """The groups hold `lrs`, except those at the indices `overwritten`."""
+        self.lrs = lrs
+        self._objects: list[Any] = list(map(_lr_of, groups))
+        self._write_counts = {at: write_count(lr) for at, lr in enumerate(self._objects) if isinstance(lr, Tensor)}
+        for at in overwritten:
+            self._objects[at] = None
+
+    def rewrite_untouched(self, groups: list[Group], lrs: list[float]) -> bool:
+        """The usual step: write `lrs` if the groups still hold the very floats that we wrote. Says whether it did."""
+        if self._write_counts or len(groups) != len(lrs) or not all(map(is_, map(_lr_of, groups), self._objects)):
+            return False
+        for group, lr in zip(groups, lrs, strict=False):
+            group["lr"] = lr
+        self.lrs = self._objects = lrs
+        return True
+
+    def overwritten(self, groups: list[Group]) -> dict[int, float]:
+        """The learning rates that someone else has set since, by the index of their group."""
+        found = {}
+        for at, (group, ours) in enumerate(zip(groups, self.lrs, strict=False)):  # there may be new groups
+            lr = group["lr"]
+            is_tensor = isinstance(lr, Tensor)
+            if is_tensor and lr is self._objects[at] and write_count(lr) == self._write_counts[at]:
+                continue
+            if not math.isclose(float(lr), ours, rel_tol=_FLOAT32_ROUNDING if is_tensor else 0):
+                found[at] = float(lr)
+        return found

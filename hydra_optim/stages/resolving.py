@@ -1,0 +1,81 @@
+"""From a plan's durations to each parameter group's stage in updates, checked against the run."""
+
+import math
+
+import torch
+
+from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.grouping.plan import Entry, Plan
+from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.stage import THROUGHOUT, Stage
+
+
+def stages_of(plan: Plan, optimizer: torch.optim.Optimizer, clock: Clock) -> list[Stage]:
+    """One stage for each of the optimizer's groups."""
+    if not plan.has_stages:
+        return []
+    by_parameter = {}
+    for entries in reversed(plan.groups.values()):  # the latest level first, so that a message names the worst case
+        stage = _resolve(entries[0], clock)
+        by_parameter.update({id(entry.parameter): stage for entry in entries})
+
+    stages = []
+    for group in optimizer.param_groups:
+        found = {by_parameter.get(id(parameter), THROUGHOUT) for parameter in group["params"]}
+        if len(found) > 1:
+            raise ConfigError("The optimizer merged parameter groups that have different stages. Use another one.")
+        stages.append(found.pop() if found else THROUGHOUT)
+    _refuse_gaps(list(set(by_parameter.values())), clock)
+    return stages
+
+
+def _resolve(entry: Entry, clock: Clock) -> Stage:
+    timing, total = entry.timing, clock.total_steps or math.inf
+    rule = f"grouping.rules.{entry.rules[0] if len(entry.rules) == 1 else '*'}"
+    start, start_key = 0, f"{rule}.start={timing.start or 0}"
+    if timing.start is not None:
+        start = clock.updates(f"{rule}.start", timing.start)
+    elif timing.unfreeze_every is not None:
+        clock.length("grouping.unfreeze_every", timing.unfreeze_every)
+        start = clock.updates("grouping.unfreeze_every", timing.unfreeze_every, times=timing.unfreeze_periods)
+        start_key = f"{timing.unfreeze_periods} times grouping.unfreeze_every={timing.unfreeze_every}"
+    if start >= total:
+        raise ConfigError(
+            f"{entry.name} would never train: {start_key} is update {start}, and the run ends after {total}. "
+            "Start it sooner or lengthen the run. To leave it untrained, use grouping.freeze."
+        )
+
+    stop = None if timing.stop is None else clock.updates(f"{rule}.stop", timing.stop)
+    if stop is not None and stop <= start:
+        raise ConfigError(
+            f"{entry.name} would never train: {rule}.stop={timing.stop} is update {stop}, and {start_key} is update "
+            f"{start}. Both count from the start of the run, so make the stop later."
+        )
+    if stop is not None and stop >= total:
+        if stop > total:
+            warn(f"{rule}.stop={timing.stop} is update {stop}, but the run ends at update {total}.")
+        stop = None
+
+    warmup = clock.updates(f"{rule}.warmup", timing.warmup or 0)
+    if start + warmup > (end := stop or total):
+        warn(
+            f"{entry.name} never reaches its learning rate: {rule}.warmup={timing.warmup} lasts from update {start} "
+            f"to {start + warmup}, and it trains only until {end}."
+        )
+    return Stage(start, stop, warmup)
+
+
+def _refuse_gaps(stages: list[Stage], clock: Clock) -> None:
+    """A gap can only open at the start of the run, or where a group stops."""
+    for time in sorted({0, *(stage.stop for stage in stages if stage.stop)}):
+        if any(stage.trains_at(time) for stage in stages):
+            continue
+        later_starts = [stage.start for stage in stages if stage.start > time]
+        until = f"update {min(later_starts)}" if later_starts else "the end of the run"
+        fix = "Change a rule's start or stop, so that some parameter trains at all times."
+        if not later_starts and clock.total_steps is None:
+            fix += " If the run ends by then, pass total_steps."
+        spans = sorted(f"{stage.start} to {stage.stop or 'the end'}" for stage in stages)
+        raise ConfigError(
+            f"Nothing trains from update {time} until {until}: the groups train from {some(spans)}. {fix}"
+        )

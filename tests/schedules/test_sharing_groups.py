@@ -1,0 +1,158 @@
+"""Our scheduler beside others who write learning rates: the user, a callback, or another scheduler."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as torchs
+
+from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
+from hydra_optim.schedules import options
+from tests.helpers import build, net
+
+
+def lr(optimizer, at=0):
+    return float(optimizer.param_groups[at]["lr"])
+
+
+def go(optimizer, scheduler, updates):
+    for _ in range(updates):
+        optimizer.step()
+        scheduler.step()
+
+
+def sgd(peak=1.0):
+    return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=peak)
+
+
+def test_a_scheduler_that_is_set_aside_leaves_the_groups_alone():
+    def start():
+        optimizer, unused = build(net())
+        return optimizer, torchs.StepLR(optimizer, 1, 0.5), unused
+
+    first, second = start(), start()
+    go(*first[:2], 3)
+    second[0].load_state_dict(first[0].state_dict())
+    second[1].load_state_dict(first[1].state_dict())
+    assert lr(second[0]) == 1.25e-4
+    for optimizer, own, _ in (first, second):
+        optimizer.add_param_group({"params": nn.Linear(1, 1).parameters(), "lr": 0.1})
+        assert (lr(optimizer), lr(optimizer, -1)) == (1.25e-4, 0.1)
+        go(optimizer, own, 1)
+        assert (lr(optimizer), lr(optimizer, -1)) == (6.25e-5, 0.05)
+
+
+def test_a_scheduler_that_was_replaced_in_mid_run_leaves_the_groups_alone():
+    optimizer, scheduler = build(net(), total=4)
+    go(optimizer, scheduler, 4)
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert lr(optimizer) == 0.5
+
+
+def test_loading_only_the_optimizer_starts_the_schedule_anew():
+    first, second = (build(net(), "schedule=linear") for _ in range(2))
+    go(*first, 50)
+    second[0].load_state_dict(first[0].state_dict())
+    go(*second, 1)
+    assert lr(second[0]) == pytest.approx(0.99e-3)
+
+
+@pytest.mark.parametrize("peak", [1.0, torch.tensor(1.0)], ids=["float", "tensor"])
+def test_a_learning_rate_set_by_hand_stands_as_with_torchs_step_lr(peak):
+    ours, theirs = sgd(copy.deepcopy(peak)), sgd()
+    schedulers = options.step(ours, every=3, gamma=0.5), torchs.StepLR(theirs, 3, 0.5)
+    for t in range(12):
+        for optimizer, scheduler in zip((ours, theirs), schedulers, strict=True):
+            if t in (0, 4, 5):
+                optimizer.param_groups[0]["lr"] *= 0.3  # in place, for a tensor
+            go(optimizer, scheduler, 1)
+        assert lr(ours) == pytest.approx(lr(theirs), rel=1e-6)
+    assert type(ours.param_groups[0]["lr"]) is type(peak)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (50, 0), (50, 10)])
+def test_a_learning_rate_set_by_hand_survives_a_checkpoint(before, after, order):
+    first, second = (build(net(), "schedule=linear") for _ in range(2))
+    go(*first, before)
+    first[0].param_groups[0]["lr"] = 1e-4 * (1 - before / 100)
+    go(*first, after)
+    states = [copy.deepcopy(part.state_dict()) for part in first]
+    for at in order:
+        second[at].load_state_dict(states[at])
+    assert lr(second[0]) == lr(first[0])
+    assert second[1].lrs_at(80) == pytest.approx([2e-5, 2e-4])
+    go(*second, 80 - before - after)
+    assert (lr(second[0]), lr(second[0], 1)) == pytest.approx((2e-5, 2e-4))
+
+
+def test_a_learning_rate_set_by_hand_keeps_a_shared_floor():
+    scheduler = options.linear(optimizer := sgd(), total_steps=10, min_lr=0.1, shared_limits=True)
+    go(optimizer, scheduler, 5)
+    optimizer.param_groups[0]["lr"] = 0.3
+    go(optimizer, scheduler, 1)
+    assert (lr(optimizer), scheduler.lrs_at(10)[0]) == pytest.approx((0.26, 0.1))
+
+
+def test_a_learning_rate_set_where_the_curve_is_zero_warns():
+    scheduler = options.constant(optimizer := sgd(), warmup=4, warmup_lr=0)
+    optimizer.param_groups[0]["lr"] = 0.4
+    with pytest.warns(ConfigWarning, match="0.4 is taken as the new peak"):
+        scheduler.step()
+    assert lr(optimizer) == pytest.approx(0.1)
+
+
+def test_questions_change_nothing_and_agree_with_stepping():
+    optimizer, scheduler = build(net(), "schedule.warmup=10", "schedule.final_weight_decay=0.4")
+    answers = [(scheduler.lrs_at(t), scheduler.weight_decays_at(t)) for t in range(110)]
+    for lrs, decays in answers:
+        assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == list(
+            zip(lrs, decays, strict=True)
+        )
+        scheduler.step()
+    scheduler.seek(7)
+    assert scheduler.get_last_lr() == answers[7][0]
+    with pytest.raises(ConfigError, match="whole number"):
+        scheduler.seek(2.5)
+
+
+def test_resuming_past_the_end_says_that_the_schedule_is_over():
+    first = build(net())
+    go(*first, 50)
+    with pytest.warns(ConfigWarning, match=r"total_steps 100 -> 50.*schedule is now over.* stays at 0"):
+        build(net(), total=50, per_epoch=5)[1].load_state_dict(first[1].state_dict())
+
+
+def test_a_pickled_scheduler_goes_on():
+    optimizer, scheduler = pickle.loads(pickle.dumps(build(net(), "schedule=linear")))
+    gc.collect()
+    go(optimizer, scheduler, 50)
+    assert lr(optimizer) == pytest.approx(5e-4)
+
+
+def test_plateau_takes_a_positional_metric_and_other_schedules_do_not():
+    scheduler = options.plateau(optimizer := sgd(), patience=0)
+    assert isinstance(scheduler, torchs.ReduceLROnPlateau)
+    scheduler.step(1.0), scheduler.step(1.0)
+    assert lr(optimizer) == pytest.approx(0.1)
+    with pytest.raises(TypeError):  # torch's old `step(epoch)` must not pass for a metric
+        options.constant(sgd()).step(3)
+
+
+def test_plateau_refuses_a_warmup_that_nobody_counts():
+    options.plateau(optimizer := sgd(), warmup=500)
+    with pytest.raises(ConfigError, match="10 updates without a scheduler.step"):
+        for _ in range(11):
+            optimizer.step()
+
+
+def test_plateau_that_is_never_stepped_warns_at_the_end():
+    _scheduler = options.plateau(optimizer := sgd(), total_steps=2)
+    optimizer.step()
+    with pytest.warns(ConfigWarning, match="never given a metric"):
+        optimizer.step()
