@@ -148,3 +148,8 @@ def returns_new_tensor(operator: Any) -> bool:
     """Whether an ATen operator has one result, which is no view, and changes none of its arguments."""
     schema = operator._schema
     return not schema.is_mutable and len(schema.returns) == 1 and schema.returns[0].alias_info is None
+
+
+def shut_down_workers(loader_iterator: Any) -> None:
+    """End a DataLoader's worker processes now."""
+    loader_iterator._shutdown_workers()
