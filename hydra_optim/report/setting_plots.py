@@ -56,7 +56,8 @@ def read_lines(ranking: Ranking) -> list[Line]:
 
 def curve_names(ranking: Ranking, lines: list[Line]) -> list[str]:
     """The logged numbers that are worth a panel: the metric, then the losses."""
-    logged = dict.fromkeys(name for line in lines for row in line.rows for name in row if is_number(row[name]))
+    rows = [row for line in lines for row in line.rows]
+    logged = dict.fromkeys(name for row in rows for name in row if is_number(row[name]))
     losses = [name for name in logged if "loss" in name.lower() and not name.startswith(TEST_PREFIX)]
     losses.sort(key=lambda name: "train" not in name)
     wanted = dict.fromkeys([ranking.metric, *losses])

@@ -1,56 +1,77 @@
 import json
+import random
 import re
+import shutil
+import statistics
+import sys
 
 import pytest
 from filelock import FileLock
 
-from tests.commands import call, python
+from hydra_optim import ConfigError
+from hydra_optim.report.ranking import Sweep
+from hydra_optim.report.summary import summarise
+from tests.commands import ROOT, python
+from tests.helpers import config
+from tests.report.sweeps import csv_rows, report, table, write_job
 
 
-def write_job(sweep, accuracy, seed=0, status="finished", **values):
-    folder = sweep / (",".join(f"{key}={value}" for key, value in values.items()) + f",{seed}")
-    folder.mkdir()
-    record = {
-        "version": 1,
-        "status": status,
-        "val_accuracy": accuracy,
-        "val_loss": 1 - accuracy,
-        "overrides": [*(f"k.{key}={value}" for key, value in values.items()), f"train.seed={seed}"],
-        "config": {"k": values, "train": {"seed": seed}},
-    }
-    (folder / "result.json").write_text(json.dumps(record))
-    row = {"kind": "epoch", "epoch": 1, "train_loss": 1.0, "val_accuracy": accuracy}
-    (folder / "metrics.jsonl").write_text(json.dumps(row) + '\n{"kind": "epo')
-    return folder
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    """They take most of a report's time, and have tests of their own."""
+    monkeypatch.setitem(sys.modules, "hydra_optim.report.gallery", None)
 
 
-def report(sweep, scores):
-    for value, accuracies in scores.items():
-        for seed, accuracy in enumerate(accuracies):
-            write_job(sweep, accuracy, seed, x=value)
-    return call("report", sweep).out
+@pytest.mark.parametrize(("mode", "order"), [("max", [0, 1, 2]), ("min", [2, 1, 0])])
+def test_a_clear_winner(mode, order, tmp_path):
+    said = report(tmp_path, {0.1: [0.5, 0.6], 0.7999999999999999: [0.8, 0.9], 1.0: [0.7, 0.7]}, mode=mode)
+    rows = [["0.8", "0.8500", "0.0707", "2"], ["1.0", "0.7000", "0.0000", "2"], ["0.1", "0.5500", "0.0707", "2"]]
+    assert table(said)[0] == ["rank", "x", "error", "spread", "seeds"]
+    assert table(said)[1:] == [[str(rank), *rows[row]] for rank, row in enumerate(order, 1)]
+    assert "within the spread" not in said and ("edge" in said) == (mode == "min")
+    assert f"python 'my app.py' x={0.1 if mode == 'min' else 0.7999999999999999} seed=0" in said
 
 
-def test_a_clear_winner(tmp_path):
-    said = report(tmp_path, {0.1: [0.5, 0.6], 0.7999999999999999: [0.8, 0.9], 1.0: [0.7, 0.7]})
-    assert [line.split() for line in said.splitlines()[1:4]] == [
-        ["1", "0.8", "0.8500", "0.0707", "0.1500", "2"],
-        ["2", "1.0", "0.7000", "0.0000", "0.3000", "2"],
-        ["3", "0.1", "0.5500", "0.0707", "0.4500", "2"],
+@pytest.mark.parametrize("seed", range(4))
+def test_the_order_is_that_of_the_means(seed, tmp_path):
+    draw = random.Random(seed)
+    scale, mode = 10.0 ** draw.choice([-14, 0, 9]), ["min", "max"][seed % 2]
+    scores = {x: [scale * draw.uniform(-1, 1) for _ in range(draw.randint(1, 3))] for x in range(8)}
+    found = table(report(tmp_path, scores, mode=mode))[1:]
+    expected = sorted(scores, key=lambda x: statistics.mean(scores[x]), reverse=mode == "max")
+    assert [int(row[1]) for row in found] == expected
+    assert float(found[0][2]) == pytest.approx(statistics.mean(scores[expected[0]]), rel=5e-3, abs=0)
+
+
+@pytest.mark.parametrize(("tie_break", "best"), [("loss", 2), ("test_loss", 1)])
+def test_ties_go_to_the_lower_tie_break_but_never_by_test_data(tie_break, best, tmp_path):
+    for x, loss in ((1, 0.9), (2, 0.3)):
+        write_job(tmp_path, 0.5, {"x": x}, tie_break=tie_break, loss=loss, test_loss=loss)
+    said = summarise(tmp_path)
+    assert f"Best: x={best}" in said and "test_loss" not in table(said)[0]
+    assert re.search(r"It has test_loss 0.\d000, which the ranking didn't use", said)
+
+
+def test_the_first_releases_columns_and_ranking(tmp_path):
+    sweep = shutil.copytree(ROOT / "tests/stored/version_1", tmp_path / "sweep", ignore=shutil.ignore_patterns("*.pt"))
+    assert table(summarise(sweep))[:2] == [
+        ["rank", "optimizer.lr", "val_accuracy", "spread", "val_loss", "seeds"],
+        ["1", "0.01", "0.2006", "-", "2.2379", "1"],
     ]
-    assert "edge" not in said and "within the spread" not in said
+    assert ",".join(csv_rows(sweep)[0]) == (
+        "job,status,optimizer.lr,train.seed,val_accuracy,val_loss,best_val_accuracy,best_epoch,epochs,skipped_updates,"
+        "reason"
+    )
 
 
 @pytest.mark.parametrize(
     ("scores", "words"),
     [
-        ({1: [0.9, 0.9], 2: [0.5, 0.5], 3: [0.4, 0.4]}, "k.x=1 is at the lower edge"),
-        ({1: [0.1, 0.1], 2: [0.5, 0.5], 3: [0.9, 0.9]}, "k.x=3 is at the upper edge"),
-        (
-            {"a": [0.7, 0.9], "b": [0.75, 0.75]},
-            "lead over k.x=b (0.0500) is within the spread over seeds (0.1414)",
-        ),
-        ({"a": [0.7], "b": [0.75]}, "rests on one seed"),
+        ({1: [0.1, 0.1], 2: [0.5, 0.5], 3: [0.6, 0.6]}, "x=1 is at the lower edge"),
+        ({1: [0.9, 0.9], 2: [0.5, 0.5], 3: [0.1, 0.1]}, "x=3 is at the upper edge"),
+        ({"a": [0.1, 0.3], "b": [0.25, 0.25]}, "lead over x=b (0.0500) is within the spread over seeds (0.1414)"),
+        ({"a": [0.7], "b": [0.75]}, "lead of 0.0500 rests on one seed. Sweep seed=0,1,2"),
+        ({"a": [0.1, None], "b": [0.5, 0.6]}, "Only 1 of its 2 seeds finished"),
     ],
 )
 def test_doubts_are_said(scores, words, tmp_path):
@@ -58,38 +79,171 @@ def test_doubts_are_said(scores, words, tmp_path):
     assert words in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("status", "at_the_edge"), [("interrupted", True), ("diverged", False)])
+@pytest.mark.parametrize(("status", "at_the_edge"), [("interrupted", True), ("diverged", False), ("stopped", False)])
 def test_only_an_answer_extends_the_range(status, at_the_edge, tmp_path):
-    write_job(tmp_path, 0.0, status=status, x=3)
-    assert ("upper edge" in report(tmp_path, {1: [0.1], 2: [0.5]})) == at_the_edge
+    write_job(tmp_path, 0.0, {"x": 3}, status=status)
+    assert ("upper edge" in report(tmp_path, {1: [0.5], 2: [0.1]})) == at_the_edge
+
+
+@pytest.mark.parametrize(
+    ("key", "best", "other", "advised"),
+    [
+        ("grouping.layer_decay", 1.0, 0.8, False),
+        ("grouping.layer_decay", 0.9, 0.8, True),
+        ("generator.grouping.layer_decay", 1.0, 0.8, False),
+        ("grouping.rules.head.lr_mult", 0, 1, False),
+        ("optimizer.weight_decay", 0.0, 0.05, False),
+        ("clip.max_norm", 1.0, 5.0, True),
+        ("schedule.warmup", 0, 100, False),
+        ("schedule.warmup", 100, 0, True),
+        ("dropout", 0.0, 0.1, False),
+        ("width", 1.0, 0.5, True),
+    ],
+)
+def test_no_advice_to_go_past_a_keys_bound(key, best, other, advised, tmp_path):
+    cfg = config("grouping=layer_decay", "clip=global_norm")
+    cfg["grouping"]["rules"] = {"head": {"match": "head", "lr_mult": 2}}
+    cfg["generator"] = {"grouping": cfg["grouping"]}
+    assert ("beyond it" in report(tmp_path, {best: [0.1], other: [0.2]}, key, config=cfg)) == advised
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "named"),
+    [
+        ({"config": {"lr": 0.1}}, {"config": {"lr": 0.2}}, "lr"),
+        ({"config": {}}, {"config": {"model": {"dropout": 0.1}}}, "model.dropout"),
+        ({"choices": {"optimizer": "sgd"}}, {"choices": {"optimizer": "adam"}}, "optimizer"),
+    ],
+)
+def test_an_edited_config_is_not_credited_to_the_swept_key(before, after, named, tmp_path):
+    report(tmp_path, {1: [0.5], 2: [0.4]}, **before)
+    write_job(tmp_path, 0.3, {"x": 2}, seed=1, **after)
+    said = report(tmp_path, {3: [0.1]}, **after)
+    assert table(said)[0][:3] == ["rank", "x", named] and named in csv_rows(tmp_path)[0]
+    assert [row[1] for row in table(said)[1:]] == ["3", "2", "2", "1"]
+    assert f"The jobs also differ in {named}, which no override set" in said
+
+
+def test_what_makes_no_new_setting(tmp_path):
+    """Ignored keys, keys that repeat others, and a key that an earlier release didn't store."""
+    for seed in (0, 1):
+        cfg = {**config(), "device": f"cuda:{seed}", "data": {"seed": seed}}
+        if seed:
+            del cfg["optimizer"]["eps"]
+        fields = {"ignored_keys": ["device", "workers"], "interpolations": {"data.seed": "${seed}"}}
+        write_job(tmp_path, 0.5, {"workers": seed}, seed, config=cfg, name=f"seed={seed}", **fields)
+    said = summarise(tmp_path)
+    assert table(said)[1:] == [["1", "0.5000", "0.0000", "2"]] and "differ" not in said
+
+
+def test_a_swept_option_explains_only_its_own_keys(tmp_path):
+    for recipe, optimizer, epochs in (("a", "sgd", 5), ("b", "adamw", 9)):
+        cfg = {**config(f"optimizer={optimizer}"), "epochs": epochs}
+        write_job(tmp_path, 0.5, {"recipe": recipe}, config=cfg, choices={"recipe": recipe, "optimizer": optimizer})
+    said = summarise(tmp_path)
+    assert table(said)[0][:3] == ["rank", "recipe", "error"]
+    assert "The swept options also differ in epochs." in said
+
+
+@pytest.mark.parametrize("score", [None, float("nan"), "high", True, "absent"])
+def test_a_result_without_the_metric_gets_a_row_that_says_so(score, tmp_path):
+    path = write_job(tmp_path, score, {"x": 1}) / "result.json"
+    path.write_text(path.read_text().replace('"error": "absent", ', ""))
+    assert "No finished job can be ranked by error" in summarise(tmp_path)
+    said = report(tmp_path, {2: [0.5]})
+    assert "x=1,seed=0: finished. It has no finite value of error" in said and "Best: x=2" in said
+    assert "no finite value" in csv_rows(tmp_path)[1][-1]
+
+
+def test_other_goals_are_never_ranked_together(tmp_path):
+    write_job(tmp_path, 0.9, {"x": 1}, mode="max")
+    write_job(tmp_path, 0.9, {"x": 2}, metric="bleu", bleu=30)
+    write_job(tmp_path, 0.9, {"x": 3}, metric="test_error", test_error=0.1)
+    said = report(tmp_path, {4: [0.5], 5: [0.6]})
+    assert re.findall(r"Best: x=(\d), with (\w+)", said) == [("1", "error"), ("2", "bleu"), ("4", "error")]
+    assert "different goals (highest error, lowest bleu" in said and "never ranked" in said
+
+
+def test_an_app_without_a_seed_key(tmp_path):
+    said = report(tmp_path, {1: [0.5], 2: [0.25]}, seed_key=None)
+    assert table(said) == [["rank", "x", "error"], ["1", "2", "0.2500"], ["2", "1", "0.5000"]]
+    assert csv_rows(tmp_path)[0] == ["job", "status", "x", "error", "reason"]
+
+
+def test_the_ranking_says_which_weights(tmp_path):
+    write_job(tmp_path, 0.1, {"x": 1}, ranked_weights="average")
+    said = report(tmp_path, {2: [0.5]})
+    assert [row[-1] for row in table(said)] == ["weights", "average", "raw"]
+    assert "with error 0.1000 on the averaged weights." in said
+
+
+@pytest.mark.parametrize(
+    ("per_epoch", "saving"),
+    [(10, "ran 280 of a full grid's 720 updates: a saving of 61%"), (0, "3.1 jobs in place of 8: a saving of 61%")],
+)
+def test_halving(per_epoch, saving, tmp_path):
+    histories = {"a": {1: 0.2}, "b": {1: 0.01}, "c": {1: 0.4, 3: 0.3}, "d": {1: 0.5, 3: 0.6, 9: 0.7}}
+    for x, history in histories.items():
+        epochs = max(history)
+        for seed in (0, 1):
+            rungs = [{"share": epoch / 9, "epoch": epoch, "value": v + seed / 10} for epoch, v in history.items()]
+            fields = {"rungs": rungs, "share_done": epochs / 9, "updates": per_epoch * epochs}
+            write_job(
+                tmp_path, rungs[-1]["value"], {"x": x}, seed, status="stopped" if epochs < 9 else "finished", **fields
+            )
+    said = summarise(tmp_path)
+    assert [" ".join(row) for row in table(said)[1:]] == [
+        "1 d 0.7500 0.0707 2 the end",
+        "- c 0.3500 0.0707 2 epoch 3 (33%)",
+        "- b 0.0600 0.0707 2 epoch 1 (11%)",
+        "- a 0.2500 0.0707 2 epoch 1 (11%)",
+    ]
+    assert "Best: x=d" in said and "Halving stopped 3 of 4 settings early" in said and saving in said
+    assert "lead" not in said and not Sweep.read(tmp_path).left_out
+    assert csv_rows(tmp_path)[0][-2:] == ["share_done", "reason"]
+
+
+def test_stopped_seeds_are_averaged_at_one_rung(tmp_path):
+    first, second = {"share": 0.1, "epoch": None, "value": 0.8}, {"share": 0.3, "epoch": None, "value": 0.2}
+    write_job(tmp_path, 0.2, {"x": 1}, 0, status="stopped", rungs=[first, second])
+    write_job(tmp_path, 0.6, {"x": 1}, 1, status="stopped", rungs=[{**first, "value": 0.6}])
+    assert table(summarise(tmp_path))[1] == ["-", "0.7000", "0.1414", "2", "10%"]
 
 
 def test_running_killed_and_unreadable_jobs_are_listed_but_not_ranked(tmp_path):
-    running, _ = (write_job(tmp_path, 0.99, status="running", x=value) for value in (1, 2))
-    (write_job(tmp_path, 0.99, x=3) / "result.json").write_text("{")
+    running, _ = (write_job(tmp_path, 0.01, {"x": x}, status="running") for x in (1, 2))
+    (write_job(tmp_path, 0.01, {"x": 3}) / "result.json").write_text("{")
+    (write_job(tmp_path, 0.01, {"x": 4}) / "result.json").write_text(json.dumps({"version": 1, "status": "failed"}))
     with FileLock(running / ".lock"):
-        assert "No job has finished" in call("report", tmp_path).out
-        said = report(tmp_path, {4: [0.5]})
-    assert re.findall(r"x=\d,0: (\w+)", said) == ["running", "killed", "unreadable"]
-    assert "Best: k.x=4" in said
+        assert "No job has finished" in summarise(tmp_path)
+        said = report(tmp_path, {5: [0.5]})
+    assert re.findall(r"x=\d,seed=0: (\w+)", said) == ["running", "killed", "unreadable", "failed"]
+    assert "Best: x=5" in said
 
 
-def test_the_page_stands_alone_and_no_torch_is_loaded(tmp_path):
-    for x in (1, 2):
-        for y in ("a", "b"):
-            write_job(tmp_path, 0.1 * x, x=x, y=y)
-    done = python("-X", "importtime", "-c", "from hydra_optim.cli import report; report()", tmp_path)
-    assert "matplotlib" in done.stderr and " torch" not in done.stderr
-    page = (tmp_path / "report.html").read_text()
-    assert re.findall(r'alt="(.*?)"', page) == [
-        "val_accuracy against k.x and k.y",
-        "val_accuracy against k.x",
-        "val_accuracy against k.y",
-        "Learning curves",
-    ]
-    assert set(re.findall(r'(?:src|href)="(.{14})', page)) == {"data:image/png"}
+def test_users_text_stays_text(tmp_path):
+    for number, value in enumerate(["<script>", "=1+1", "a\x1b[2J\nb"]):
+        write_job(tmp_path, 0.5, {"x": value}, name=str(number), metric="<b>", **{"<b>": 1})
+    said = summarise(tmp_path)
+    assert "\x1b" not in said and len(table(said)) == 4
+    assert csv_rows(tmp_path)[2][2] == "'=1+1"
+    assert not re.search("<script>|<b>", (tmp_path / "report.html").read_text())
+
+
+@pytest.mark.parametrize("missing", ["matplotlib", "PIL"])
+def test_without_a_library_only_the_pictures_are_missing(missing, tmp_path):
+    report(tmp_path, {1.0: [0.1], 0.5: [0.2]}, "grouping.layer_decay", config=config("grouping=layer_decay"))
+    script = (
+        f"import pathlib, sys; sys.modules['{missing}'] = sys.modules['torch'] = None\n"
+        "from hydra_optim.report.summary import summarise; print(summarise(pathlib.Path(sys.argv[1])))"
+    )
+    said = python("-c", script, tmp_path).stdout
+    assert "Best: grouping.layer_decay=1.0" in said and "beyond it" not in said
+    assert re.search(f"no pictures, since .*\\(.*{missing}", (tmp_path / "report.html").read_text())
 
 
 def test_a_folder_without_jobs_is_an_error(tmp_path):
-    assert "holds no jobs" in call("report", tmp_path).err
-    assert call("report", tmp_path / "absent").status == 1
+    with pytest.raises(ConfigError, match="holds no jobs"):
+        summarise(tmp_path)
+    with pytest.raises(ConfigError, match="is not a folder"):
+        summarise(tmp_path / "absent")
