@@ -1,0 +1,1 @@
+"""Choosing a learning rate, and seeing what each layer did with it."""

@@ -1,0 +1,103 @@
+"""Reading a range test's losses: when to stop, and what to suggest. This needs no torch."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, median
+
+_SMOOTHING = 1.5  # a loss is averaged with those whose learning rates are within this factor of its own
+_RECENT = 5  # losses whose median ignores a bad batch or two
+_ROUNDING = 1e-4  # a loss that changes by a smaller share is flat
+_VALLEY_BEGINS = 0.9  # as a share of the loss's whole fall
+_SLOPE_REACH = 1.8  # a slope is measured from this factor below a learning rate to this factor above it
+_STEEPEST_WITHIN = 30  # this factor of the bottom. An earlier drop is a new head finding its scale
+
+
+@dataclass
+class Reading:
+    suggestion: float | None
+    reason: str
+
+
+def has_diverged(losses: list[float]) -> bool:
+    """Whether the loss is now well above where it began. It may be negative, or noisy around 0."""
+    if len(losses) < 2 * _RECENT:
+        return False
+    start = median(losses[:_RECENT])
+    margin = max(0.5 * abs(start), 5 * _noise(losses[: 2 * _RECENT]))
+    return median(losses[-_RECENT:]) > start + margin
+
+
+def smooth(lrs: list[float], losses: list[float]) -> list[float]:
+    """A mean over both sides, since a running mean would lag, and so suggest too high a learning rate."""
+    if len(lrs) < 2:
+        return list(losses)
+    reach = _steps_within(_SMOOTHING, lrs)
+    return [fmean(losses[max(0, index - reach) : index + reach + 1]) for index in range(len(losses))]
+
+
+def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading:
+    if len(losses) < 2 * _RECENT:
+        return Reading(None, "The loss diverged almost at once. Lower start_lr.")
+    smoothed = smooth(lrs, losses)
+    lowest = min(smoothed)
+    bottom = smoothed.index(lowest)
+    start = median(losses[: max(_RECENT, len(losses) // 10)])
+    fall = start - lowest
+    noise = _noise(losses[: max(bottom, 3 * len(losses) // 4)])  # the last ones may be diverging
+    if lowest >= losses[0] or fall <= max(_fall_by_chance(lrs, noise), _ROUNDING * abs(start)):
+        return Reading(
+            None,
+            "The loss never fell by clearly more than it varies between batches. Try more steps, larger batches "
+            "(or accumulate), or a wider range. The model may also be trained already.",
+        )
+
+    in_valley = start - _VALLEY_BEGINS * fall
+    if not diverged and max(smoothed[bottom:]) <= in_valley + noise:
+        return Reading(None, f"The loss hadn't begun to rise at a learning rate of {lrs[-1]:.2g}. Raise end_lr.")
+
+    # A full run's best peak lies between the steepest fall and the bottom, and nearer to the bottom. The usual rules,
+    # the steepest fall or a tenth of the bottom, are far too low for fine-tuning.
+    bottom = _first_bottom(smoothed, in_valley)
+    steepest = _steepest_fall(lrs, smoothed, bottom)
+    suggestion = lrs[steepest] ** (1 / 3) * lrs[bottom] ** (2 / 3)
+    reason = (
+        f"The loss fell from {start:.4g} to {smoothed[bottom]:.4g}: fastest at a learning rate of "
+        f"{lrs[steepest]:.2g}, and until {lrs[bottom]:.2g}."
+    )
+    return Reading(float(f"{suggestion:.2g}"), reason)
+
+
+def _fall_by_chance(lrs: list[float], noise: float) -> float:
+    """With the default range and steps, noise alone falls further than this in about one test in a hundred."""
+    averaged = 2 * _steps_within(_SMOOTHING, lrs) + 1
+    return noise * (1.4 + 2.5 / math.sqrt(averaged))
+
+
+def _first_bottom(smoothed: list[float], in_valley: float) -> int:
+    """In a wide valley, noise decides which point is lowest. The first one is the safe one."""
+    index = next(index for index, loss in enumerate(smoothed) if loss <= in_valley)
+    while index + 1 < len(smoothed) and smoothed[index + 1] < smoothed[index]:
+        index += 1
+    return index
+
+
+def _steepest_fall(lrs: list[float], smoothed: list[float], bottom: int) -> int:
+    reach = max(1, _steps_within(_SLOPE_REACH, lrs))
+    earliest = max(0, bottom - _steps_within(_STEEPEST_WITHIN, lrs))
+
+    def fall_around(index: int) -> float:
+        return smoothed[max(0, index - reach)] - smoothed[min(bottom, index + reach)]
+
+    return max(range(earliest, bottom + 1), key=fall_around)
+
+
+def _steps_within(factor: float, lrs: list[float]) -> int:
+    return int(math.log(factor) / math.log(lrs[1] / lrs[0]))
+
+
+def _noise(losses: list[float]) -> float:
+    """The standard deviation of one batch's loss. Second differences leave out the trend, and a median the spikes."""
+    triples = zip(losses, losses[1:], losses[2:], strict=False)
+    bends = [abs(before - 2 * loss + after) for before, loss, after in triples]
+    median_bend_of_unit_noise = 0.6745 * math.sqrt(6)
+    return median(bends) / median_bend_of_unit_noise

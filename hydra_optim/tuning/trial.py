@@ -1,0 +1,121 @@
+"""The short run of a range test."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import tqdm
+
+from hydra_optim.errors import ConfigError
+from hydra_optim.optimizers.layout import is_sharded
+from hydra_optim.tuning.loss_curve import has_diverged
+
+
+def again_and_again(batches: Iterable[Any]) -> Iterator[Any]:
+    given = 0
+    while True:
+        given_before = given
+        for batch in batches:
+            given += 1
+            yield batch
+        if given == 0:
+            raise ConfigError("batches is empty, or is an iterator that was used up. Pass a list or a DataLoader.")
+        if given == given_before:
+            raise ConfigError(
+                f"batches ran out after {given} batches, and can't start again. Pass a list or a DataLoader, or an "
+                "iterator with steps x accumulate batches."
+            )
+
+
+@dataclass
+class Trial:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    loss_fn: Callable[[Any], Tensor]
+    batches: Iterator[Any]
+    accumulate: int
+    scaler: torch.amp.GradScaler | None
+
+    def __post_init__(self) -> None:
+        is_ddp = any(isinstance(module, DistributedDataParallel) for module in self.model.modules())
+        self.is_distributed = is_ddp or any(map(is_sharded, self.model.parameters()))
+
+    def run(self, lrs: list[float], configured_lr: float, progress: bool) -> tuple[list[float], bool]:
+        """Gives the finite losses, and whether they diverged."""
+        ratios = [float(group["lr"]) / configured_lr for group in self.optimizer.param_groups]
+        if hasattr(self.optimizer, "train"):  # schedule-free optimizers have modes
+            self.optimizer.train()
+        is_first_rank = not self.is_distributed or torch.distributed.get_rank() == 0
+        losses: list[float] = []
+        with tqdm(lrs, desc="Range test", unit="update", disable=not (progress and is_first_rank)) as bar:
+            for lr in bar:
+                self._set_learning_rates([lr * ratio for ratio in ratios])
+                loss = self._update()
+                if not losses:
+                    self._check_first_update(loss)
+                if not math.isfinite(loss):
+                    return losses, True
+                losses.append(loss)
+                bar.set_postfix_str(f"lr {lr:.2g}, loss {loss:.4g}", refresh=False)
+                if has_diverged(losses):
+                    return losses, True
+        return losses, False
+
+    def _set_learning_rates(self, lrs: list[float]) -> None:
+        for group, lr in zip(self.optimizer.param_groups, lrs, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
+
+    def _update(self) -> float:
+        """Gives the loss from before the update. All ranks get the same one, so they stop together."""
+        batches = list(itertools.islice(self.batches, self.accumulate))
+        losses: list[Tensor] = []
+
+        def closure() -> Tensor:  # SAM and L-BFGS call it more than once
+            self.optimizer.zero_grad()
+            losses.append(torch.stack([self._backward(batch) for batch in batches]).mean())
+            return losses[-1]
+
+        if self.scaler is None:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        else:
+            closure()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        loss = losses[0]
+        if self.is_distributed:
+            torch.distributed.all_reduce(loss)
+            loss /= torch.distributed.get_world_size()
+        return loss.item()
+
+    def _backward(self, batch: Any) -> Tensor:
+        loss = self.loss_fn(batch)
+        _check_loss(loss)
+        share = loss / self.accumulate
+        (share if self.scaler is None else self.scaler.scale(share)).backward()
+        return loss.detach().float().reshape(())
+
+    def _check_first_update(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise ConfigError(f"The loss is {loss} before any update, so no learning rate is at fault. Check loss_fn.")
+        if all(parameter.grad is None for group in self.optimizer.param_groups for parameter in group["params"]):
+            raise ConfigError("The loss depends on no parameter that trains. loss_fn must run the model that you pass.")
+
+
+def _check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        raise ConfigError(
+            f"loss_fn gave a {type(loss).__name__}, but must give the loss as a tensor: without .item(), and with "
+            ".loss for a model's output."
+        )
+    if loss.numel() != 1:
+        raise ConfigError(f"loss_fn gave a tensor of shape {tuple(loss.shape)}, not a scalar. Take its mean().")
+    if not loss.requires_grad:
+        raise ConfigError("loss_fn gave a loss without gradients. Don't detach it, or run it under torch.no_grad().")

@@ -1,0 +1,123 @@
+"""The report of a large sweep, and the cost of watching the layers."""
+
+import argparse
+import json
+import random
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import timm
+import torch
+
+import hydra_optim
+from benchmarks.timing import medians
+from hydra_optim import records
+from hydra_optim.config.nodes import plain
+from hydra_optim.report.summary import summarise
+from hydra_optim.tuning.layer_monitor import LayerMonitor
+
+_SIZES = (50, 500, 1000, 2500, 5000)
+
+
+def _write_search(folder: Path, jobs: int) -> None:
+    """Every job is a setting of its own, which is the most work for the report."""
+    cfg = plain(hydra_optim.compose(["grouping=layer_decay"]))
+    with torch.device("meta"):
+        plan = json.dumps(hydra_optim.plan(cfg, timm.create_model("vit_tiny_patch16_224", depth=4)).to_dict())
+    draw = random.Random(0)
+    for number in range(jobs):
+        cfg["optimizer"]["lr"] = lr = 10 ** draw.uniform(-5, -2)
+        cfg["grouping"]["layer_decay"] = decay = draw.uniform(0.5, 1)
+        floor = draw.random()
+        rows = [{"kind": "epoch", "epoch": n, "update": 50 * n, "val_loss": floor + 1 / n} for n in range(1, 21)]
+        overrides = [f"optimizer.lr={lr}", f"grouping.layer_decay={decay}"]
+        result = {"version": 1, "status": "finished", "metric": "val_loss", "mode": "min", "measures": ["val_loss"]}
+        result.update(val_loss=rows[-1]["val_loss"], overrides=overrides, command=overrides, config=cfg)
+        job = folder / str(number)
+        job.mkdir()
+        (job / records.RESULT).write_text(json.dumps(result))
+        (job / records.PLAN).write_text(plan)
+        (job / records.METRICS).write_text("\n".join(map(json.dumps, rows)))
+
+
+def report(args: argparse.Namespace) -> None:
+    seconds = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        _write_search(folder, max(_SIZES))
+        summarise(folder)  # imports, and fills the file cache
+        for size in reversed(_SIZES):
+            for job in folder.glob("*/"):
+                if job.is_dir() and int(job.name) >= size:
+                    shutil.rmtree(job)
+            start = time.process_time()
+            summarise(folder)
+            seconds[size] = time.process_time() - start
+    print("\nThe ranking, summary.csv and report.html of a search, in CPU time")
+    smallest = _SIZES[0]
+    print(f"  {smallest:>5,} jobs: {seconds[smallest]:5.2f} s, nearly all for the pictures")
+    for size in _SIZES[1:]:
+        further = (seconds[size] - seconds[smallest]) / (size - smallest)
+        print(f"  {size:>5,} jobs: {seconds[size]:5.2f} s, or {further * 1e3:.2f} ms for each further job")
+
+
+def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:
+    model = timm.create_model(name, img_size=side, num_classes=10, **sizes)
+    cfg = hydra_optim.compose(["grouping=layer_decay", "schedule=constant"])
+    plan = hydra_optim.plan(cfg, model)
+    optimizer, _ = hydra_optim.build(cfg, model)
+    images, labels = torch.randn(32, 3, side, side), torch.randint(10, (32,))
+
+    def update() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    # The difference of two whole updates would be lost in their noise, so hooks around the monitor's time those.
+    marks: list[float] = []
+
+    def mark(*_: object) -> None:
+        marks.append(time.perf_counter())
+
+    def cost_of_hooks(every: int) -> float:
+        handles = [optimizer.register_step_pre_hook(mark), optimizer.register_step_post_hook(mark)]
+        monitor = LayerMonitor(optimizer, json.dumps, plan=plan, every=every)
+        handles += [optimizer.register_step_pre_hook(mark), optimizer.register_step_post_hook(mark)]
+        costs = []
+        for _ in range(rounds):
+            marks.clear()
+            update()
+            costs.append(marks[1] - marks[0] + marks[3] - marks[2])
+        monitor.remove()
+        for handle in handles:
+            handle.remove()
+        return statistics.median(costs)
+
+    plain_update = medians({"update": update}, rounds)["update"]
+    measuring, idle = cost_of_hooks(1) / plain_update, cost_of_hooks(10**9) / plain_update
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    print(f"  {weights / 1e6:.1f}M weights at {side} pixels: an update takes {plain_update * 1e3:.1f} ms,", end=" ")
+    print(f"a measurement {measuring:.1%} of that, and the idle hooks {idle:.3%}")
+    for updates, measurements in _measurements_in((100, 1_000, 10_000)).items():
+        print(f"    a run of {updates:>6,} updates: {idle + measuring * measurements / updates:.3%}")
+
+
+def _measurements_in(lengths: tuple[int, ...]) -> dict[int, int]:
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    measured = []
+    LayerMonitor(optimizer, lambda row: measured.append(row["update"]))
+    for _ in range(max(lengths)):
+        optimizer.step()
+    return {length: sum(update <= length for update in measured) for length in lengths}
+
+
+def monitor(args: argparse.Namespace) -> None:
+    print("\nLayerMonitor's share of the time in updates, with AdamW and a batch of 32")
+    _monitor_cost("vit_tiny_patch16_224", 16, 5 * args.rounds, patch_size=8, embed_dim=64, depth=4, num_heads=4)
+    _monitor_cost("vit_small_patch14_dinov2", 28, args.rounds)
+
+
+PARTS = [report, monitor]
