@@ -1,1 +1,1 @@
-"""Optimizer factories, and the step that adds clipping, penalties and master weights."""
+"""The optimizers, and the step that adds clipping, penalties, master weights and the weight average."""

@@ -1,126 +1,128 @@
-"""Optimizer state in torch's layout, matched by tensor name when it is loaded.
+"""The format of the optimizer's state: torch's, with a note in each group.
 
-Two things are added to that layout: a tensor's state may have a `master`, and each group has a note. The note
-is one JSON string inside the group, because `torch.distributed.checkpoint` keeps nothing outside the groups.
+The note is one JSON string inside the group, because `torch.distributed.checkpoint` keeps nothing outside the groups
+and the parameters' state.
 """
 
-import copy
 import json
-from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, require_version, some
-from hydra_optim.optimizers.matching import Group, labels_of, match
+from hydra_optim.optimizers import algorithms, standalone
+from hydra_optim.optimizers.groups import PER_PARAMETER_KEYS, Group, parameters_in
+from hydra_optim.optimizers.matching import Saved, SavedGroup, labels_of, numbered
+from hydra_optim.optimizers.state import is_ours
 from hydra_optim.optimizers.step import Step
 
 _VERSION = 1
 _NOTE = "hydra_optim"
-_LABELS = {"params", "param_names", "param_exempt", "param_roles", "name", _NOTE}
-_IMPLEMENTATION = {"fused", "foreach", "capturable", "differentiable"}
+
+# The keys of a group that say what it holds, or how it is computed. All others are its settings.
+NOT_SETTINGS = {"params", "name", *PER_PARAMETER_KEYS, _NOTE, "fused", "foreach", "capturable", "differentiable"}
+
+_MISSING_IN_OLD_TORCH = {"maximize", "decoupled_weight_decay"}
+_VARIANT_FLAGS = ("decoupled_weight_decay", "amsgrad", "centered")
+
+
+@dataclass(frozen=True)
+class StateKind:
+    """Whose state an optimizer can go on from."""
+
+    name: str  # the algorithm's, as checkpoints have it
+    keys: tuple[str, ...] | None = None  # all that a parameter's state may have, if that is known
 
 
 def settings_of(group: Group) -> Group:
     """A group's settings, as JSON's types."""
-    kept = {key: value for key, value in group.items() if key not in _LABELS | _IMPLEMENTATION}
-    return dict(json.loads(json.dumps(kept, default=lambda x: x.tolist() if isinstance(x, Tensor) else str(x))))
+
+    def as_json(value: Any) -> Any:
+        return value.tolist() if isinstance(value, Tensor) else str(value)
+
+    settings = {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+    return dict(json.loads(json.dumps(settings, default=as_json)))
 
 
-def save(step: Step, name: str, configured: list[Group]) -> dict[str, Any]:
-    packed = step.algorithm.state_dict()
-    state = packed["state"] = dict(packed["state"])
-    for at, (saved, group) in enumerate(zip(packed["param_groups"], step.algorithm.param_groups, strict=True)):
+def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]:
+    algorithm = step.algorithm
+    with standalone.as_if_alone(algorithm):
+        packed = dict(algorithm.state_dict())
+        state = {key: dict(value) if isinstance(value, dict) else value for key, value in packed["state"].items()}
+    packed["state"] = state
+
+    indices = parameters_in(packed["param_groups"])
+    for index, param in zip(indices, parameters_in(algorithm.param_groups), strict=True):
+        if ours := {key: value for key, value in algorithm.state.get(param, {}).items() if is_ours(key)}:
+            state[index] = {**state.get(index, {}), **ours}
+
+    for saved, group, settings in zip(packed["param_groups"], algorithm.param_groups, configured, strict=True):
         tensors = {}
-        for index, label, param in zip(saved["params"], labels_of(saved), group["params"], strict=True):
-            slot = step.slots.get(param)
-            tensors[label] = {"shape": list(param.shape), "dtype": str(slot.dtype if slot else param.dtype)}
-            if slot is not None and slot.master is not None:
-                state[index] = {**state.get(index, {}), "master": slot.master}
+        for label, param in zip(numbered(labels_of(saved)), group["params"], strict=True):
+            dtype = step.made_for[param].dtype if param in step.made_for else str(param.dtype)
+            tensors[label] = {"shape": list(param.shape), "dtype": dtype}
         saved.update({key: list(value) for key, value in saved.items() if isinstance(value, list)})
-        settings = configured[at] if at < len(configured) else settings_of(group)
-        saved[_NOTE] = json.dumps({"version": _VERSION, "algorithm": name, "config": settings, "tensors": tensors})
-    return dict(packed)
+        saved[_NOTE] = json.dumps({"version": _VERSION, "algorithm": kind.name, "config": settings, "tensors": tensors})
+    return packed
 
 
-def load(step: Step, name: str, configured: list[Group], state_dict: dict[str, Any]) -> list[str]:
-    """Load all of `state_dict` or, with an error, none. Returns the differences, in words."""
+def read(state_dict: dict[str, Any], kind: StateKind, algorithm: Any) -> list[SavedGroup]:
+    """The checkpoint's groups, if it is state that `algorithm` can go on from."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ConfigError(f"This is no optimizer's state: its keys are {some(state_dict)}.")
-    algorithm, old_groups = step.algorithm, state_dict["param_groups"]
-    notes = [_read_note(group, name, algorithm.defaults) for group in old_groups]
-    groups = algorithm.param_groups
-    tensors = {label: tensor for note in notes for label, tensor in note["tensors"].items()}
-    shapes = {label: tensor["shape"] for label, tensor in tensors.items()}
-    pairs, changes = match(groups, old_groups, state_dict["state"], shapes)
-
-    merged, differences = [], defaultdict(list)
-    for at, group in enumerate(groups):
-        now = configured[at] if at < len(configured) else settings_of(group)
-        sources = list(dict.fromkeys(pairs[param].group for param in group["params"] if param in pairs))
-        changed = set()
-        for source in sources:
-            then = notes[source]["config"]
-            for key in now.keys() & then.keys():
-                if now[key] != then[key]:
-                    changed.add(key)
-                    differences[key].append(f"{_show(then[key])} -> {_show(now[key])} in {group.get('name', at)}")
-        merged.append(_merge(group, old_groups[sources[0]] if sources else {}, changed))
-
-    # The algorithm loads only what isn't per tensor: torch would round fp32 state to each tensor's dtype.
-    indices = {index for group in old_groups for index in group["params"]}
-    shared = {key: value for key, value in state_dict["state"].items() if key not in indices}
-    numbered = [
-        {**group, "params": [f"{at}.{i}" for i in range(len(group["params"]))]} for at, group in enumerate(merged)
-    ]
-    rates = [group["lr"] for group in groups]
-    algorithm.load_state_dict({**state_dict, "state": copy.deepcopy(shared), "param_groups": numbered})
-    for group, loaded, lr in zip(groups, algorithm.param_groups, rates, strict=True):
-        group.update(loaded, lr=lr.fill_(float(loaded["lr"])) if isinstance(lr, Tensor) else float(loaded["lr"]))
-    algorithm.param_groups = groups  # callers may hold the list and its dicts
-
-    step.slots.clear()
-    for param, saved in pairs.items():
-        state = copy.deepcopy(saved.state)
-        master = state.pop("master", None)
-        if state:
-            algorithm.state[param] = state
-        step.settle(param, master, tensors.get(saved.label, {}).get("dtype"))
-    return [f"{key} {some(dict.fromkeys(cases), 2)}" for key, cases in sorted(differences.items())] + changes
+    groups = [_read_group(index, state_dict, kind) for index in range(len(state_dict["param_groups"]))]
+    for group in groups:
+        if not group.is_ours and (other := _describe_other_algorithm(group, kind, algorithm)):
+            raise _refusal(other, kind)
+    return groups
 
 
-def _show(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _merge(group: Group, saved: Group, changed: set[str]) -> Group:
-    """A setting that the config left alone goes on from its saved value, which a scheduler may have moved."""
-    changed = changed | {"lr"} if "lr_scale" in saved else changed  # timm's `initial_lr` is without the scale
-    kept = _LABELS | _IMPLEMENTATION | changed | {f"initial_{key}" for key in changed} | {"lr_scale"}
-    return {**group, **{key: value for key, value in saved.items() if key not in kept}}
-
-
-def _read_note(group: Group, name: str, defaults: Group) -> dict[str, Any]:
+def _read_group(group_index: int, state_dict: dict[str, Any], kind: StateKind) -> SavedGroup:
+    group = state_dict["param_groups"][group_index]
     if _NOTE in group:
-        note = dict(json.loads(group[_NOTE]))
+        note = json.loads(group[_NOTE])
         require_version("The optimizer's state", note["version"], _VERSION)
-        other = note["algorithm"] if note["algorithm"] != name else None
-    else:  # a plain torch optimizer's, known only by its keys
-        config = {key: group.get(f"initial_{key}", value) for key, value in group.items()}
-        note = {
-            "config": settings_of({**config, "lr": config["lr"] * group.get("lr_scale", 1)}),
-            "tensors": {},
-        }
-        later = {"maximize", "decoupled_weight_decay"}  # old versions of torch lack these
-        other = None
-        if missing := sorted(defaults.keys() - _IMPLEMENTATION - later - group.keys()):
-            other = f"an optimizer without {some(missing)}"
-        for key in ("decoupled_weight_decay", "amsgrad", "centered"):
-            if key in group and group[key] != defaults.get(key, False):
-                other = other or f"an optimizer with {key}={group[key]}"
-    if other:
-        raise ConfigError(
-            f"The checkpoint holds the state of {other}, and the config has {name}. One algorithm can't go on "
-            "from another's state: choose the same one, or load the model's weights alone."
-        )
-    return note
+        if note["algorithm"] != kind.name:
+            raise _refusal(note["algorithm"], kind)
+        configured, tensors = note["config"], note["tensors"]
+    else:
+        initial = {key: group.get(f"initial_{key}", value) for key, value in group.items()}
+        configured = settings_of({**initial, "lr": initial["lr"] * group.get("lr_scale", 1)})
+        tensors = {}
+
+    params, labels = [], labels_of(group)
+    for index, label, unique_label in zip(group["params"], labels, numbered(labels), strict=True):
+        # When it unflattens, `torch.distributed.checkpoint` gives an empty dict for a key that wasn't saved.
+        items = state_dict["state"].get(index, {}).items()
+        state = {key: value for key, value in items if not (isinstance(value, dict) and not value)}
+        described = tensors.get(unique_label, {})
+        params.append(Saved(label, state, group_index, described.get("shape"), described.get("dtype")))
+    return SavedGroup(group, configured, params, is_ours=_NOTE in group)
+
+
+def _describe_other_algorithm(group: SavedGroup, kind: StateKind, algorithm: Any) -> str | None:
+    """A plain torch optimizer's state is known only by its keys. Returns None if they are this algorithm's."""
+    keys, defaults = group.keys, algorithm.defaults
+    if missing := defaults.keys() - NOT_SETTINGS - _MISSING_IN_OLD_TORCH - keys.keys():
+        return f"an optimizer without {some(sorted(missing))}"
+    for flag in _VARIANT_FLAGS:
+        if flag in keys and keys[flag] != defaults.get(flag, False):
+            return f"an optimizer with {flag}={keys[flag]}"
+
+    needed = set(algorithm.state_keys(keys)) if isinstance(algorithm, algorithms.BuiltIn) else set()
+    for saved in group.params:
+        found = {key for key in saved.state if not is_ours(key)}
+        if kind.keys is not None and (unknown := found - set(kind.keys)):
+            return f"an optimizer that keeps {some(sorted(unknown))}"
+        counts_by_group = {"step"} & keys.keys()
+        if found - {"step"} and (missing := needed - found - counts_by_group):
+            return f"an optimizer that keeps no {some(sorted(missing))}"
+    return None
+
+
+def _refusal(other: str, kind: StateKind) -> ConfigError:
+    return ConfigError(
+        f"The checkpoint holds the state of {other}, and the config has {kind.name}. One algorithm can't go on "
+        "from another's state: choose the same one, or load the model's weights alone."
+    )

@@ -1,4 +1,4 @@
-"""The ways to clip. A clip is called with tensors, and changes their `.grad` in place."""
+"""The ways to clip. A clip is called with parameters, and changes their `.grad` in place."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,25 +7,35 @@ import torch
 from torch import Tensor
 
 from hydra_optim.config.schema import targets_in
-from hydra_optim.optimizers import gradient_options  # noqa: F401  (declares the options)
-from hydra_optim.optimizers.layout import local
+from hydra_optim.optimizers import (
+    batching,
+    gradient_options,  # noqa: F401  (declares the options)
+    layout,
+)
 from hydra_optim.optimizers.norms import norms, total_norm
+from hydra_optim.torch_private import concatenate, foreach, sparse_values
 
 __getattr__ = targets_in(__name__)
 
+NORM_EPS = 1e-6  # as in torch's `clip_grad_norm_`
 
-class PerTensor:
-    """An edit of gradients that treats each tensor alone, so that the step may hand them over in any batches."""
+
+class PerParameter:
+    """A gradient transform that treats each parameter alone, so the step may hand them over in any batches."""
 
 
 def gradients(params: Iterable[Tensor]) -> list[Tensor]:
-    return [p.grad for p in params if p.grad is not None]
+    return [param.grad for param in params if param.grad is not None]
+
+
+def _stored_elements(gradient: Tensor) -> Tensor:
+    return sparse_values(gradient) if gradient.is_sparse else layout.local(gradient)
 
 
 def divide(grads: list[Tensor], divisor: Tensor) -> None:
     """Divide gradients that share a device by a tensor of one element."""
-    shards = [grad._values() if grad.is_sparse else local(grad) for grad in grads]
-    torch._foreach_div_(shards, divisor.to(shards[0].device, non_blocking=not shards[0].is_cpu))
+    shards = [_stored_elements(gradient) for gradient in grads]
+    foreach.div_(shards, divisor.to(shards[0].device, non_blocking=not shards[0].is_cpu))
 
 
 @dataclass
@@ -34,55 +44,94 @@ class _NormLimit:
     norm_type: float
 
     def excess(self, norm: Tensor) -> Tensor:
-        """What to divide by. The 1e-6 is torch's."""
-        return ((norm + 1e-6) / self.max_norm).clamp_(min=1)
+        """What to divide a gradient of this norm by."""
+        return ((norm + NORM_EPS) / self.max_norm).clamp_(min=1)
 
 
 class GlobalNorm(_NormLimit):
-    """Inside our step this is never called: its factor goes to the kernel, which saves a pass."""
+    """Our step never calls this: it hands the excess to the update's kernel, which saves a pass."""
 
     def __call__(self, params: Iterable[Tensor]) -> None:
         if grads := gradients(params):
             excess = self.excess(total_norm(grads, self.norm_type))
-            for grad in grads:
-                divide([grad], excess)
+            for gradient in grads:
+                divide([gradient], excess)
 
 
-class Norm(_NormLimit, PerTensor):
+class Norm(_NormLimit, PerParameter):
     def __call__(self, params: Iterable[Tensor]) -> None:
-        if grads := gradients(params):
-            for grad, excess in zip(grads, self.excess(norms(grads, self.norm_type)), strict=True):
-                divide([grad], excess)
+        grads = gradients(params)
+        if not grads:
+            return
+        excesses = self.excess(norms(grads, self.norm_type))
+        if layout.one_at_a_time(grads[0].device):
+            for gradient, excess in zip(grads, excesses, strict=True):
+                divide([gradient], excess)
+        else:
+            batching.scale_each([_stored_elements(gradient) for gradient in grads], excesses.reciprocal())
 
 
 @dataclass
-class Value(PerTensor):
+class Value(PerParameter):
     max_value: float
 
     def __call__(self, params: Iterable[Tensor]) -> None:
-        if grads := [local(grad) for grad in gradients(params)]:
-            torch._foreach_clamp_min_(grads, -self.max_value)
-            torch._foreach_clamp_max_(grads, self.max_value)
+        if grads := [layout.local(gradient) for gradient in gradients(params)]:
+            foreach.clamp_min_(grads, -self.max_value)
+            foreach.clamp_max_(grads, self.max_value)
 
 
 @dataclass
-class Adaptive(PerTensor):
+class Adaptive(PerParameter):
+    """A unit is one row of a matrix, one output channel of a convolution, or a whole vector."""
+
     clip_factor: float
     eps: float
 
+    @torch.no_grad()
     def __call__(self, params: Iterable[Tensor]) -> None:
-        for p in params:
-            if p.grad is not None:
-                limit = _unit_norms(p.detach()).clamp(min=self.eps) * self.clip_factor
-                norm = _unit_norms(p.grad)
-                p.grad.mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=1e-6)))
+        weights, grads = [], []
+        for param in params:
+            if param.grad is None:
+                continue
+            if layout.one_at_a_time(param.device) or not _has_whole_units(param):
+                self._clip_units(param, param.grad)
+            else:
+                weights.append(layout.local(param))
+                grads.append(layout.local(param.grad))
+
+        # Units of one length become the rows of one matrix, whichever parameter they are from.
+        for indices in batching.batches(weights, _unit_length):
+            length = _unit_length(weights[indices[0]])
+            weight_rows = concatenate(batching.pick(weights, indices)).view(-1, length)
+            with batching.as_one_vector(batching.pick(grads, indices)) as vector:
+                self._clip_units(weight_rows, vector.view(-1, length))
+
+    def _clip_units(self, weight: Tensor, gradient: Tensor) -> None:
+        limit = _unit_norms(weight).clamp(min=self.eps) * self.clip_factor
+        norm = _unit_norms(gradient)
+        gradient.mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=NORM_EPS)))
+
+
+def _unit_length(tensor: Tensor) -> int:
+    return tensor.numel() // len(tensor) if tensor.ndim > 1 else tensor.numel()
+
+
+def _has_whole_units(param: Tensor) -> bool:
+    """Whether no unit is split across ranks."""
+    sharding = layout.sharding_of(param)
+    if sharding is None:
+        return True
+    _, placements = sharding
+    return param.ndim > 1 and all(placement.is_replicate() or placement.is_shard(0) for placement in placements)
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:
-    """One norm for each output unit; a vector is one unit. Where squares overflow, it is scaled first."""
+    """One norm for each unit. Where the squares overflow, the tensor is scaled down first."""
     dimensions = tuple(range(1, tensor.ndim)) if tensor.ndim > 1 else None
     norm = torch.linalg.vector_norm(tensor, dim=dimensions, keepdim=True)
-    if tensor.is_cpu and type(norm) is Tensor and norm.isfinite().all():
+    can_look = layout.one_at_a_time(tensor.device) and not layout.is_sharded(tensor)
+    if can_look and norm.isfinite().all():
         return norm
     tiny = 2.0 ** (-8 if tensor.dtype == torch.float16 else -70)
     careful = torch.linalg.vector_norm(tensor * tiny, dim=dimensions, keepdim=True) / tiny

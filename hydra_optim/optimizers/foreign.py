@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from hydra_optim.config.schema import parse
 from hydra_optim.errors import ConfigError
+from hydra_optim.optimizers import options
+from hydra_optim.optimizers.backends.base import GradientTransform
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.optimizers.step import Edit
 
-STEP_KEYS = ("master_weights",)  # the keys of the user's node that are for our step
+STEP_KEYS = options.STEP_KEYS  # the keys of the user's node that are for our step
 
 
 def wrap(
@@ -19,8 +21,8 @@ def wrap(
     make: Callable[..., torch.optim.Optimizer],
     step_keys: dict[str, Any],
     groups: list[dict[str, Any]],
-    clip: Edit | None,
-    penalty: Edit | None,
+    clip: GradientTransform | None,
+    penalty: GradientTransform | None,
     model: nn.Module,
 ) -> Optimizer:
     """`make` is `target` with its keys bound. `step_keys` has those of `STEP_KEYS` that the node sets."""
@@ -28,5 +30,5 @@ def wrap(
     if getattr(target, "step", None) is torch.optim.LBFGS.step:
         raise ConfigError(f"optimizer._target_ is {name}, which evaluates the loss many times a step.")
     keeps_own_masters = "master_weights" in inspect.signature(target).parameters
-    master_weights = step_keys.get("master_weights", not keeps_own_masters)
-    return Optimizer(make, groups, name=name, master_weights=master_weights, clip=clip, penalty=penalty, model=model)
+    settings = parse(options.Optimizer, {"master_weights": not keeps_own_masters, **step_keys}, "optimizer")
+    return Optimizer(make, groups, name=name, clip=clip, penalty=penalty, model=model, **settings.step_arguments())

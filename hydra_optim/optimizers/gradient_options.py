@@ -36,7 +36,7 @@ class GlobalNorm(_GradientOption):
 
 @clip("norm")
 class Norm(GlobalNorm):
-    """Scales each tensor's gradient alone."""
+    """Scales each parameter's gradient alone."""
 
     transform = "hydra_optim.optimizers.clip.Norm"
 
@@ -52,7 +52,7 @@ class Value(_GradientOption):
 
 @clip("adaptive")
 class Adaptive(_GradientOption):
-    """Adaptive gradient clipping (AGC) of every tensor, as timm's `adaptive_clip_grad`."""
+    """Adaptive gradient clipping (AGC) of every parameter, as timm's `adaptive_clip_grad`."""
 
     transform = "hydra_optim.optimizers.clip.Adaptive"
 
@@ -67,7 +67,7 @@ class NoPenalty(_GradientOption):
 
 @penalty("l1")
 class L1(_GradientOption):
-    """Adds `coeff * sign(w)` to the gradient of tensors that aren't exempt from weight decay."""
+    """Adds `coeff * sign(w)` to the gradient of parameters that aren't exempt from weight decay."""
 
     transform = "hydra_optim.optimizers.penalty.L1"
 
@@ -76,6 +76,6 @@ class L1(_GradientOption):
 
 @penalty("l2")
 class L2(L1):
-    """Adds `coeff * w` to the gradient of tensors that aren't exempt from weight decay."""
+    """Adds `coeff * w` to the gradient of parameters that aren't exempt from weight decay."""
 
     transform = "hydra_optim.optimizers.penalty.L2"

@@ -1,24 +1,48 @@
-"""Where a tensor's elements lie: in memory, and across ranks."""
+"""Where a tensor's elements lie: in memory, on which kind of device, and across ranks."""
 
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from hydra_optim.torch_private import devices_with_fused_kernels, local_shard
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+local = local_shard
 
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor, as FSDP2 makes. That module is slow to import, and needn't be."""
-    module = sys.modules.get("torch.distributed.tensor") if type(tensor) is not Tensor else None
+    if type(tensor) is Tensor:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's elements."""
-    return tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor
+def sharding_of(tensor: Any) -> tuple[Any, Any] | None:
+    """A DTensor's mesh and placements, or None."""
+    return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+
+
+def placed_like(value: Tensor, weight: Any) -> Tensor:
+    """`value` on `weight`'s device, and split across ranks as `weight` is."""
+    if not is_sharded(weight) or is_sharded(value):
+        return value.to(weight.device)
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    def splits_alike(placement: Any) -> bool:
+        if not placement.is_shard() or placement.dim >= value.ndim:
+            return False
+        return bool(value.shape[placement.dim] == weight.shape[placement.dim])
+
+    placements = [placement if splits_alike(placement) else Replicate() for placement in weight.placements]
+    return distribute_tensor(value.to(weight.device), weight.device_mesh, placements, src_data_rank=None)
 
 
 def same_layout(one: Tensor, other: Tensor) -> bool:
-    """Fused kernels walk memory, not indices: on the CPU they mix up elements if this is false."""
+    """Fused kernels walk memory, not indices, so they mix up the elements of tensors for which this is false."""
     return one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
 
 
@@ -30,6 +54,18 @@ def flat(tensor: Tensor) -> Tensor | None:
     return ordered.view(-1) if ordered.is_contiguous() else None
 
 
-def one_at_a_time(device: Any) -> bool:
-    """The CPU gains from finishing a tensor while it is in cache; accelerators from few launches."""
-    return bool(device.type == "cpu")
+def is_dense(tensor: Tensor) -> bool:
+    """Whether this rank's elements fill one stretch of memory, in any order."""
+    shard = local(tensor)
+    return shard.is_contiguous() or flat(shard.detach()) is not None
+
+
+def can_fuse(weight: Tensor) -> bool:
+    """Whether torch has fused optimizer kernels for it."""
+    has_kernels = weight.device.type in devices_with_fused_kernels()
+    return has_kernels and weight.is_floating_point() and is_dense(weight)
+
+
+def one_at_a_time(device: torch.device) -> bool:
+    """The CPU gains from finishing a tensor while it is in cache, and an accelerator from few launches."""
+    return device.type == "cpu"

@@ -1,89 +1,194 @@
-"""Finding each of an optimizer's tensors in a checkpoint: by name, or by position where there are no names."""
+"""Finding each of an optimizer's parameters in saved state: by name, by identity, or else by position."""
 
-from typing import Any, NamedTuple
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from hydra_optim.errors import ConfigError, some
+from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.optimizers.groups import Group, names_in, parameters_in
+from hydra_optim.optimizers.state import State, is_ours
 from hydra_optim.wrappers import without_wrappers
 
-Group = dict[str, Any]
-
-_UNNAMED = "unnamed."
+_USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
 
 
-class Saved(NamedTuple):
-    """One tensor of a checkpoint."""
+@dataclass(eq=False)
+class Saved:
+    """One parameter of a checkpoint."""
 
-    state: dict[str, Any]
-    group: int
-    label: str
+    label: str  # its name, or else its number
+    state: State
+    group_index: int
+    shape: list[int] | None  # these two are known only where we saved it
+    dtype: str | None
 
 
-def stand_in_names(groups: list[Group], count: int) -> list[str]:
-    """Names for tensors that come without: they are told apart by the order in which they came."""
-    start = sum(name.startswith(_UNNAMED) for group in groups for name in group["param_names"])
-    return [f"{_UNNAMED}{at}" for at in range(start, start + count)]
+@dataclass
+class SavedGroup:
+    keys: Group  # as in the checkpoint's `param_groups`
+    configured: Group  # its settings before any scheduler moved them
+    params: list[Saved]
+    is_ours: bool
+
+    @property
+    def has_names(self) -> bool:
+        return "param_names" in self.keys or all(isinstance(index, str) for index in self.keys["params"])
+
+
+Pairs = dict[Tensor, Saved]
 
 
 def labels_of(group: Group) -> list[str]:
-    """Names where a saved group has them, or else positions."""
+    """Names where a saved group has them, or else numbers."""
     params = group["params"]
     if params and isinstance(params[0], str):  # `torch.distributed.checkpoint` puts names here
         return list(params)
     return [str(label) for label in group.get("param_names") or params]
 
 
-def match(
-    groups: list[Group], old_groups: list[Group], state: dict[Any, Any], shapes: dict[str, list[int]]
-) -> tuple[dict[Tensor, Saved], list[str]]:
-    """The tensors that are on both sides; and, in words, those that aren't."""
-    params = [param for group in groups for param in group["params"]]
-    old = [
-        Saved(state.get(index, {}), at, label)
-        for at, group in enumerate(old_groups)
-        for index, label in zip(group["params"], labels_of(group), strict=True)
-    ]
-
-    named = all("param_names" in group for group in groups)
-    names = [without_wrappers(name) for group in groups for name in group["param_names"]] if named else []
-    if named and all("param_names" in g or all(isinstance(i, str) for i in g["params"]) for g in old_groups):
-        old_names = [without_wrappers(saved.label) for saved in old]
-        if set(names).isdisjoint(old_names):  # torch's own `named_parameters` under DDP
-            names, old_names = ([name.removeprefix("module.") for name in side] for side in (names, old_names))
-        if set(names).isdisjoint(old_names):
-            raise ConfigError(
-                f"The checkpoint has state for {some(old_names, 2)}, and the optimizer has {some(names, 2)}. "
-                "No name is in both: it seems to be another model's."
-            )
-    else:
-        sizes, old_sizes = ([len(group["params"]) for group in side] for side in (groups, old_groups))
-        if sizes != old_sizes:
-            raise ConfigError(
-                f"Without tensor names on both sides the groups must line up, but the checkpoint's have "
-                f"{old_sizes} tensors and the optimizer's {sizes}. Load it with the grouping that it was made with."
-            )
-        old_names = names = names or [f"tensor {at}" for at in range(len(params))]
-
-    by_name = dict(zip(old_names, old, strict=True))
-    pairs = {}
-    for name, param in zip(names, params, strict=True):
-        if name in by_name:
-            saved = pairs[param] = by_name[name]
-            _check_shape(name, param, shapes.get(saved.label), saved.state)
-    new, gone = [name for name in names if name not in by_name], sorted(by_name.keys() - set(names))
-    return pairs, [
-        f"{some(listed)} {what}" for listed, what in ((new, "start afresh"), (gone, "no longer train")) if listed
-    ]
+def numbered(names: Iterable[str]) -> list[str]:
+    """Tell repeated names apart by their order. Two modules in one optimizer may each have a `weight`."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique
 
 
-def _check_shape(name: str, param: Tensor, shape: list[int] | None, state: dict[str, Any]) -> None:
-    if shape is None:  # go by the state, whose dimensions may be factored down to 1
-        seen = [list(value.shape) for value in state.values() if isinstance(value, Tensor) and value.ndim]
-        fits = (len(s) == param.ndim and all(a in (1, b) for a, b in zip(s, param.shape, strict=True)) for s in seen)
-        shape = seen[0] if seen and not any(fits) else None
-    if shape is not None and shape != list(param.shape):
+def match(groups: list[Group], configured: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
+    """By name if both sides have names, and otherwise by position."""
+    if _both_have_names(groups, saved_groups):
+        return _match_by_name(groups, saved_groups)
+    sizes, saved_sizes = [len(group["params"]) for group in groups], [len(group.params) for group in saved_groups]
+    if sizes != saved_sizes:
         raise ConfigError(
-            f"{name} has the shape {tuple(param.shape)}, but had {tuple(shape)} in the checkpoint. Use the "
-            "model that was saved, or load the weights alone and start the optimizer afresh."
+            f"Without parameter names on both sides the groups must line up, but the checkpoint's have "
+            f"{saved_sizes} parameters and the optimizer's {sizes}. {_USE_ADOPT}"
         )
+    _check_groups_of_equal_shapes(groups, configured, saved_groups)
+    return dict(zip(parameters_in(groups), _all_saved(saved_groups), strict=True))
+
+
+def match_live(groups: list[Group], old_groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
+    """For an optimizer that still holds its parameters: by identity, or by name if they are another model's."""
+    by_identity = dict(zip(parameters_in(old_groups), _all_saved(saved_groups), strict=True))
+    if pairs := {param: by_identity[param] for param in parameters_in(groups) if param in by_identity}:
+        return pairs
+    if _both_have_names(groups, saved_groups):
+        return _match_by_name(groups, saved_groups)
+    raise ConfigError(
+        "The old optimizer holds none of this one's parameters, and there are no names to go by. "
+        "Build both on the same model."
+    )
+
+
+def _all_saved(saved_groups: list[SavedGroup]) -> list[Saved]:
+    return [saved for group in saved_groups for saved in group.params]
+
+
+def _both_have_names(groups: list[Group], saved_groups: list[SavedGroup]) -> bool:
+    return all("param_names" in group for group in groups) and all(group.has_names for group in saved_groups)
+
+
+def _match_by_name(groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
+    names = [without_wrappers(name) for name in names_in(groups)]
+    saved_names = [without_wrappers(saved.label) for saved in _all_saved(saved_groups)]
+    if set(names).isdisjoint(saved_names):  # torch's own `named_parameters` under DDP
+        names = [name.removeprefix("module.") for name in names]
+        saved_names = [name.removeprefix("module.") for name in saved_names]
+    params = dict(zip(numbered(names), parameters_in(groups), strict=True))
+    saved = dict(zip(numbered(saved_names), _all_saved(saved_groups), strict=True))
+
+    pairs = {params.pop(name): saved.pop(name) for name in list(params) if name in saved}
+    # Pruning and parametrizations rename a parameter.
+    renamed_params, renamed_saved = _by_unique(without_wrappers, params), _by_unique(without_wrappers, saved)
+    pairs.update({param: renamed_saved[name] for name, param in renamed_params.items() if name in renamed_saved})
+    if not pairs:
+        raise ConfigError(
+            f"The checkpoint has state for {some(saved_names, 2)}, and the optimizer has {some(names, 2)}. "
+            "No name is in both: it seems to be another model's."
+        )
+    return pairs
+
+
+def _by_unique(rename: Callable[[str], str], items: dict[str, Any]) -> dict[str, Any]:
+    counts = Counter(map(rename, items))
+    return {rename(name): item for name, item in items.items() if counts[rename(name)] == 1}
+
+
+def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], saved: list[SavedGroup]) -> None:
+    """Such groups could take each other's state without any error. Only their settings can tell them apart."""
+    indices_by_shapes = defaultdict(list)
+    for index, group in enumerate(groups):
+        if group["params"]:
+            indices_by_shapes[tuple(param.shape for param in group["params"])].append(index)
+    # Without names on either side, our own checkpoint has the order that the user's code gives the groups.
+    has_our_order = "param_names" not in groups[0] and all(group.is_ours and not group.has_names for group in saved)
+
+    told_apart = []
+    for indices in indices_by_shapes.values():
+        if len(indices) == 1 or not any(param.state for index in indices for param in saved[index].params):
+            continue
+        candidates = {
+            index: [other for other in indices if _same_settings(configured[index], saved[other].configured)]
+            for index in indices
+        }
+        names = some(groups[index].get("name", index) for index in indices)
+        if has_our_order:
+            is_safe = all(index in found or not found for index, found in candidates.items())
+        else:
+            is_safe = all(found == [index] for index, found in candidates.items())
+            told_apart.append(names)
+        if not is_safe:
+            raise ConfigError(
+                f"Without parameter names on both sides, the groups {names} could get each other's state: their "
+                f"shapes are equal, and their settings don't confirm their order. {_USE_ADOPT}"
+            )
+    if told_apart:
+        warn(
+            f"Without parameter names on both sides, the groups {told_apart[0]}, whose shapes are equal, were "
+            "matched by their order and settings. optimizer.adopt(old) matches by parameter."
+        )
+
+
+def _same_settings(one: Group, other: Group) -> bool:
+    return all(math.isclose(one.get(key) or 0, other.get(key) or 0, rel_tol=1e-6) for key in ("lr", "weight_decay"))
+
+
+def check_shapes(groups: list[Group], pairs: Pairs) -> None:
+    for name, param in zip(names_in(groups), parameters_in(groups), strict=True):
+        if param not in pairs:
+            continue
+        shape = pairs[param].shape or _shape_that_does_not_fit(param, pairs[param].state)
+        if shape is not None and shape != list(param.shape):
+            raise ConfigError(
+                f"{name} has the shape {tuple(param.shape)}, but had {tuple(shape)} in the checkpoint. Use the "
+                "model that was saved, or load the weights alone and start the optimizer afresh."
+            )
+
+
+def _shape_that_does_not_fit(param: Tensor, state: State) -> list[int] | None:
+    """Going by the state, whose dimensions may be factored down to 1."""
+
+    def fits(shape: list[int]) -> bool:
+        if len(shape) != param.ndim:
+            return False
+        return all(size in (1, full_size) for size, full_size in zip(shape, param.shape, strict=True))
+
+    tensors = [value for key, value in state.items() if isinstance(value, Tensor) and not is_ours(key)]
+    shapes = [list(tensor.shape) for tensor in tensors if tensor.ndim]
+    return shapes[0] if shapes and not any(map(fits, shapes)) else None
+
+
+def describe_unmatched(groups: list[Group], saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
+    """The parameters that are on one side only, in words."""
+    new = [name for name, param in zip(names_in(groups), parameters_in(groups), strict=True) if param not in pairs]
+    matched = set(pairs.values())
+    gone = sorted(without_wrappers(saved.label) for saved in _all_saved(saved_groups) if saved not in matched)
+    gone = [f"parameter {label}" if label.isdecimal() else label for label in gone]
+    return [f"{some(names)} {fate}" for names, fate in ((new, "start afresh"), (gone, "no longer train")) if names]

@@ -1,47 +1,126 @@
-"""timm's Muon, told by the grouping which tensors are hidden matrices."""
+"""timm's Muon, told by the grouping which parameters are hidden matrices, and batched over all groups."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from timm.optim.muon import Muon as TimmMuon
+import torch
+from timm.optim import muon as timm_muon
+from torch import Tensor
 
 from hydra_optim.errors import ConfigError, warn
+from hydra_optim.optimizers import batching, layout
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.torch_private import concatenate, foreach, split_like
+
+# Groups that agree on these can have their matrices orthogonalised in one batch.
+_MUON_KEYS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "safety_factor", "scale_eps")
 
 
-class Muon(TimmMuon):
-    """timm goes by shape, which would orthogonalise embeddings and the head. This goes by `param_roles`."""
+@dataclass
+class _Member:
+    """A parameter that has a gradient."""
 
-    fallback = MappingProxyType({"use_fallback": True})
-    param_groups: list[dict[str, Any]]
+    param: Tensor
+    group: Group
+    state: dict[str, Any]
+    is_experts: bool  # a stack of matrices, each of which is orthogonalised alone
 
-    def __init__(self, params: list[dict[str, Any]], **keys: Any):
-        if any(map(_is_undecided, params)):
-            raise ConfigError(
-                "optimizer=muon must know embeddings and the head from hidden matrices. Give it groups from a "
-                "grouping, as build does; or mark each group with use_fallback, true for AdamW."
-            )
-        super().__init__(params, **keys)
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        shape = self.param.shape
+        return (shape[-2], shape[-1]) if self.is_experts else (shape[0], shape[1:].numel())
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if _is_undecided(param_group):
+
+class Muon(timm_muon.Muon):
+    """timm goes by shape, which would orthogonalise embeddings and the head. This goes by `param_roles`.
+
+    The state is timm's. Its rarer variants, such as AdaMuon, are left to its own step.
+    """
+
+    fallback = MappingProxyType({"use_fallback": True})  # the settings of parameters that Muon leaves to AdamW
+    param_groups: list[Group]
+
+    def add_param_group(self, param_group: Group) -> None:
+        if _lacks_roles(param_group):
             warn("Muon takes this group's matrices for hidden ones. For AdamW, give it use_fallback=True.")
         super().add_param_group(param_group)
 
+    @torch.no_grad()
     def step(self, closure: None = None) -> None:
-        groups = self.param_groups
-        self.param_groups = [view for group in groups for view in self._split(group)]
-        try:
-            super().step()
-        finally:
-            self.param_groups = groups
+        muon_batches, adamw_batches = defaultdict(list), defaultdict(list)
+        left_to_timm = []
+        for member in self._members():
+            group, param = member.group, member.param
+            kind = param.device, param.dtype
+            if group["capturable"]:
+                left_to_timm.append(member)
+            elif member.state["use_muon"] and group["algo"] == "muon" and group["conv_mode"] == "flatten":
+                muon_batches[kind, member.matrix_shape, str([group[key] for key in _MUON_KEYS])].append(member)
+            elif not member.state["use_muon"] and not group["nesterov"] and not param.is_complex():
+                adamw_batches[kind, tuple(group["betas"]), group["eps"]].append(member)
+            else:
+                left_to_timm.append(member)
 
-    def _split(self, group: dict[str, Any]) -> list[dict[str, Any]]:
-        params = group["params"]
-        roles = group.get("param_roles") or ["hidden"] * len(params)
-        hidden = [role == "hidden" and p.ndim > 1 for p, role in zip(params, roles, strict=True)]
-        matrices = [p for p, is_hidden in zip(params, hidden, strict=True) if is_hidden]
-        rest = [p for p, is_hidden in zip(params, hidden, strict=True) if not is_hidden]
-        return [{**group, "params": matrices}, {**group, **self.fallback, "params": rest}]
+        for members in muon_batches.values():
+            for batch in _in_batches(members):
+                _run_muon(batch)
+        for members in adamw_batches.values():
+            for batch in _in_batches(members):
+                _run_adamw(batch)
+        if left_to_timm:
+            self._run_timms_step(left_to_timm)
+
+    def _members(self) -> Iterator[_Member]:
+        for group in self.param_groups:
+            fallback_group = {**group, **self.fallback}
+            roles = group.get("param_roles") or ["hidden"] * len(group["params"])
+            for param, role in zip(group["params"], roles, strict=True):
+                if param.grad is None:
+                    continue
+                is_matrix = role in ("hidden", "experts") and param.ndim > 1
+                member = _Member(param, group if is_matrix else fallback_group, self.state[param], role == "experts")
+                if "use_muon" not in member.state:
+                    member.state["use_muon"] = _suits_muon(member)
+                yield member
+
+    def _run_timms_step(self, members: list[_Member]) -> None:
+        own_groups = self.param_groups
+        experts = [member for member in members if member.is_experts and member.state["use_muon"]]
+        with self._with_experts_last(experts) as stand_ins:
+            params_by_group: dict[int, Group] = {}
+            for member in members:
+                if not (member.is_experts and member.state["use_muon"]):
+                    view = params_by_group.setdefault(id(member.group), {**member.group, "params": []})
+                    view["params"].append(member.param)
+            self.param_groups = [*params_by_group.values(), *stand_ins]
+            try:
+                super().step()
+            finally:
+                self.param_groups = own_groups
+
+    @contextmanager
+    def _with_experts_last(self, members: list[_Member]) -> Iterator[list[Group]]:
+        """Groups of views in which the experts are the last dimension, over which timm can batch."""
+
+        def permuted(state: dict[str, Any], order: tuple[int, ...]) -> dict[str, Any]:
+            stacks = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim == 3}
+            return {**state, **{key: value.permute(order) for key, value in stacks.items()}}
+
+        groups = []
+        for member in members:
+            view = member.param.detach().permute(1, 2, 0)
+            view.grad = member.param.grad.permute(1, 2, 0)  # type: ignore[union-attr]
+            self.state[view] = permuted(member.state, (1, 2, 0))
+            groups.append({**member.group, "params": [view], "conv_mode": "batched", "normalize_spatial": False})
+        try:
+            yield groups
+        finally:
+            for member, group in zip(members, groups, strict=True):
+                member.state.update(permuted(self.state.pop(group["params"][0]), (2, 0, 1)))
 
 
 class MuonWithAdamW(Muon):
@@ -50,5 +129,104 @@ class MuonWithAdamW(Muon):
     fallback = MappingProxyType({"use_fallback": True, "nesterov": False})
 
 
-def _is_undecided(group: dict[str, Any]) -> bool:
-    return not {"param_roles", "use_fallback"} & group.keys() and any(p.ndim > 1 for p in group["params"])
+def require_roles(groups: list[Group]) -> None:
+    if any(map(_lacks_roles, groups)):
+        raise ConfigError(
+            "optimizer=muon must know embeddings and the head from hidden matrices. Give it groups from a "
+            "grouping, as build does; or mark each group with use_fallback, true for AdamW."
+        )
+
+
+def _lacks_roles(group: Group) -> bool:
+    is_marked = "param_roles" in group or "use_fallback" in group
+    return not is_marked and any(param.ndim > 1 for param in group["params"])
+
+
+def _suits_muon(member: _Member) -> bool:
+    if member.group.get("use_fallback"):
+        return False
+    if "use_muon" in member.group:
+        return bool(member.group["use_muon"])
+    shape = member.matrix_shape if member.is_experts else member.param.shape
+    return bool(timm_muon._is_suitable_for_muon(torch.empty(shape, device="meta")))
+
+
+def _in_batches(members: list[_Member]) -> list[list[_Member]]:
+    if layout.one_at_a_time(members[0].param.device):
+        return [[member] for member in members]
+    batches = batching.batches([member.param for member in members])
+    return [[members[index] for index in indices] for indices in batches]
+
+
+def _state(members: list[_Member], key: str) -> list[Tensor]:
+    for member in members:
+        if key not in member.state:
+            member.state[key] = torch.zeros_like(member.param)
+    return [member.state[key] for member in members]
+
+
+def _shards(tensors: Any) -> list[Tensor]:
+    return [layout.local(tensor) for tensor in tensors]
+
+
+def _decay(members: list[_Member], learning_rates: list[float]) -> None:
+    factors = [1 - lr * member.group["weight_decay"] for member, lr in zip(members, learning_rates, strict=True)]
+    if any(factor != 1 for factor in factors):
+        foreach.mul_(_shards(member.param for member in members), factors)
+
+
+def _run_muon(members: list[_Member]) -> None:
+    """Update matrices of one shape."""
+    group, shape = members[0].group, members[0].matrix_shape
+    params = [member.param for member in members]
+    grads: list[Any] = [param.grad for param in params]
+    momenta = _state(members, "momentum_buffer")
+    foreach.lerp_(_shards(momenta), _shards(grads), 1 - group["momentum"])
+    if any(map(layout.is_sharded, params)):
+        pairs = zip(grads, momenta, strict=True)
+        shards = [grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum for grad, momentum in pairs]
+        updates = [shard.full_tensor() if layout.is_sharded(shard) else shard for shard in shards]
+    else:
+        updates = list(foreach.lerp(grads, momenta, group["momentum"])) if group["nesterov"] else momenta
+
+    orthogonal = timm_muon.zeropower_via_newtonschulz(
+        concatenate(updates).view(-1, *shape).squeeze(0),
+        group["ns_steps"],
+        timm_muon.resolve_ns_coefficients(group["ns_coefficients"], timm_muon._COEFFICIENTS),
+        eps=group["eps"],
+        safety_factor=group["safety_factor"],
+        scale_eps=group["scale_eps"],
+    )
+    vector = orthogonal.to(params[0].dtype, memory_format=torch.contiguous_format).reshape(-1)
+    directions = _shards(map(layout.placed_like, split_like(vector, updates), params))
+
+    learning_rates = [member.group["lr"] for member in members]
+    _decay(members, learning_rates)
+    adjustments = [member.group["adjust_lr_fn"] for member in members]
+    scales = [timm_muon.get_lr_scale(shape, adjustment) if adjustment else 1.0 for adjustment in adjustments]
+    foreach.mul_(directions, [lr * scale for lr, scale in zip(learning_rates, scales, strict=True)])
+    foreach.sub_(_shards(params), directions)
+
+
+def _run_adamw(members: list[_Member]) -> None:
+    """torch's AdamW takes one learning rate a call. This takes one for each parameter."""
+    (beta1, beta2), eps = members[0].group["betas"], members[0].group["eps"]
+    for member in members:
+        if "step" not in member.state:
+            member.state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+    counters = [member.state["step"] for member in members]
+    foreach.add_(counters, 1)
+    steps = [counter.item() for counter in counters]
+    learning_rates = [member.group["lr"] * member.group["fallback_lr_scale"] for member in members]
+    _decay(members, learning_rates)
+
+    grads = _shards(member.param.grad for member in members)
+    means, squares = _shards(_state(members, "exp_avg")), _shards(_state(members, "exp_avg_sq"))
+    foreach.lerp_(means, grads, 1 - beta1)
+    foreach.mul_(squares, beta2)
+    foreach.addcmul_(squares, grads, grads, 1 - beta2)
+    denominators = foreach.sqrt(squares)
+    foreach.div_(denominators, [(1 - beta2**step) ** 0.5 for step in steps])
+    foreach.add_(denominators, eps)
+    step_sizes = [-lr / (1 - beta1**step) for lr, step in zip(learning_rates, steps, strict=True)]
+    foreach.addcdiv_(_shards(member.param for member in members), means, denominators, step_sizes)

@@ -1,28 +1,34 @@
 """The optimizer that users hold. It shares its groups and state with the algorithm inside it."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hydra_optim import torch_private
 from hydra_optim.errors import ConfigError, suggest, warn
-from hydra_optim.optimizers import checkpoint, masters
-from hydra_optim.optimizers.layout import is_sharded
-from hydra_optim.optimizers.matching import Group, stand_in_names
-from hydra_optim.optimizers.step import Edit, Step, refusal_to_fuse
-from hydra_optim.optimizers.watching import StillTheModels
-from hydra_optim.parameter_group import ParameterGroup, rule_options_of
+from hydra_optim.optimizers import algorithms, checkpoint, layout, loading, standalone
+from hydra_optim.optimizers.average import WeightAverage
+from hydra_optim.optimizers.backends.base import GradientTransform
+from hydra_optim.optimizers.groups import Group, as_added_group, as_groups, names_in, parameters_in
+from hydra_optim.optimizers.state import MASTER
+from hydra_optim.optimizers.step import LossScaling, Step, StepSettings
+from hydra_optim.optimizers.table import refusal_to_fuse
+from hydra_optim.optimizers.watching import ModelWatcher
+from hydra_optim.parameter_group import rule_options_of
 
 
-class Optimizer(torch.optim.Optimizer):
-    """A torch optimizer whose `step` also unscales, clips, adds a penalty and keeps master weights.
+class Optimizer(torch_private.UnscalingOptimizer):
+    """A torch optimizer whose `step` also unscales, clips, adds a penalty, and keeps masters and a weight average."""
 
-    After a step, `grad_norm` is the norm of all gradients before clipping (None if nothing measured it), and
-    `skipped` says whether gradients that weren't finite cancelled the update.
-    """
-
-    _step_supports_amp_scaling = True  # a GradScaler then leaves unscaling and skipping to `step`
+    _step: Step
+    _kind: checkpoint.StateKind
+    _configured: list[Group]  # each group's settings as the config gave them
+    _watcher: ModelWatcher | None
 
     def __init__(
         self,
@@ -30,93 +36,162 @@ class Optimizer(torch.optim.Optimizer):
         params: Iterable[Any],
         *,
         name: str,
+        state_keys: tuple[str, ...] | None = None,
         master_weights: bool = True,
-        clip: Edit | None = None,
-        penalty: Edit | None = None,
+        clip: GradientTransform | None = None,
+        penalty: GradientTransform | None = None,
         fused: bool | None = None,
+        backend: str = "auto",
+        ema_decay: float | None = None,
+        ema_warmup: bool = False,
         model: torch.nn.Module | None = None,
     ):
-        for key, edit in (("clip", clip), ("penalty", penalty)):
-            if edit is not None and not callable(edit):
-                raise ConfigError(f"{key}={edit!r} can't be called. Pass an instantiated {key} node.")
+        for key, transform in (("clip", clip), ("penalty", penalty)):
+            if transform is not None and not callable(transform):
+                raise ConfigError(f"{key}={transform!r} can't be called. Pass an instantiated {key} node.")
         groups = as_groups(params)
-        asked = {key for group in groups for key in rule_options_of(group)}
         algorithm = make([dict(group) for group in groups])
         if not isinstance(algorithm, torch.optim.Optimizer):
             raise ConfigError(f"optimizer._target_ gave a {type(algorithm).__name__}, not a torch optimizer.")
-        _check_keys(algorithm, asked, name)
-        step = Step(algorithm, clip, penalty, master_weights)
-        step.insists = fused is True
+        _check_group_keys(algorithm, groups, name)
+
+        settings = StepSettings(clip, penalty, master_weights, requires_fused=fused is True, backend=backend)
+        average = None if ema_decay is None else WeightAverage(ema_decay, ema_warmup, model)
+        step = Step(algorithm, settings, average)
         # In place of torch's constructor, which would make groups and state of its own.
-        self.__setstate__({"_step": step, "_name": name, "_configured": []})
+        self.__setstate__({"_step": step, "_kind": checkpoint.StateKind(name, state_keys), "_configured": []})
         for group in self.param_groups:
-            self._admit(group)
+            self._set_up_group(group)
+        step.labels.align(self.param_groups)
+        if backend == "triton":
+            step.choice()  # which refuses now what Triton can't run
         if model is not None:
-            self.register_step_post_hook(StillTheModels(model))
+            self._watcher = ModelWatcher(model, self.param_groups)
         if penalty is not None and any(group.get("weight_decay") for group in self.param_groups):
             warn("A penalty comes on top of weight decay here. For the penalty alone, set optimizer.weight_decay=0.")
 
-    _step: Step
-    _name: str
-    _configured: list[Group]  # each group's settings as the config gave them
+    @property
+    def algorithm(self) -> torch.optim.Optimizer:
+        """The torch optimizer inside this one. Step only the outer one."""
+        return self._step.algorithm
 
     @property
     def param_groups(self) -> list[Group]:
-        return self._step.algorithm.param_groups
+        return self.algorithm.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
-        self._step.algorithm.param_groups = groups
+        self.algorithm.param_groups = groups
 
     @property
     def state(self) -> Any:
-        return self._step.algorithm.state
+        return self.algorithm.state
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._step.algorithm.state = state
+        self.algorithm.state = state
 
     @property
     def defaults(self) -> Group:
-        return self._step.algorithm.defaults
+        return self.algorithm.defaults
 
     @defaults.setter
     def defaults(self, defaults: Group) -> None:
-        self._step.algorithm.defaults = defaults
+        self.algorithm.defaults = defaults
 
     @property
     def grad_norm(self) -> Tensor | None:
+        """The norm of all gradients in the last step, unscaled and before clipping. None if nothing needed it."""
         return self._step.grad_norm
 
     @property
     def skipped(self) -> bool:
-        return bool(self._step.skipped)
+        """Whether gradients that weren't finite cancelled the last update. This waits for an accelerator."""
+        return self._step.skip is not None and bool(self._step.skip)
+
+    @property
+    def skip_flag(self) -> Tensor:
+        """`skipped` as a tensor that is 1 or 0, without waiting. It is on the CPU where nothing had to be measured."""
+        return torch.zeros((), device="cpu") if self._step.skip is None else self._step.skip
+
+    @property
+    def backend(self) -> str:
+        """Whose kernels do the arithmetic: `triton` or `torch`."""
+        return self._step.choice().name
+
+    @property
+    def keeps_average(self) -> bool:
+        """Whether `optimizer.ema_decay` is set, so that `averaged` works."""
+        return self._step.average is not None
+
+    def master_weight(self, parameter: Tensor) -> Tensor:
+        """The fp32 master that the step updates, or `parameter` itself if it has none. Don't write to it."""
+        return self.state.get(parameter, {}).get(MASTER, parameter)
 
     def __getattr__(self, name: str) -> Any:
         """A user's own algorithm keeps its further methods, such as `train` and `eval`."""
         if name.startswith("_") or "_step" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._step.algorithm, name)
+        found = getattr(self.algorithm, name)
+        if not inspect.ismethod(found):
+            return found
 
+        @functools.wraps(found)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if name == "second_step" and standalone.takes_two_steps(self.algorithm):
+                return self._step.run_second_step(lambda: found(*args, **kwargs))
+            with self._step.handing_over():
+                return found(*args, **kwargs)
+
+        return call
+
+    @torch_private.never_compiled  # the step is a few kernels already, and its bookkeeping can't be traced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        scaling = LossScaling.from_scaler(vars(self).get("grad_scale"), vars(self).get("found_inf"))
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            self._step.run(vars(self).get("grad_scale"), vars(self).get("found_inf"))
+        if closure is None:
+            self._step.run(scaling)
+        else:
+            loss = self._step.run_with_closure(closure, scaling)
+        if self._watcher is not None:
+            self._watcher.check(self.param_groups)
         return loss
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Put the weight average into the model for a `with` block, and the weights back afterwards, bit for bit.
+
+        Returns:
+            A context manager. `optimizer.step()` inside it is an error.
+
+        >>> import hydra_optim
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> cfg = hydra_optim.compose(["optimizer=sgd", "optimizer.lr=1", "optimizer.ema_decay=0.75"])
+        >>> optimizer, _ = hydra_optim.build(cfg, model, total_steps=10)
+        >>> model.weight.sum().backward(); optimizer.step()
+        >>> with optimizer.averaged():
+        ...     model.weight.item()
+        -0.25
+        >>> model.weight.item()
+        -1.0
+        """
+        if self._step.average is None:
+            raise ConfigError("This optimizer keeps no weight average. Set optimizer.ema_decay, such as 0.9998.")
+        return self._step.average.in_model(self.state)
+
+    def set_paused(self, parameters: Iterable[Tensor]) -> None:
+        """Treat these parameters, and no others, as frozen: each step drops their gradients, and counts nothing."""
+        self._step.set_paused(parameters)
+
     def add_param_group(self, param_group: Group) -> None:
-        group = dict(_clean(param_group))
-        if "param_names" in self.param_groups[0] and "param_names" not in group:
-            group["param_names"] = stand_in_names(self.param_groups, len(group["params"]))
-        elif "param_names" not in self.param_groups[0]:
-            group.pop("param_names", None)  # torch wants all groups named, or none
-        if "name" in self.param_groups[0]:
-            group.setdefault("name", f"added_{len(self.param_groups)}")
-        self._step.algorithm.add_param_group(group)
-        self._admit(self.param_groups[-1])
+        self._step.labels.align(self.param_groups)
+        self.algorithm.add_param_group(as_added_group(param_group, self.param_groups))
+        try:
+            self._set_up_group(self.param_groups[-1])
+        except ConfigError:
+            self.param_groups.pop()
+            raise
+        self._step.labels.align(self.param_groups)
         for hook in self._add_param_group_hooks:
             hook(self)
 
@@ -124,81 +199,106 @@ class Optimizer(torch.optim.Optimizer):
         """Call `hook(optimizer)` after each `add_param_group`. torch has no such hook, and our scheduler needs it."""
         self._add_param_group_hooks.append(hook)
 
-    def _admit(self, group: Group) -> None:
+    def _set_up_group(self, group: Group) -> None:
+        algorithm, settings, params = self.algorithm, self._step.settings, group["params"]
+        if isinstance(algorithm, torch.optim.Adafactor) and any(map(layout.is_sharded, params)):
+            raise ConfigError("optimizer=adafactor can't update sharded parameters. Use DDP, or another optimizer.")
+        needs_masters = settings.master_weights and any(param.dtype in layout.HALF_DTYPES for param in params)
+        if needs_masters and standalone.takes_two_steps(algorithm):
+            raise ConfigError(standalone.refusal_of_masters(algorithm))
+
         if "lr_scale" in group:  # timm's groups have it, and only timm's schedulers would apply it
             group["lr"] = group["lr"] * group.pop("lr_scale")
-        if isinstance(self.defaults.get("lr"), Tensor):  # a scheduler fills each group's own
-            group["lr"] = torch.as_tensor(group["lr"]).to(self.defaults["lr"]).clone()
-        if isinstance(self._step.algorithm, torch.optim.Adafactor) and any(map(is_sharded, group["params"])):
-            raise ConfigError("optimizer=adafactor can't update sharded tensors. Use DDP, or another optimizer.")
-        if self._step.kernel and group["fused"] is not False:
-            misfits = [p for p in group["params"] if not masters.can_fuse(p)]
-            for param in misfits:
-                if self._step.insists and not param.is_meta:
-                    raise ConfigError(refusal_to_fuse(param))
+        if isinstance(self.defaults.get("lr"), Tensor):
+            group["lr"] = torch.as_tensor(group["lr"]).to(self.defaults["lr"])
+        if isinstance(group.get("lr"), Tensor):  # a scheduler fills each group's own
+            group["lr"] = group["lr"].clone()
+        if isinstance(algorithm, algorithms.BuiltIn) and group["fused"] is not False:
+            named = zip(names_in([group]), params, strict=True)
+            misfits = [(name, param) for name, param in named if not layout.can_fuse(param)]
+            for name, param in misfits:
+                if settings.requires_fused and not param.is_meta:
+                    raise ConfigError(refusal_to_fuse(name, param))
             group["fused"] = None if misfits else True
         self._configured.append(checkpoint.settings_of(group))
 
+    def _configured_settings(self) -> list[Group]:
+        """One for each group, also for any that a user has appended to `param_groups` directly."""
+        self._step.labels.align(self.param_groups)
+        known = self._configured[: len(self.param_groups)]
+        return known + [checkpoint.settings_of(group) for group in self.param_groups[len(known) :]]
+
     def state_dict(self) -> dict[str, Any]:
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = torch_private.state_dict_hooks(self)
+        for hook in pre_hooks:
             hook(self)
-        state_dict = checkpoint.save(self._step, self._name, self._configured)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            state_dict = post_hook(self, state_dict) or state_dict
+        state_dict = checkpoint.save(self._step, self._kind, self._configured_settings())
+        for hook in post_hooks:
+            state_dict = hook(self, state_dict) or state_dict
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take each tensor's state by its name. Settings that the config changed stay as it has them."""
+        """Take each parameter's state by its name. A setting that you changed in the config keeps its new value."""
+        self._step.refuse_while_averaged("optimizer.load_state_dict()")
+        pre_hooks, post_hooks = torch_private.load_state_dict_hooks(self)
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in pre_hooks:
             state_dict = hook(self, state_dict) or state_dict
-        changes = checkpoint.load(self._step, self._name, self._configured, state_dict)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        changes = loading.load(self._step, self._kind, self._configured_settings(), state_dict)
+        for hook in post_hooks:
+            hook(self)
         if changes:
             warn(f"The optimizer differs from the checkpoint's, and the config wins: {'; '.join(changes)}.")
 
+    def adopt(self, old: torch.optim.Optimizer) -> None:
+        """Take over a copy of another optimizer's state, parameter by parameter, however its groups are arranged.
+
+        Learning rates and other settings stay this optimizer's, and `old` stays as it is.
+
+        Args:
+            old: An optimizer of the same algorithm on the same model, or on a copy if it knows its parameters' names.
+
+        >>> import hydra_optim
+        >>> model = torch.nn.Linear(4, 2)
+        >>> old = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(4)).sum().backward(); old.step()
+        >>> optimizer, _ = hydra_optim.build(hydra_optim.compose(), model, total_steps=10)
+        >>> optimizer.adopt(old)
+        >>> int(optimizer.state[model.bias]["step"])
+        1
+        """
+        self._step.refuse_while_averaged("optimizer.adopt()")
+        self._step.labels.align(self.param_groups)
+        if losses := loading.adopt(self._step, self._kind, old):
+            warn(f"The optimizer differs from the old one: {'; '.join(losses)}.")
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_step", "_name", "_configured")}
+        return {name: vars(self)[name] for name in ("_step", "_kind", "_configured")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._watcher = None
         self._add_param_group_hooks: list[Callable[[Optimizer], None]] = []
-        differentiable = self.defaults.get("differentiable")
+        had_differentiable = "differentiable" in self.defaults
         super().__setstate__({})
-        if differentiable is None:  # torch has just added it, and not every algorithm has that key
+        if not had_differentiable:  # torch has just added it, and not every algorithm has that key
             del self.defaults["differentiable"]
 
     def __repr__(self) -> str:
-        tensors = sum(len(group["params"]) for group in self.param_groups)
-        return f"Optimizer({self._name}, {len(self.param_groups)} groups, {tensors} tensors)"
+        try:
+            choice = self._step.choice()
+            backend = f"{choice.name} since {choice.why_not_triton}" if choice.why_not_triton else choice.name
+        except ConfigError:
+            backend = "triton, which can't run"
+        sizes = f"{len(self.param_groups)} groups, {len(parameters_in(self.param_groups))} parameters"
+        return f"Optimizer({self._kind.name}, {sizes}, backend={backend})"
 
 
-def as_groups(params: Iterable[Any]) -> list[Group]:
-    """Whatever torch takes as `params`, as fresh groups."""
-    if isinstance(params, Tensor | torch.nn.Module | set):
-        raise ConfigError(f"params must be tensors in order, or groups, not a {type(params).__name__}.")
-    items = list(params)
-    if not items:
-        raise ConfigError("The optimizer got no tensors.")
-    return [_clean(group) for group in (items if isinstance(items[0], dict) else [{"params": items}])]
-
-
-def _clean(given: Group) -> Group:
-    group = ParameterGroup(given, rule_options_of(given))
-    params = group["params"]
-    if isinstance(params, set):
-        raise ConfigError("A group's params must be in order, not a set.")
-    group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
-    if params and isinstance(params[0], tuple):
-        group["param_names"], group["params"] = [name for name, _ in params], [p for _, p in params]
-    return group
-
-
-def _check_keys(algorithm: torch.optim.Optimizer, asked: set[str], name: str) -> None:
+def _check_group_keys(algorithm: torch.optim.Optimizer, groups: list[Group], name: str) -> None:
     """torch keeps any key in a group, and ignores those that the algorithm doesn't know."""
     known = algorithm.defaults.keys()
-    for key in asked - known:
+    set_by_rules = {key for group in groups for key in rule_options_of(group)}
+    for key in set_by_rules - known:
         raise ConfigError(f"grouping.rules.*.options.{key} means nothing to {name}. {suggest(key, known)}")
     for group in algorithm.param_groups:
         if group.get("weight_decay") and "weight_decay" not in known:

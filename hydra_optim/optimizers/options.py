@@ -14,18 +14,31 @@ from hydra_optim.parameter_group import ParameterGroup, rule_options_of
 option = options_in("optimizer", __name__)
 __getattr__ = targets_in(__name__)
 
-# These keys are for our step, and are no arguments of the algorithm.
-_STEP_KEYS = ("master_weights", "base_batch_size", "batch_scaling")
-_NOT_PER_GROUP = (*_STEP_KEYS, "lr", "weight_decay", "fused", "max_grad_norm", "adam_w_mode")
+STEP_KEYS = ("master_weights", "backend", "ema_decay", "ema_warmup")  # for our step, whichever the algorithm is
+_NOT_FOR_ALGORITHM = (*STEP_KEYS, "base_batch_size", "batch_scaling")
+_NOT_PER_GROUP = (*_NOT_FOR_ALGORITHM, "lr", "weight_decay", "fused", "max_grad_norm", "adam_w_mode")
 
 
 @dataclass
 class Optimizer(Settings):
     algorithm: ClassVar[str]  # the path of a torch optimizer class, whose arguments are the option's own keys
+    state_keys: ClassVar[tuple[str, ...] | None] = None  # all that the algorithm may keep for a parameter
 
     lr: float = key(1e-3, checks.rate, "The peak learning rate.", is_lr=True)
-    weight_decay: float = key(0.0, checks.NON_NEGATIVE, "The weight decay of tensors that aren't exempt.")
-    master_weights: bool = key(True, checks.flag, "Keep an fp32 copy and fp32 state of fp16 and bf16 tensors.")
+    weight_decay: float = key(0.0, checks.NON_NEGATIVE, "The weight decay of parameters that aren't exempt.")
+    master_weights: bool = key(True, checks.flag, "Keep an fp32 copy and fp32 state of fp16 and bf16 parameters.")
+    backend: str = key(
+        "auto",
+        checks.choice("auto", "triton", "torch"),
+        "Whose kernels do the arithmetic: `auto` takes Triton's on CUDA where they can run, `triton` insists, "
+        "and `torch` declines.",
+    )
+    ema_decay: float | None = key(
+        None,
+        checks.optional(checks.number(0, 1, below=True, hint="It is the share of the old average, such as 0.9998.")),
+        "Keep a moving average of the weights, for `optimizer.averaged()`. Each update moves it by `1 - ema_decay`.",
+    )
+    ema_warmup: bool = key(False, checks.flag, "Let the average's decay rise from 0 to `ema_decay`, as timm's does.")
     base_batch_size: int | None = key(
         None, checks.optional(checks.whole(1)), "The samples in one update that `lr` was meant for."
     )
@@ -41,6 +54,8 @@ class Optimizer(Settings):
                 f"{where}.batch_scaling={self.batch_scaling} needs {where}.base_batch_size, the batch that the "
                 "learning rate was meant for."
             )
+        if self.ema_warmup and self.ema_decay is None:
+            raise ConfigError(f"{where}.ema_warmup=true needs {where}.ema_decay, such as 0.9998.")
 
     @property
     def state_name(self) -> str:
@@ -53,11 +68,17 @@ class Optimizer(Settings):
 
     def arguments(self) -> dict[str, Any]:
         """The keys that the algorithm's constructor gets."""
-        return {name: value for name, value in values_of(self).items() if name not in _STEP_KEYS}
+        return {name: value for name, value in values_of(self).items() if name not in _NOT_FOR_ALGORITHM}
+
+    def step_arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in STEP_KEYS}
 
     def constructor(self) -> Callable[..., Any]:
         """Makes the algorithm from parameter groups."""
-        return functools.partial(pkgutil.resolve_name(self.algorithm), **self.arguments())
+        from hydra_optim.optimizers.groups import construct_in_linear_time
+
+        make = functools.partial(pkgutil.resolve_name(self.algorithm), **self.arguments())
+        return functools.partial(construct_in_linear_time, make)
 
     def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A rule's `options` in their clean form, checked as the optimizer's own keys are."""
@@ -72,29 +93,32 @@ class Optimizer(Settings):
 
     def build(self, params: Iterable[Any], clip: Any = None, penalty: Any = None, model: Any = None) -> Any:
         from hydra_optim.optimizers import optimizer
+        from hydra_optim.optimizers.groups import as_groups
 
         if self.batch_scaling != "none":
             raise ConfigError(f"optimizer.batch_scaling={self.batch_scaling} needs hydra_optim.build, with batch_size.")
-        groups = [
-            ParameterGroup(group, self.check_rule_options(rule_options_of(group)))
-            for group in optimizer.as_groups(params)
-        ]
+        groups = [ParameterGroup(group, self.check_rule_options(rule_options_of(group))) for group in as_groups(params)]
+        if self.uses_muon:
+            from hydra_optim.optimizers.muon import require_roles
+
+            require_roles(groups)
         return optimizer.Optimizer(
             self.constructor(),
             groups,
             name=self.state_name,
-            master_weights=self.master_weights,
+            state_keys=self.state_keys,
             clip=clip,
             penalty=penalty,
             fused=getattr(self, "fused", None),
             model=model,
+            **self.step_arguments(),
         )
 
 
 @dataclass
 class _Fusable(Optimizer):
     fused: bool | None = key(
-        None, checks.optional(checks.flag), "Use torch's fused kernel: null where it can, true insists, false declines."
+        None, checks.optional(checks.flag), "Use a fused kernel: null where it can, true insists, false declines."
     )
 
 
@@ -123,14 +147,16 @@ class _Moments(Optimizer):
 class SGD(_Fusable, _Momentum):
     """SGD with momentum, as torch's. This is also Paddle's Momentum."""
 
-    algorithm = "hydra_optim.optimizers.kernels.SGD"
+    algorithm = "hydra_optim.optimizers.algorithms.SGD"
+    state_keys = ("momentum_buffer",)
 
 
 @option("adam")
 class Adam(_Fusable, _Moments):
     """Adam, as torch's: weight decay is added to the gradient."""
 
-    algorithm = "hydra_optim.optimizers.kernels.Adam"
+    algorithm = "hydra_optim.optimizers.algorithms.Adam"
+    state_keys = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
     amsgrad: bool = key(False, checks.flag, "Divide by the largest second moment so far.")
 
@@ -161,9 +187,10 @@ class AdamW(Adam):
 
 @option("lamb", weight_decay=0.01, eps=1e-6)
 class Lamb(_Fusable, _Moments):
-    """LAMB, as apex's and timm's. The trust ratio applies only to tensors with weight decay."""
+    """LAMB, as apex's and timm's. The trust ratio applies only to parameters with weight decay."""
 
-    algorithm = "hydra_optim.optimizers.lamb.Lamb"
+    algorithm = "hydra_optim.optimizers.algorithms.Lamb"
+    state_keys = ("step", "exp_avg", "exp_avg_sq")
 
     max_grad_norm: float | None = key(
         1.0, checks.optional(checks.POSITIVE), "LAMB's own global clip, after `clip` and `penalty`; null for none."
@@ -196,6 +223,7 @@ class RMSprop(Optimizer):
     """RMSprop, as torch's."""
 
     algorithm = "torch.optim.RMSprop"
+    state_keys = ("step", "square_avg", "momentum_buffer", "grad_avg")
 
     alpha: float = key(0.99, checks.BELOW_ONE, "The decay rate of the squared gradient's average.")
     eps: float = key(1e-8, checks.POSITIVE, "Added to the denominator.")
@@ -213,6 +241,7 @@ class RAdam(_Moments):
     """Rectified Adam, as torch's."""
 
     algorithm = "torch.optim.RAdam"
+    state_keys = ("step", "exp_avg", "exp_avg_sq")
 
     decoupled_weight_decay: bool = key(False, checks.flag, "Decay as AdamW does.")
 
@@ -222,6 +251,7 @@ class NAdam(RAdam):
     """Adam with Nesterov momentum, as torch's."""
 
     algorithm = "torch.optim.NAdam"
+    state_keys = ("step", "exp_avg", "exp_avg_sq", "mu_product")
 
     momentum_decay: float = key(0.004, checks.NON_NEGATIVE, "How fast the momentum warms up.")
 
@@ -231,12 +261,13 @@ class Adafactor(Optimizer):
     """Adafactor, as torch's."""
 
     algorithm = "torch.optim.Adafactor"
+    state_keys = ("step", "row_var", "col_var", "variance")
 
     beta2_decay: float = key(-0.8, checks.number(-1, 0), "The exponent of the second moment's decay.")
     eps: list[float | None] = key(
         [None, 1e-3],
         checks.pair(checks.optional(checks.POSITIVE), checks.POSITIVE),
-        "Floors of the denominator (null: the dtype's epsilon) and of a tensor's scale.",
+        "Floors of the denominator (null: the dtype's epsilon) and of a parameter's scale.",
     )
     d: float = key(1.0, checks.number(1), "The largest root mean square of an update.")
 
@@ -246,27 +277,30 @@ class Lion(Optimizer):
     """Lion, as timm's."""
 
     algorithm = "timm.optim.Lion"
+    state_keys = ("exp_avg",)
 
     betas: list[float] = key([0.9, 0.99], checks.BETAS, "The momentum's weight in the update, and its decay.")
 
 
 @option("lars", lr=1.0)
 class Lars(_Momentum):
-    """LARS, as timm's. The trust ratio applies only to tensors with weight decay, unless `always_adapt`."""
+    """LARS, as timm's. The trust ratio applies only to parameters with weight decay, unless `always_adapt`."""
 
     algorithm = "timm.optim.Lars"
+    state_keys = ("momentum_buffer",)
 
     trust_coeff: float = key(0.001, checks.POSITIVE, "Scales the trust ratio.")
     eps: float = key(1e-8, checks.POSITIVE, "Added to the trust ratio's denominator.")
     trust_clip: bool = key(False, checks.flag, "Clip the trust ratio, as LARC does.")
-    always_adapt: bool = key(False, checks.flag, "Apply the trust ratio to tensors without weight decay too.")
+    always_adapt: bool = key(False, checks.flag, "Apply the trust ratio to parameters without weight decay too.")
 
 
 @option("muon", betas=[0.9, 0.95])
 class Muon(_Moments):
-    """timm's Muon for hidden matrices, scaled to share AdamW's rate; AdamW (`betas`, `eps`) for the rest."""
+    """timm's Muon for hidden matrices, scaled to share AdamW's learning rate; AdamW (`betas`, `eps`) for the rest."""
 
     algorithm = "hydra_optim.optimizers.muon.MuonWithAdamW"
+    state_keys = ("use_muon", "momentum_buffer", "step", "exp_avg", "exp_avg_sq")
 
     momentum: float = key(0.95, checks.BELOW_ONE, "Muon's momentum factor.")
     nesterov: bool = key(True, checks.flag, "Use Nesterov momentum in Muon.")

@@ -1,8 +1,7 @@
-"""The penalties. A penalty is called with tensors, and adds to their `.grad` in place."""
+"""The penalties. A penalty is called with parameters, and adds to their `.grad` in place."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from hydra_optim.optimizers import (
     gradient_options,  # noqa: F401  (declares the options)
     layout,
 )
-from hydra_optim.optimizers.clip import PerTensor, gradients
+from hydra_optim.optimizers.clip import PerParameter, gradients
+from hydra_optim.torch_private import foreach
 
 __getattr__ = targets_in(__name__)
 
@@ -20,29 +20,31 @@ _PIECE = 1 << 18  # elements whose signs are held at once on the CPU
 
 
 @dataclass
-class _Penalty(PerTensor):
+class _Penalty(PerParameter):
     coeff: float
-    signs: ClassVar[bool]
 
     @torch.no_grad()
     def __call__(self, params: Iterable[Tensor]) -> None:
-        params = [p for p in params if p.grad is not None]
-        weights, grads = [layout.local(p) for p in params], [layout.local(g) for g in gradients(params)]
-        if not weights:
-            return
-        if not (self.signs and layout.one_at_a_time(weights[0].device)):
-            torch._foreach_add_(grads, torch._foreach_sign(weights) if self.signs else weights, alpha=self.coeff)
-            return
-        for weight, grad in zip(weights, grads, strict=True):
-            weight, grad = torch.atleast_1d(weight, grad)
-            rows = max(1, _PIECE * len(weight) // max(1, weight.numel()))
-            for some_weights, some_grads in zip(weight.split(rows), grad.split(rows), strict=True):
-                some_grads.add_(some_weights.sign(), alpha=self.coeff)
+        params = [param for param in params if param.grad is not None]
+        if params:
+            self._add(list(map(layout.local, gradients(params))), list(map(layout.local, params)))
+
+    def _add(self, grads: list[Tensor], weights: list[Tensor]) -> None:
+        raise NotImplementedError
 
 
 class L1(_Penalty):
-    signs = True
+    def _add(self, grads: list[Tensor], weights: list[Tensor]) -> None:
+        if not layout.one_at_a_time(weights[0].device):
+            foreach.add_(grads, foreach.sign(weights), alpha=self.coeff)
+            return
+        for weight, gradient in zip(weights, grads, strict=True):
+            weight, gradient = torch.atleast_1d(weight, gradient)
+            rows = max(1, _PIECE * len(weight) // max(1, weight.numel()))
+            for weight_rows, gradient_rows in zip(weight.split(rows), gradient.split(rows), strict=True):
+                gradient_rows.add_(weight_rows.sign(), alpha=self.coeff)
 
 
 class L2(_Penalty):
-    signs = False
+    def _add(self, grads: list[Tensor], weights: list[Tensor]) -> None:
+        foreach.add_(grads, weights, alpha=self.coeff)

@@ -1,224 +1,258 @@
-"""One update, in order: unscale, clip, penalty, the algorithm, and masters back to the weights."""
+"""What happens in one step, and in which order. The arithmetic is the back ends'."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.optimizers import layout, masters
-from hydra_optim.optimizers.clip import GlobalNorm, PerTensor, divide, gradients
-from hydra_optim.optimizers.kernels import Batch, Kernel
-from hydra_optim.optimizers.norms import total_norm
-from hydra_optim.optimizers.scratch import Scratch
+from hydra_optim.optimizers import algorithms, graphs, standalone
+from hydra_optim.optimizers.average import WeightAverage
+from hydra_optim.optimizers.backends.base import GradientTransform, NormLimits
+from hydra_optim.optimizers.backends.selection import Choice, choose_backend
+from hydra_optim.optimizers.backends.torch_kernels import TorchKernels, round_masters_into_weights, with_masters
+from hydra_optim.optimizers.clip import GlobalNorm, gradients
+from hydra_optim.optimizers.groups import Labels
+from hydra_optim.optimizers.state import MadeFor
+from hydra_optim.optimizers.table import Table, TableSettings
+from hydra_optim.torch_private import repair_copied_optimizer, without_global_step_hooks
 
-Edit = Callable[[list[Tensor]], Any]
+Closure = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    clip: GradientTransform | None = None
+    penalty: GradientTransform | None = None
+    master_weights: bool = True
+    requires_fused: bool = False
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """What a GradScaler says of the gradients: the factor that they carry, and whether any isn't finite."""
+
+    scale: Tensor | None = None
+    found_inf: Tensor | None = None  # 1 or 0
+
+    @classmethod
+    def from_scaler(cls, scale: Tensor | None, found_inf: Any) -> "LossScaling":
+        """The scaler gives a count of devices for `found_inf`, or a plain 0 if it saw no gradient."""
+        flag = found_inf.clamp(max=1).reshape(()) if isinstance(found_inf, Tensor) else None
+        return cls(None if scale is None else scale.reshape(()), flag)
 
 
 class Step:
-    """Runs `algorithm` on prepared gradients.
+    """After `run`, `grad_norm` is the norm before clipping, and `skip` isn't zero if the update was skipped.
 
-    Unscaling and global clipping only divide every gradient by one number, so they are carried along as a
-    `divisor` that fused kernels apply for free. Whether to skip the update is carried as a tensor too, and
-    read on the host only where that costs no wait or there is no other way.
+    Either is None where nothing looked.
     """
 
-    def __init__(self, algorithm: torch.optim.Optimizer, clip: Edit | None, penalty: Edit | None, master_weights: bool):
-        self.algorithm, self.master_weights = algorithm, master_weights
-        self.global_clip = clip if isinstance(clip, GlobalNorm) else None
-        self.clip = None if self.global_clip else clip
-        self.penalty = penalty
-        self.insists = False  # on fused kernels
-        self.slots: dict[Tensor, masters.Slot] = {}
+    def __init__(self, algorithm: torch.optim.Optimizer, settings: StepSettings, average: WeightAverage | None = None):
+        self.algorithm, self.settings, self.average = algorithm, settings, average
+        self.labels = Labels()
+        self.made_for: dict[Tensor, MadeFor] = {}
         self.grad_norm: Tensor | None = None
-        self.skipped: Tensor | bool = False
-        self._scratch = Scratch()
+        self.skip: Tensor | None = None
+        self._paused: set[Tensor] | None = None  # None unless the run has stages
+        self._backend: TorchKernels | None = None
+        self._choice: Choice | None = None
 
-    @property
-    def kernel(self) -> Kernel | None:
-        return self.algorithm if isinstance(self.algorithm, Kernel) else None
+    @torch.no_grad()
+    def run(self, scaling: LossScaling, run_algorithm: Callable[[], Any] | None = None) -> None:
+        """One update. `run_algorithm` takes the place of the `step` of an algorithm that isn't built in."""
+        self.refuse_while_averaged("optimizer.step()")
+        self.grad_norm = self.skip = None
+        for param in self._paused or ():
+            param.grad = None
+        if graphs.is_capturing():
+            graphs.check_capture(self.algorithm, self.choice().name, has_stages=self._paused is not None)
 
-    def settle(self, param: Tensor, master: Tensor | None, state_dtype: str | None) -> masters.Slot:
-        """Start anew from a tensor that is new, has moved, or has had its state loaded.
-
-        `state_dtype` is the dtype that its state was made for. While that holds, the state keeps its own dtypes.
-        """
-        slot = self.slots[param] = masters.make_slot(param, master, self.master_weights)
-        if state := self.algorithm.state.get(param):
-            weight, ours = param if slot.master is None else slot.master, self.kernel is not None
-            masters.conform(state, weight, counter_follows=ours, cast=ours or state_dtype != str(slot.dtype))
-        return slot
-
-    def run(self, scale: Tensor | None, found_inf: Any) -> None:
-        """`scale` and `found_inf` are a GradScaler's, or None."""
-        self.grad_norm, self.skipped = None, False
-        batches = list(self._batches())
-        if not batches:
-            return
-        kernel = self.kernel
-        edits = [edit for edit in (self.clip, self.penalty) if edit is not None]
-        limit = kernel.defaults.get("max_grad_norm") if kernel else None  # LAMB's own clip
-        # It can be told from the first norm only while nothing but a division comes between them.
-        late_limit = limit if edits or (self.global_clip and self.global_clip.norm_type != 2) else None
-
-        divisor, skip = scale, found_inf if isinstance(found_inf, Tensor) else None
-        if self.global_clip or self.clip is not None or (limit and not late_limit):
-            grads = [grad for batch in batches for grad in gradients(batch.params)]
-            divisor, skip, self.grad_norm = self._measure(
-                grads, divisor, skip, self.global_clip, None if late_limit else limit
-            )
-        divisor, skip = self._resolve(batches, divisor, skip)
-        if self.skipped is True:
-            return
-
-        streams = kernel is not None and not late_limit and all(isinstance(edit, PerTensor) for edit in edits)
+        backend = self.current_backend()
         try:
-            for wave in [[batch] for batch in batches] if streams else [batches]:
-                self._update(wave, divisor, skip, late_limit, alone=streams)
+            if not backend.begin(scaling.scale, scaling.found_inf):
+                return
+            goes_ahead = self._clip_and_penalise(backend)
+            self.skip = backend.skip
+            if goes_ahead:
+                self._update(backend, run_algorithm)
         finally:
-            for batch in batches:
-                for master in batch.weights if batch.mastered else ():
-                    master.grad = None
-        if kernel and self.skipped is not True:
-            kernel.finish(self.skipped if isinstance(self.skipped, Tensor) else None)
+            backend.end()
 
-    def _measure(
-        self,
-        grads: list[Tensor],
-        scale: Tensor | None,
-        skip: Tensor | None,
-        clip: GlobalNorm | None,
-        limit: float | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The divisor with the global clips in it, whether to skip, and the unscaled norm."""
-        norm = total_norm(grads, clip.norm_type if clip else 2.0, self._scratch)
-        factor = torch.ones_like(norm) if scale is None else scale.to(norm.device)
-        norm = norm / factor
-        excess = clip.excess(norm) if clip else torch.ones_like(norm)
-        if limit:
-            excess = torch.maximum(excess, norm / limit)
-        divisor = (factor * excess).float()
-        broken = ~(norm.isfinite() & divisor.isfinite())
-        return divisor, (broken if skip is None else broken | skip.to(norm.device).bool()).float(), norm
+        # Only here is an accelerator waited for, and only in a parameter's first update.
+        if goes_ahead and self.skip is not None and backend.table.has_new_damped_momentum():
+            goes_ahead = not self.skip.item()
+        if goes_ahead:
+            backend.table.keep_new_state()
+        elif backend.table.drop_new_state():
+            self.invalidate()
 
-    def _resolve(
-        self, batches: list[Batch], divisor: Tensor | None, skip: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Record whether this update is skipped, and drop what the host can see to have no effect."""
-        hosted = [layout.one_at_a_time(batch.params[0].device) for batch in batches]
-        on_host = all(hosted)
-        if skip is not None and not any(hosted) and all(batch.fused for batch in batches):
-            self.skipped = skip = skip.clamp(max=1)
-            return divisor, skip
-        self.skipped = skip is not None and bool(skip)
-        return None if divisor is None or (on_host and divisor.item() == 1) else divisor, None
+    def _clip_and_penalise(self, backend: TorchKernels) -> bool:
+        """Unscale, clip, add the penalty, and apply LAMB's own clip. Returns false if the update is skipped."""
+        clip, penalty = self.settings.clip, self.settings.penalty
+        global_clip = clip if isinstance(clip, GlobalNorm) else None
+        other_clip = None if global_clip else clip
+        has_transforms = other_clip is not None or penalty is not None
+        norm_type = global_clip.norm_type if global_clip else 2.0
 
-    def _update(
-        self,
-        wave: list[Batch],
-        divisor: Tensor | None,
-        skip: Tensor | None,
-        limit: float | None,
-        *,
-        alone: bool,
-    ) -> None:
-        kernel = self.kernel
-        for batch in wave:
-            if batch.mastered:
-                masters.take_in(batch, self._scratch, alone=alone)
-        weights = [weight for batch in wave for weight in batch.weights]
-        if divisor is not None and (kernel is None or self.clip is not None or self.penalty is not None):
-            for batch in wave:
-                divide(gradients(batch.weights), divisor)
-            divisor = None
-        if self.clip is not None:
-            self.clip(weights)
-        if self.penalty is not None and (penalised := [w for batch in wave for w in batch.penalised]):
-            self.penalty(penalised)
-        if limit:
-            divisor, skip, norm = self._measure(gradients(weights), divisor, skip, None, limit)
-            self.grad_norm = norm if self.grad_norm is None else self.grad_norm
-            divisor, skip = self._resolve(wave, divisor, skip)
-            if self.skipped is True:
-                return
+        # LAMB clips by the global L2 norm. One measurement serves both clips, unless something comes between them.
+        lamb_limit = self.algorithm.defaults["max_grad_norm"] if isinstance(self.algorithm, algorithms.Lamb) else None
+        lamb_measures_again = lamb_limit is not None and (has_transforms or norm_type != 2)
+        first_lamb_limit = None if lamb_measures_again else lamb_limit
 
-        if kernel is None:
-            with self._working_view():
-                self.algorithm.step()
-        for batch in wave:
-            if kernel is not None:
-                kernel.update(batch, divisor, skip, self._scratch)
-            if batch.mastered:
-                masters.give_back(batch)
+        if clip is not None or first_lamb_limit is not None:
+            clip_limit = global_clip.max_norm if global_clip else None
+            self.grad_norm = backend.limit_global_norm(NormLimits(norm_type, clip_limit, first_lamb_limit))
+        if backend.is_known_to_skip():
+            return False
+        if has_transforms:
+            backend.transform(other_clip, penalty)
+        if lamb_measures_again:
+            norm = backend.limit_global_norm(NormLimits(lamb=lamb_limit))
+            if self.grad_norm is None:
+                self.grad_norm = norm
+            return not backend.is_known_to_skip()
+        return True
 
-    def _batches(self) -> Iterator[Batch]:
-        kernel, slots = self.kernel, self.slots
-        for group in self.algorithm.param_groups:
-            params = group["params"]
-            fuse = kernel is not None and group["fused"] is not False
-            batches: dict[Any, Batch] = {}
-            for param, exempt in zip(params, group.get("param_exempt") or [False] * len(params), strict=True):
-                if param.grad is None:
-                    continue
-                slot = slots.get(param)
-                if slot is None or slot.signature != masters.signature(param):
-                    slot = self._resettle(param, slot)
-                self._mend_gradient(param, slot)
-                mastered = slot.master is not None
-                single = mastered and not slot.sharded and layout.one_at_a_time(param.device)
-                kind = id(param) if single else (*slot.signature[:2], slot.fusable, slot.sharded)
-                if (batch := batches.get(kind)) is None:
-                    batch = batches[kind] = Batch(group, fuse and slot.fusable, mastered, slot.sharded)
-                weight = param if slot.master is None else slot.master
-                batch.params.append(param)
-                batch.weights.append(weight)
-                if not exempt:
-                    batch.penalised.append(weight)
-            yield from batches.values()
+    def _update(self, backend: TorchKernels, run_algorithm: Callable[[], Any] | None) -> None:
+        if isinstance(self.algorithm, algorithms.BuiltIn):
+            backend.update(self._count_average_update())
+            return
+        backend.apply_pending()
+        with (
+            standalone.as_if_alone(self.algorithm),
+            standalone.learning_rates_as_numbers(self.algorithm),
+            without_global_step_hooks(),
+        ):
+            (run_algorithm or self.algorithm.step)()
+        backend.finish_update(self._count_average_update())
 
-    def _resettle(self, param: Tensor, old: masters.Slot | None) -> masters.Slot:
-        if param.is_meta:
-            raise ConfigError("The optimizer's tensors are on the meta device. Build it after the model has weights.")
-        slot = self.settle(param, old.master if old else None, str(old.dtype if old else param.dtype))
-        if self.insists and not slot.fusable:
-            del self.slots[param]
-            raise ConfigError(refusal_to_fuse(param))
-        return slot
+    def _count_average_update(self) -> float | Tensor | None:
+        return None if self.average is None else self.average.count_update(self.skip)
 
-    def _mend_gradient(self, param: Tensor, slot: masters.Slot) -> None:
-        """Make the gradient dense, and lay it out as its tensor, as fused kernels assume."""
-        grad: Any = param.grad
-        if grad.is_sparse:
-            if isinstance(self.algorithm, torch.optim.SparseAdam):
-                return
-            grad = param.grad = grad.to_dense()
-        if slot.fusable and grad.stride() != slot.signature[2] and not layout.same_layout(grad, param):
-            param.grad = torch.empty_like(param, requires_grad=False).copy_(grad)
+    def run_with_closure(self, closure: Closure, scaling: LossScaling) -> Any:
+        """Evaluate the closure, and update. An algorithm with its own `step` may evaluate it again."""
+        self.refuse_while_averaged("optimizer.step()")
+        algorithm = self.algorithm
+        again = functools.partial(self._evaluate_inside_algorithm, closure)
+        has_first_gradients = standalone.takes_two_steps(algorithm) and any(
+            gradients(group["params"]) for group in algorithm.param_groups
+        )
+        if has_first_gradients:  # SAM's closure is for the second gradients only
+            losses = []
+            self.run(scaling, lambda: algorithm.step(lambda: losses.append(again()) or losses[-1]))
+            return losses[-1] if losses else None
+
+        with torch.enable_grad():
+            loss = closure()
+        if isinstance(algorithm, algorithms.BuiltIn) or not standalone.takes_closure(algorithm):
+            self.run(scaling)
+        else:
+            self.run(scaling, lambda: algorithm.step(standalone.reusing_first_result(again, loss, algorithm)))
+        return loss
+
+    def _evaluate_inside_algorithm(self, closure: Closure) -> Any:
+        """Give an algorithm that is in the middle of its step new gradients, clipped as the first were."""
+        backend: Any = self._backend
+        if with_masters(backend.table.started):
+            raise ConfigError(standalone.refusal_of_masters(self.algorithm))
+        with torch.enable_grad():
+            loss = closure()
+        for param in self._paused or ():
+            param.grad = None
+        backend.end()
+        with torch.no_grad():
+            if backend.begin(None, None):
+                self._prepare_or_zero(backend)
+        return loss
+
+    @torch.no_grad()
+    def run_second_step(self, second_step: Callable[[], Any]) -> None:
+        """SAM's update. It also moves the weights back, so it has to run whatever the gradients are."""
+        self.run(LossScaling(), second_step)
+        if self.skip is not None and self.skip.item():
+            for gradient in gradients(entry.param for entry in self.current_backend().table.started):
+                gradient.zero_()
+            with self.handing_over():
+                second_step()
+
+    def _prepare_or_zero(self, backend: TorchKernels) -> None:
+        """An update that is under way can't be skipped, so gradients that aren't finite become zeros."""
+        if self._clip_and_penalise(backend):
+            backend.apply_pending()
+        else:
+            for gradient in gradients(entry.param for entry in backend.active):
+                gradient.zero_()
 
     @contextmanager
-    def _working_view(self) -> Iterator[None]:
-        """Show the algorithm masters in place of half-precision tensors, and rates as numbers."""
-        state, groups = self.algorithm.state, self.algorithm.param_groups
-        stand_ins = {param: slot.master for param, slot in self.slots.items() if slot.master is not None}
-        originals = [(group["params"], group["lr"]) for group in groups]
-        for group in groups:
-            group["lr"] = float(group["lr"]) if isinstance(group["lr"], Tensor) else group["lr"]
-            group["params"] = [stand_ins.get(p, p) for p in group["params"]] if stand_ins else group["params"]
-        state.update({master: state.pop(param) for param, master in stand_ins.items() if param in state})
-        try:
+    def handing_over(self) -> Iterator[None]:
+        """For a further method of the algorithm that may move the weights, such as schedulefree's `eval`."""
+        self.refuse_while_averaged("A method of the optimizer")
+        backend = self.current_backend()
+        with torch.no_grad():
+            backend.refresh_masters(with_masters(backend.table.started))
+        with standalone.as_if_alone(self.algorithm), without_global_step_hooks():
             yield
-        finally:
-            state.update({param: state.pop(master) for param, master in stand_ins.items() if master in state})
-            for group, (params, lr) in zip(groups, originals, strict=True):
-                group["params"] = params
-                if isinstance(lr, Tensor):
-                    group["lr"] = lr
+        with torch.no_grad():
+            round_masters_into_weights(backend.table.started)
 
+    def refuse_while_averaged(self, action: str) -> None:
+        if self.average is not None and self.average.is_in_model:
+            raise RuntimeError(
+                f"{action} was called inside `with optimizer.averaged():`, where the model holds the average "
+                "and not its weights. Call it after the block."
+            )
 
-def refusal_to_fuse(param: Tensor) -> str:
-    return (
-        f"optimizer.fused=true, but torch has no fused kernel for a {param.dtype} tensor on {param.device} "
-        f"with the strides {param.stride()}. Set optimizer.fused=null, which fuses where it can."
-    )
+    def set_paused(self, params: Iterable[Tensor]) -> None:
+        paused = set(params)
+        if self._paused is None or set(map(id, paused)) != set(map(id, self._paused)):
+            self._paused = paused
+            self.invalidate()
+
+    def choice(self) -> Choice:
+        """Which back end runs, or would if the next step came now."""
+        if self._choice is not None and self._backend is not None and self._backend.table.is_current():
+            return self._choice
+        self.labels.align(self.algorithm.param_groups)
+        return choose_backend(self.algorithm, self.settings.backend, self._check_triton)
+
+    def current_backend(self) -> TorchKernels:
+        """The back end, with a table that fits the parameters and their state as they are now."""
+        if self._backend is not None and self._backend.table.is_current():
+            return self._backend
+        self.invalidate()
+        choice, settings = self.choice(), self.settings
+        table_settings = TableSettings(
+            master_weights=settings.master_weights,
+            keeps_average=self.average is not None,
+            requires_fused=settings.requires_fused,
+            uses_triton=choice.name == "triton",
+        )
+        # Validation may run in inference mode, whose tensors couldn't be updated later.
+        with torch.inference_mode(False), torch.no_grad():
+            table = Table(self.algorithm, table_settings, self._paused or (), self.made_for)
+            if self.average is not None and table.started:
+                self.average.attach([entry.state for entry in table.started])
+            self._backend, self._choice = choice.backend_class(table), choice
+        return self._backend
+
+    def _check_triton(self) -> str | None:
+        from hydra_optim.optimizers import self_check
+
+        return self_check.find_fault(self.algorithm, self.settings, keeps_average=self.average is not None)
+
+    def invalidate(self) -> None:
+        """Have the next step build its table anew."""
+        self._backend = self._choice = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backend": None, "_choice": None}  # a table has the original's addresses
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        repair_copied_optimizer(self.algorithm)

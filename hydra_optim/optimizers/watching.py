@@ -1,30 +1,96 @@
-"""Noticing when the model and its optimizer have drifted apart."""
+"""Noticing when the model and its optimizer have drifted apart, so that a parameter would never train."""
 
+import gc
+import itertools
+import operator
 import weakref
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hydra_optim.errors import ConfigError, some
+from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.optimizers.groups import Group, parameters_in
+from hydra_optim.torch_private import child_modules, own_parameters
+from hydra_optim.wrappers import without_wrappers
 
 
-class StillTheModels:
-    """Checks at the first step that the model hasn't swapped its tensors, which would then never train."""
+class ModelWatcher:
+    """Walking the model takes too long for every step, so a step only looks for signs that it has changed."""
 
-    def __init__(self, model: nn.Module):
-        self._model: Any = weakref.ref(model)
-        self._known = {id(parameter) for parameter in model.parameters()}
+    def __init__(self, model: nn.Module, groups: list[Group]):
+        self._model = weakref.ref(model)
+        self._at_build: list[Tensor] | None = list(model.parameters())  # None after the first step
+        self._explained: set[int] = set()  # the ids of outsiders that were warned of, or have another optimizer
+        self._steps = 0
+        self._survey(model, groups)
 
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        model = self._model() if self._model else None
-        if model is not None:
-            held = [p for group in optimizer.param_groups for p in group["params"]]
-            current = {id(p): name for name, p in model.named_parameters()}
-            if any(id(p) in self._known and id(p) not in current and p.grad is None for p in held):
-                new = [name for key, name in current.items() if key not in self._known]
-                raise ConfigError(
-                    f"The model replaced tensors after build ({some(new) or 'some are gone'}), so the optimizer "
-                    "holds the old ones. Build after to_empty, fully_shard, a new head or assign=True."
-                )
-        self._model = None
+    def _survey(self, model: nn.Module, groups: list[Group]) -> None:
+        modules = list(model.modules())
+        self._registries = [
+            registry for module in modules for registry in (child_modules(module), own_parameters(module))
+        ]
+        self._members = self._list_members()
+        held = set(map(id, parameters_in(groups)))
+        self._held_count = len(held)
+        self._outsiders = [param for param in model.parameters() if id(param) not in held]
+
+    def _list_members(self) -> list[Any]:
+        """Every submodule and parameter. Keeping them alive keeps new ones from getting the same ids."""
+        return list(itertools.chain.from_iterable(map(dict.values, self._registries)))
+
+    def _has_changed(self, groups: list[Group]) -> bool:
+        if sum(len(group["params"]) for group in groups) != self._held_count:
+            return True
+        members = self._list_members()
+        return len(members) != len(self._members) or any(map(operator.is_not, members, self._members))
+
+    def check(self, groups: list[Group]) -> None:
+        """Call this while the gradients are there."""
+        model = self._model()
+        if model is None:
+            return
+        if self._steps % 2 == 0 and self._has_changed(groups):
+            self._survey(model, groups)
+        if self._at_build is not None:
+            self._refuse_replaced_parameters(model, groups, self._at_build)
+            self._at_build = None
+        self._steps += 1
+        suspects = [param for param in self._outsiders if param.grad is not None and param.requires_grad]
+        if suspects := [param for param in suspects if id(param) not in self._explained]:
+            self._warn_unless_owned(model, suspects)
+
+    def _refuse_replaced_parameters(self, model: nn.Module, groups: list[Group], at_build: list[Tensor]) -> None:
+        known = set(map(id, at_build))
+        current = {id(param): without_wrappers(name) for name, param in model.named_parameters()}
+        held = parameters_in(groups)
+        gone = known - current.keys()
+        if not any(id(param) in gone and param.grad is None for param in held):
+            return
+        new = current.keys() - known
+        if new and new <= set(map(id, held)):  # the user has added the replacements
+            return
+        names = [name for identity, name in current.items() if identity in new]
+        raise ConfigError(
+            f"The model replaced tensors after build ({some(names) or 'some are gone'}), so the optimizer "
+            "holds the old ones. Build after to_empty, fully_shard, a new head or assign=True."
+        )
+
+    def _warn_unless_owned(self, model: nn.Module, suspects: list[Tensor]) -> None:
+        owned = _parameters_of_all_optimizers()
+        orphans = set(map(id, suspects)) - owned
+        self._explained |= orphans | owned
+        names = [without_wrappers(name) for name, param in model.named_parameters() if id(param) in orphans]
+        if names:
+            warn(
+                f"No optimizer holds {some(names)}, so they get gradients and never train. They were unfrozen, "
+                "added or replaced after build. Pass them to optimizer.add_param_group, or build again; to unfreeze "
+                "on a schedule, give a rule a start."
+            )
+
+
+def _parameters_of_all_optimizers() -> set[int]:
+    """The ids of all that any optimizer in this process holds. torch keeps no list of them, so this is slow."""
+    gc.collect()  # an optimizer that was discarded owns nothing
+    optimizers = [found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)]
+    return {id(param) for optimizer in optimizers for param in parameters_in(vars(optimizer).get("param_groups", []))}

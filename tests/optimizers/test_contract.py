@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 import math
 import pickle
 
@@ -117,12 +118,13 @@ def test_the_table_has_every_option():
     assert set(PENALTIES) == set(options("penalty"))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("option", ORACLES)
-def test_updates_with_every_clip_and_penalty(option, dtype):
-    for clip in CLIPS:
-        for penalty in PENALTIES:
-            compare(option, clip, penalty, dtype=dtype)
+def test_updates_with_every_clip_and_penalty(option):
+    """Each optimizer meets every clip, penalty and dtype, and over the optimizers so does each of those."""
+    turn, penalties = list(ORACLES).index(option), list(PENALTIES)
+    for index, clip in enumerate(CLIPS):
+        dtype = (torch.float32, torch.bfloat16)[(turn + index) % 2]
+        compare(option, clip, penalties[(turn // 2 + index) % 3], dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -262,25 +264,43 @@ def test_a_plain_group_can_be_added(option):
     assert not torch.equal(model.extra.weight, before)
 
 
+def pairs_of_optimizer_grouping_and_schedule():
+    """Every pair of options from two of the three groups is in one of these triples."""
+    optimizers, groupings, schedules = options("optimizer"), options("grouping"), options("schedule")
+    longest = max(len(optimizers), len(schedules))
+    return [
+        (optimizers[i % len(optimizers)], groupings[(i + j) % len(groupings)], schedules[j % len(schedules)])
+        for i in range(longest)
+        for j in range(longest)
+    ]
+
+
+def test_the_triples_cover_every_pair():
+    triples, groups = pairs_of_optimizer_grouping_and_schedule(), ("optimizer", "grouping", "schedule")
+    for one, other in itertools.combinations(range(3), 2):
+        expected = set(itertools.product(options(groups[one]), options(groups[other])))
+        assert {(triple[one], triple[other]) for triple in triples} == expected
+
+
 @pytest.mark.parametrize("grouping", options("grouping"))
-@every_optimizer
-def test_every_optimizer_grouping_and_schedule_steps(option, grouping):
+def test_every_optimizer_grouping_and_schedule_steps(grouping):
     model = small_swin() if "swin" in grouping else small_vit()
-    give_gradients(model, 0)
-    for schedule in options("schedule"):
+    for option, paired_grouping, schedule in pairs_of_optimizer_grouping_and_schedule():
+        if paired_grouping != grouping:
+            continue
+        steps = ["schedule.steps=[[5,1e-5]]"] if schedule == "piecewise" else []
         cfg = {
             "optimizer": config(f"optimizer={option}")["optimizer"],
             "grouping": config(f"grouping={grouping}")["grouping"],
-            "schedule": config(f"schedule={schedule}", *["schedule.steps=[[5,1e-5]]"] * (schedule == "piecewise"))[
-                "schedule"
-            ],
+            "schedule": config(f"schedule={schedule}", *steps)["schedule"],
         }
+        give_gradients(model, 0)
         before = model.patch_embed.proj.weight.detach().clone()
         optimizer, scheduler = hydra_optim.build(cfg, model, total_steps=20, steps_per_epoch=5)
         for _ in range(2):
             optimizer.step(), scheduler.step()
-        assert all(p.isfinite().all() for p in model.parameters())
-        assert not torch.equal(model.patch_embed.proj.weight, before)
+        assert all(p.isfinite().all() for p in model.parameters()), (option, schedule)
+        assert not torch.equal(model.patch_embed.proj.weight, before), (option, schedule)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,0 +1,93 @@
+"""Which back end runs. This is the one place that decides by the device."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hydra_optim.errors import ConfigError, warn
+from hydra_optim.optimizers import algorithms, graphs, layout
+from hydra_optim.optimizers.backends.cpu import Cpu
+from hydra_optim.optimizers.backends.multi_tensor import MultiTensor
+from hydra_optim.optimizers.backends.torch_kernels import TorchKernels
+from hydra_optim.optimizers.groups import names_in, parameters_in
+
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str  # as in `optimizer.backend`
+    backend_class: type[TorchKernels]
+    why_not_triton: str | None = None  # where `auto` on a GPU would have taken it
+
+
+def choose_backend(algorithm: torch.optim.Optimizer, wanted: str, check_triton: Callable[[], str | None]) -> Choice:
+    """`check_triton` runs Triton's kernels on tiny tensors, and says what is wrong with them, if anything."""
+    params = parameters_in(algorithm.param_groups)
+    suits_cpu = all(layout.one_at_a_time(param.device) and not layout.is_sharded(param) for param in params)
+    torch_class = Cpu if suits_cpu else MultiTensor
+    if wanted == "torch" or any(param.is_meta for param in params):
+        return Choice("torch", torch_class)
+    if wanted == "auto" and not any(map(is_on_gpu, params)):
+        return Choice("torch", torch_class)
+
+    obstacle = _why_auto_declines(algorithm) if wanted == "auto" else None
+    obstacle = obstacle or _why_triton_cannot_run(algorithm, params)
+    if obstacle is None:
+        obstacle = check_triton()
+        if obstacle and wanted == "auto":
+            warn(f"The optimizer uses torch's kernels in place of Triton's, since {obstacle}.")
+    if obstacle is None:
+        from hydra_optim.optimizers.backends.triton_backend import Triton
+
+        return Choice("triton", Triton)
+    if wanted == "triton":
+        raise ConfigError(f"optimizer.backend=triton, but {obstacle}. With optimizer.backend=auto, torch's run.")
+    return Choice("torch", torch_class, obstacle)
+
+
+def is_on_gpu(param: Tensor) -> bool:
+    return param.is_cuda
+
+
+def _why_auto_declines(algorithm: torch.optim.Optimizer) -> str | None:
+    if any(group.get("fused") is False for group in algorithm.param_groups):
+        return "optimizer.fused is false"
+    if graphs.has_learning_rates_on_device(algorithm):
+        return "the learning rate is a tensor on the GPU, as CUDA graphs need it"
+    if torch.version.hip:
+        return "our Triton kernels are not checked for ROCm"
+    return None
+
+
+def _why_triton_cannot_run(algorithm: torch.optim.Optimizer, params: list[Tensor]) -> str | None:
+    if not isinstance(algorithm, algorithms.BuiltIn):
+        return "only sgd, adam, adamw and lamb have Triton kernels"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    devices = {layout.local(param).device for param in params}
+    if len(devices) > 1:
+        return "the parameters are on several devices"
+    for name, param in zip(names_in(algorithm.param_groups), params, strict=True):
+        shard = layout.local(param)
+        if type(shard) not in (Tensor, torch.nn.Parameter):
+            return f"{name} is a {type(shard).__name__}"
+        if shard.dtype not in _TRITON_DTYPES:
+            return f"{name} is {shard.dtype}"
+        if shard.is_sparse or not layout.is_dense(shard):
+            return f"the elements of {name} have gaps between them"
+
+    (device,) = devices
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if is_interpreted:
+        return None if device.type == "cpu" else "TRITON_INTERPRET=1 works only on the CPU"
+    if device.type != "cuda":
+        return f"the parameters are on {device}, and not on a CUDA device"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton finds no C compiler for its launcher"
+    return None

@@ -1,0 +1,227 @@
+"""Putting saved state into an optimizer: all of it or, with an error, none."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.optimizers import algorithms, checkpoint, matching, standalone
+from hydra_optim.optimizers import state as states
+from hydra_optim.optimizers.checkpoint import NOT_SETTINGS, StateKind
+from hydra_optim.optimizers.groups import Group, parameters_in
+from hydra_optim.optimizers.matching import Pairs, SavedGroup
+from hydra_optim.optimizers.state import AVERAGE, MadeFor, State
+from hydra_optim.optimizers.step import Step
+
+# Switches of timm's and apex's optimizers that ours lack, each with the value at which the two agree.
+_SWITCHES_WE_LACK = {
+    "always_adapt": False,
+    "bias_correction": True,
+    "caution": False,
+    "decoupled_decay": False,
+    "grad_averaging": True,
+    "trust_clip": False,
+}
+_SCHEDULED_KEYS = {"lr", "weight_decay", "momentum", "betas"}
+
+
+def load(step: Step, kind: StateKind, configured: list[Group], state_dict: dict[str, Any]) -> list[str]:
+    """Take the state and the settings of a checkpoint. Returns how it differs from the config, in words."""
+    groups = step.algorithm.param_groups
+    saved_groups = checkpoint.read(state_dict, kind, step.algorithm)
+    pairs = matching.match(groups, configured, saved_groups)
+    matching.check_shapes(groups, pairs)
+
+    new_settings = []
+    differences = defaultdict(list)
+    for index, (group, now) in enumerate(zip(groups, configured, strict=True)):
+        sources = _sources_of(group, saved_groups, pairs)
+        changed = set()
+        for then in (source.configured for source in sources):
+            for key in now.keys() & then.keys():
+                if now[key] != then[key]:
+                    changed.add(key)
+                    differences[key].append(f"{_show(then[key])} -> {_show(now[key])} in {group.get('name', index)}")
+        new_settings.append(_settings_to_resume(sources[0].keys, changed) if sources else {})
+
+    changes = [f"{key} {some(dict.fromkeys(cases), 2)}" for key, cases in sorted(differences.items())]
+    changes += _describe_losses(step, saved_groups, pairs)
+    was_updated = any(saved.state.keys() - {"step"} for saved in pairs.values())
+    if step.average is not None and was_updated and not _has_average(pairs):
+        changes.append("the weight average starts afresh")
+    _restore(step, state_dict, saved_groups, pairs, new_settings)
+    return changes
+
+
+def adopt(step: Step, kind: StateKind, old: Any) -> list[str]:
+    """Take the state of a live optimizer, and none of its settings. Returns what doesn't carry over, in words."""
+    if not (hasattr(old, "param_groups") and hasattr(old, "state_dict")):
+        raise ConfigError(
+            f"adopt takes an optimizer, not a {type(old).__name__}. Load a saved state into the optimizer that it "
+            "was made with, and pass that."
+        )
+    algorithm, state_dict = step.algorithm, old.state_dict()
+    groups = algorithm.param_groups
+    saved_groups = checkpoint.read(state_dict, kind, algorithm)
+    pairs = matching.match_live(groups, old.param_groups, saved_groups)
+    matching.check_shapes(groups, pairs)
+
+    new_settings = []
+    for group in groups:
+        sources = _sources_of(group, saved_groups, pairs)
+        keeps_progress_in_groups = bool(sources) and not isinstance(algorithm, algorithms.BuiltIn)
+        new_settings.append(_progress_in(sources[0].keys, old.defaults, group) if keeps_progress_in_groups else {})
+    losses = _describe_losses(step, saved_groups, pairs)
+    _restore(step, state_dict, saved_groups, pairs, new_settings)
+    return losses
+
+
+def _sources_of(group: Group, saved_groups: list[SavedGroup], pairs: Pairs) -> list[SavedGroup]:
+    """The saved groups that this group's parameters were in."""
+    indices = dict.fromkeys(pairs[param].group_index for param in group["params"] if param in pairs)
+    return [saved_groups[index] for index in indices]
+
+
+def _show(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _settings_to_resume(saved: Group, changed: set[str]) -> Group:
+    """A setting that the config left alone goes on from its saved value, which a scheduler may have moved."""
+    if "lr_scale" in saved:  # timm's `initial_lr` is without the scale
+        changed = changed | {"lr", "lr_scale"}
+    left_out = NOT_SETTINGS | changed | {f"initial_{key}" for key in changed}
+    return {key: value for key, value in saved.items() if key not in left_out}
+
+
+def _progress_in(saved: Group, old_defaults: Group, group: Group) -> Group:
+    """What an algorithm has written into its group while it ran, such as a step count."""
+    progress = {}
+    for key, value in saved.items():
+        if key in NOT_SETTINGS or key in _SCHEDULED_KEYS or key == "lr_scale" or key.startswith("initial_"):
+            continue
+        has_moved = key not in old_defaults or str(value) != str(old_defaults[key])
+        is_set_by_config = key in old_defaults and str(group.get(key)) != str(old_defaults[key])
+        if has_moved and not is_set_by_config:
+            progress[key] = value
+    return progress
+
+
+def _has_average(pairs: Pairs) -> bool:
+    return any(AVERAGE in saved.state for saved in pairs.values())
+
+
+def _describe_losses(step: Step, saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
+    losses = matching.describe_unmatched(step.algorithm.param_groups, saved_groups, pairs)
+    for key, neutral in _SWITCHES_WE_LACK.items() if isinstance(step.algorithm, algorithms.BuiltIn) else ():
+        if any(group.keys.get(key, neutral) != neutral for group in saved_groups):
+            losses.append(f"{key}={not neutral} no longer applies")
+    if step.average is None and _has_average(pairs):
+        losses.append("the weight average is dropped")
+    return losses
+
+
+@torch.no_grad()
+def _restore(
+    step: Step, state_dict: dict[str, Any], saved_groups: list[SavedGroup], pairs: Pairs, new_settings: list[Group]
+) -> None:
+    algorithm = step.algorithm
+    new_state, made_for = {}, {}
+    for param, saved in pairs.items():
+        state = _copy_state(step, saved.state, saved_groups[saved.group_index])
+        if state.keys() - {"step"}:
+            weight = states.follow_with_master(state, param, step.settings.master_weights)
+            if AVERAGE in state:
+                states.follow_with_average(state, param)
+            cast = isinstance(algorithm, algorithms.BuiltIn) or saved.dtype != str(weight.dtype)
+            states.follow_with_algorithm_state(state, weight, cast=cast and not _loads_by_itself(algorithm))
+            made_for[param] = MadeFor(param.shape, str(weight.dtype))
+        if state:
+            new_state[param] = state
+
+    if isinstance(algorithm, algorithms.BuiltIn):
+        algorithm.state.clear()
+        algorithm.state.update(new_state)
+        for group, settings in zip(algorithm.param_groups, new_settings, strict=True):
+            known = {key: value for key, value in settings.items() if key != "step" and key not in _SWITCHES_WE_LACK}
+            _update_group(group, copy.deepcopy(known))
+    else:
+        _restore_through_algorithm(algorithm, state_dict, new_state, new_settings)
+
+    step.made_for = made_for
+    step.invalidate()
+    if step.average is not None:
+        shared: State = {}
+        for saved_group in saved_groups:
+            for saved in saved_group.params:
+                shared.update(states.take_shared(dict(saved.state)))
+        step.average.load(shared)
+        all_state = [algorithm.state.get(param, {}) for param in parameters_in(algorithm.param_groups)]
+        if averaged := [state for state in all_state if AVERAGE in state]:
+            step.average.attach(averaged)
+
+
+def _copy_state(step: Step, saved: State, saved_group: SavedGroup) -> State:
+    state = dict(saved)
+    states.take_shared(state)
+    if step.average is None:
+        state.pop(AVERAGE, None)
+    if isinstance(step.algorithm, algorithms.BuiltIn) and "step" in saved_group.keys:
+        state.setdefault("step", saved_group.keys["step"])  # timm's and apex's LAMB count by group
+    return copy.deepcopy(state)
+
+
+def _update_group(group: Group, settings: Group) -> None:
+    """In place, since callers may hold the group, or the tensor that is its learning rate."""
+    own_lr, lr = group["lr"], float(settings.get("lr", group["lr"]))
+    group.update(settings, lr=own_lr.fill_(lr) if isinstance(own_lr, Tensor) else lr)
+
+
+def _loads_by_itself(algorithm: torch.optim.Optimizer) -> bool:
+    """torch's own `load_state_dict` would only round all state to its parameter's dtype, so we place it instead."""
+    return type(algorithm).load_state_dict is not torch.optim.Optimizer.load_state_dict
+
+
+def _restore_through_algorithm(
+    algorithm: torch.optim.Optimizer,
+    state_dict: dict[str, Any],
+    new_state: dict[Tensor, State],
+    new_settings: list[Group],
+) -> None:
+    groups, params = algorithm.param_groups, parameters_in(algorithm.param_groups)
+    numbers = {param: number for number, param in enumerate(params)}
+    saved_indices = set(parameters_in(state_dict["param_groups"]))
+    packed_state = copy.deepcopy({key: value for key, value in state_dict["state"].items() if key not in saved_indices})
+    packed_groups = [
+        {**group, **settings, "params": [numbers[param] for param in group["params"]]}
+        for group, settings in zip(groups, new_settings, strict=True)
+    ]
+    kept_back = new_state
+    if _loads_by_itself(algorithm):
+        kept_back = {}
+        for param, state in new_state.items():
+            kept_back[param] = {key: state.pop(key) for key in list(state) if states.is_ours(key)}
+            if state:
+                packed_state[numbers[param]] = state
+
+    earlier_state = dict(algorithm.state)
+    algorithm.state.clear()
+    algorithm.state.update({param: state for param, state in kept_back.items() if state})  # so that it sees masters
+    own_state = {param: dict(state) for param, state in kept_back.items() if state}
+    try:
+        with standalone.as_if_alone(algorithm):
+            algorithm.load_state_dict({**state_dict, "state": packed_state, "param_groups": packed_groups})
+    except Exception:
+        algorithm.state.clear()
+        algorithm.state.update(earlier_state)
+        raise
+    for param, state in own_state.items():
+        algorithm.state[param].update(state)
+
+    # The algorithm has made a new list of new groups, which a wrapped optimizer may share.
+    for group, loaded in zip(groups, algorithm.param_groups, strict=True):
+        _update_group(group, loaded)
+    algorithm.param_groups[:] = groups

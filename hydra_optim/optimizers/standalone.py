@@ -1,0 +1,91 @@
+"""Running an algorithm that has its own `step`: one of torch's or timm's, or a user's."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim.optimizers.groups import parameters_in
+from hydra_optim.optimizers.state import MASTER, is_ours
+from hydra_optim.torch_private import write_count
+
+
+@contextmanager
+def as_if_alone(algorithm: torch.optim.Optimizer) -> Iterator[None]:
+    """Show the algorithm masters in place of half-precision parameters, and only its own keys in their state."""
+    hidden = {}
+    for param in parameters_in(algorithm.param_groups):
+        state = algorithm.state.get(param, {})
+        if our_keys := [key for key in state if is_ours(key)]:
+            hidden[param] = state, {key: state.pop(key) for key in our_keys}
+    masters = {param: ours[MASTER] for param, (_, ours) in hidden.items() if MASTER in ours}
+    for param in hidden:
+        if state := algorithm.state.pop(param):
+            algorithm.state[masters.get(param, param)] = state
+
+    own_lists = [group["params"] for group in algorithm.param_groups]
+    for group in algorithm.param_groups if masters else ():
+        group["params"] = [masters.get(param, param) for param in group["params"]]
+    try:
+        yield
+    finally:
+        for group, params in zip(algorithm.param_groups, own_lists, strict=False):
+            group["params"] = params
+        for param, (state, ours) in hidden.items():
+            own = dict(algorithm.state.pop(masters.get(param, param), {}))
+            state.clear()  # the table holds this dict
+            state.update(own, **ours)
+            algorithm.state[param] = state
+
+
+@contextmanager
+def learning_rates_as_numbers(algorithm: torch.optim.Optimizer) -> Iterator[None]:
+    """For a config whose `lr` is a tensor, which most algorithms can't take. One that makes its own keeps them."""
+    groups = algorithm.param_groups if isinstance(algorithm.defaults.get("lr"), Tensor) else []
+    tensors = [(group, group["lr"]) for group in groups]
+    for group, lr in tensors:
+        group["lr"] = float(lr)
+    try:
+        yield
+    finally:
+        for group, lr in tensors:
+            group["lr"] = lr
+
+
+def takes_two_steps(algorithm: torch.optim.Optimizer) -> bool:
+    """Whether it is a kind of SAM, which moves the weights, takes a second gradient there, and updates with that."""
+    return hasattr(algorithm, "first_step") and hasattr(algorithm, "second_step")
+
+
+def refusal_of_masters(algorithm: torch.optim.Optimizer) -> str:
+    return (
+        f"{type(algorithm).__name__} runs the model again in the middle of its step, so it can't work on fp32 masters "
+        "of a half-precision model. Set optimizer.master_weights=false, or keep the model in fp32 under autocast."
+    )
+
+
+def takes_closure(algorithm: torch.optim.Optimizer) -> bool:
+    return bool(inspect.signature(algorithm.step).parameters)
+
+
+def reusing_first_result(closure: Callable[[], Any], loss: Any, algorithm: Any) -> Callable[[], Any]:
+    """A closure for an algorithm, after our step has evaluated it once already, with the result `loss`.
+
+    Its first call returns that loss, unless the algorithm has moved the weights or cleared their gradients.
+    """
+    weights = parameters_in(algorithm.param_groups)
+
+    def snapshot() -> list[tuple[int, bool]]:
+        return [(write_count(weight), weight.grad is None) for weight in weights]
+
+    unused = [snapshot()]
+
+    def evaluate() -> Any:
+        if unused and unused.pop() == snapshot():
+            return loss
+        return closure()
+
+    return evaluate

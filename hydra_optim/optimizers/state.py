@@ -1,0 +1,100 @@
+"""One parameter's optimizer state, which follows the parameter to its device, dtype and memory layout.
+
+Beside the algorithm's own keys, the state holds the parameter's fp32 master and its weight average.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim.errors import ConfigError
+from hydra_optim.optimizers import layout
+
+State = dict[str, Any]
+
+MASTER = "master"
+AVERAGE = "weight_average"
+# What belongs to the average as a whole is kept in one parameter's state, under keys that start with this.
+SHARED_PREFIX = "weight_average/"
+
+_SCALARS = ("step", "mu_product")  # torch keeps these on the CPU on purpose
+
+
+@dataclass
+class MadeFor:
+    """The weight that a parameter's optimizer state was made for."""
+
+    shape: torch.Size
+    dtype: str
+
+
+def is_ours(key: Any) -> bool:
+    """Whether a key of the state belongs to our step, and not to the algorithm."""
+    return key in (MASTER, AVERAGE) or str(key).startswith(SHARED_PREFIX)
+
+
+def take_shared(state: State) -> State:
+    """Remove what belongs to the average as a whole from a parameter's state, and return it."""
+    return {key: state.pop(key) for key in list(state) if str(key).startswith(SHARED_PREFIX)}
+
+
+def laid_out_like(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` as `dtype`, on `weight`'s device and in its layout. It is the same object if it is all that already."""
+    value = layout.placed_like(value, weight).to(dtype)
+    if value.shape != weight.shape or layout.same_layout(layout.local(value), layout.local(weight)):
+        return value
+    if not layout.is_dense(weight):
+        return value
+    return torch.empty_like(weight, dtype=dtype, requires_grad=False).copy_(value)
+
+
+def follow_with_master(state: State, param: Tensor, wanted: bool) -> Tensor:
+    """Make, move or drop the master of `param`. Returns the weight that the algorithm updates."""
+    if not (wanted and param.dtype in layout.HALF_DTYPES):
+        state.pop(MASTER, None)
+        return param
+    if MASTER in state:
+        state[MASTER] = laid_out_like(state[MASTER], param, torch.float32)
+    else:
+        state[MASTER] = param.detach().float()
+    return state[MASTER]
+
+
+def follow_with_average(state: State, param: Tensor) -> None:
+    """Make or move the average of `param`. It starts as the weights."""
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    if AVERAGE in state:
+        state[AVERAGE] = laid_out_like(state[AVERAGE], param, dtype)
+    else:
+        state[AVERAGE] = param.detach().to(dtype, copy=True)
+
+
+def follow_with_algorithm_state(state: State, weight: Tensor, *, cast: bool) -> None:
+    """Bring the algorithm's state to where `weight` now is. With `cast`, also to its dtype."""
+    for key, value in state.items():
+        if is_ours(key) or key in _SCALARS:
+            continue
+        if isinstance(value, list):
+            state[key] = [item.to(weight.device) if isinstance(item, Tensor) else item for item in value]
+        elif isinstance(value, Tensor):
+            dtype = weight.dtype if cast and value.is_floating_point() else value.dtype
+            state[key] = laid_out_like(value, weight, dtype)
+
+
+def check_shapes(name: str, param: Tensor, state: State, full_size_keys: tuple[str, ...], made_for: MadeFor) -> None:
+    """Refuse state that was made for another shape. A kernel would read and write past its end."""
+    shapes = {key: value.shape for key, value in state.items() if isinstance(value, Tensor) and key not in _SCALARS}
+    wrong = [shapes[key] for key in (*full_size_keys, MASTER, AVERAGE) if shapes.get(key, param.shape) != param.shape]
+    if made_for.shape != param.shape:
+        # Another algorithm's state may have any shape. It fits only if the user has resized it too.
+        own_shapes = [shape for key, shape in shapes.items() if not is_ours(key)]
+        was_resized = param.shape in own_shapes and made_for.shape not in own_shapes
+        if own_shapes and not was_resized:
+            wrong.append(made_for.shape)
+    if wrong:
+        raise ConfigError(
+            f"{name} now has the shape {tuple(param.shape)}, but its optimizer state was made for {tuple(wrong[0])}. "
+            "Resize the model before build, or start this parameter afresh with `del optimizer.state[parameter]`."
+        )

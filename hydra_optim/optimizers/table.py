@@ -1,0 +1,240 @@
+"""The table of parameters that the back ends work from. It is built once, and again when something changes.
+
+Kernels trust this table with raw addresses. So before every step, `is_current` compares it with the optimizer's
+parameters and state, and `collect_gradients` checks the gradients.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim.errors import ConfigError
+from hydra_optim.optimizers import algorithms, layout
+from hydra_optim.optimizers import state as states
+from hydra_optim.optimizers.groups import Group, names_in, parameters_in
+from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
+
+
+@dataclass
+class TableSettings:
+    master_weights: bool
+    keeps_average: bool
+    requires_fused: bool  # `optimizer.fused=true`
+    uses_triton: bool
+
+
+@dataclass(eq=False)
+class Entry:
+    """One parameter. It has started once it has had a gradient, and only then has a master and state."""
+
+    param: Tensor
+    name: str
+    group: Group
+    group_index: int
+    exempt: bool  # from weight decay and penalties
+    weight: Tensor  # what the algorithm updates: the parameter, or its master
+    started: bool = False
+    fused: bool = False
+    counts_idle_steps: bool = False  # its step counter advances without a gradient too
+    state: State = field(default_factory=dict)
+    new_keys: list[str] = field(default_factory=list)  # of state that no update has used yet
+
+    @property
+    def has_master(self) -> bool:
+        return self.weight is not self.param
+
+
+class Table:
+    def __init__(
+        self,
+        algorithm: torch.optim.Optimizer,
+        settings: TableSettings,
+        paused: Collection[Tensor],
+        made_for: dict[Tensor, MadeFor],
+    ):
+        """Make the state that is missing, and move the rest to its parameter. This updates `made_for`."""
+        self.algorithm, self.settings = algorithm, settings
+        self._built_in = algorithm if isinstance(algorithm, algorithms.BuiltIn) else None
+        self.entries = _list_entries(algorithm.param_groups)
+        for entry in self.entries:
+            self._check(entry, made_for)
+        for entry in self.entries:
+            self._prepare(entry, made_for, entry.param in paused)
+        self.started = [entry for entry in self.entries if entry.started]
+        self.has_shards = any(layout.is_sharded(entry.param) for entry in self.entries)
+        self.gradient_dtypes_differ = False  # from their parameters', in the latest step
+
+        self._with_new_state = [entry for entry in self.entries if entry.new_keys]
+        self._started_params = [entry.param for entry in self.started]
+        self._waiting_params = [entry.param for entry in self.entries if not entry.started]
+        self._watched_state = [(entry.param, self._watched_keys(entry)) for entry in self.entries if entry.state]
+        self._layouts = self._layouts_of(self._started_params)
+        self._fingerprint = self._take_fingerprint()
+
+    def _algorithm_keys(self, group: Group) -> tuple[str, ...]:
+        return self._built_in.state_keys(group) if self._built_in else ()
+
+    def _watched_keys(self, entry: Entry) -> list[str]:
+        return [key for key in (*self._algorithm_keys(entry.group), MASTER, AVERAGE) if key in entry.state]
+
+    def _check(self, entry: Entry, made_for: dict[Tensor, MadeFor]) -> None:
+        param = entry.param
+        if param.is_meta and param.grad is not None:
+            raise ConfigError("The optimizer's parameters are on the meta device. Build it after they have weights.")
+        if state := self.algorithm.state.get(param):
+            earlier = made_for.get(param) or MadeFor(param.shape, str(param.dtype))
+            states.check_shapes(entry.name, param, state, self._algorithm_keys(entry.group), earlier)
+
+    def _prepare(self, entry: Entry, made_for: dict[Tensor, MadeFor], is_paused: bool) -> None:
+        param = entry.param
+        state = self.algorithm.state.get(param, {})
+        if self._built_in and state.get("momentum_buffer", 0) is None:  # as torch's SGD may have saved it
+            del state["momentum_buffer"]
+        keys_before = set(state)
+        entry.started = param.grad is not None or bool(keys_before - {"step"})
+        entry.counts_idle_steps = isinstance(self.algorithm, algorithms.Lamb) and not is_paused
+
+        if entry.started:
+            entry.weight = states.follow_with_master(state, param, self.settings.master_weights)
+            if self.settings.keeps_average:
+                states.follow_with_average(state, param)
+            earlier_dtype = made_for[param].dtype if param in made_for else str(param.dtype)
+            # Another algorithm may keep state in a dtype of its own, for as long as the weight's stays the same.
+            cast = self._built_in is not None or earlier_dtype != str(entry.weight.dtype)
+            states.follow_with_algorithm_state(state, entry.weight, cast=cast)
+            made_for[param] = MadeFor(param.shape, str(entry.weight.dtype))
+        if self._built_in:
+            self._prepare_built_in(entry, state)
+
+        entry.state = state
+        entry.new_keys = [key for key in state if key not in keys_before]
+        if state:
+            self.algorithm.state[param] = state
+
+    def _prepare_built_in(self, entry: Entry, state: State) -> None:
+        weight = entry.weight
+        entry.fused = entry.group["fused"] is not False and layout.can_fuse(weight)
+        if self.settings.requires_fused and entry.started and not entry.fused:
+            raise ConfigError(refusal_to_fuse(entry.name, entry.param))
+        if isinstance(self.algorithm, algorithms.SGD) and weight.is_cpu and weight.dtype in layout.HALF_DTYPES:
+            entry.fused = False  # torch 2.9's kernel leaves most of these elements where they were
+
+        needed = self._algorithm_keys(entry.group) if entry.started else ()
+        for key in needed:
+            if key != "step" and key not in state:
+                state[key] = torch.zeros_like(weight, requires_grad=False)
+        if "step" in needed or entry.counts_idle_steps:
+            # Unfused kernels read the counter in Python, which would wait for an accelerator.
+            device = weight.device if entry.fused or self.settings.uses_triton else torch.device("cpu")
+            if "step" in state:
+                state["step"] = torch.as_tensor(state["step"]).to(device, torch.float32)
+            else:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+
+    def _layouts_of(self, tensors: Any) -> list[tuple[Any, ...]]:
+        shards = map(layout.local, tensors) if self.has_shards else tensors
+        return [(shard.shape, shard.stride(), shard.dtype, shard.device) for shard in shards]
+
+    def _take_fingerprint(self) -> list[Any]:
+        groups, all_state = self.algorithm.param_groups, self.algorithm.state
+        structure = [(id(group), *map(id, group["params"])) for group in groups]
+        tensors = list(self._started_params)
+        for param, keys in self._watched_state:
+            state = all_state.get(param, {})
+            tensors += [state[key] for key in keys if key in state]
+        if self._built_in is None:  # no addresses are kept for another algorithm
+            return [structure, list(map(id, tensors))]
+        options = [(self._built_in.state_keys(group), group["fused"]) for group in groups]
+        shards = map(layout.local, tensors) if self.has_shards else tensors
+        return [structure, options, [None if shard is None else shard.data_ptr() for shard in shards]]
+
+    def is_current(self) -> bool:
+        """Whether the groups, the parameters and the state are still what the table was built from."""
+        if any(param.grad is not None for param in self._waiting_params):
+            return False
+        same_layouts = self._layouts_of(self._started_params) == self._layouts
+        return same_layouts and self._take_fingerprint() == self._fingerprint
+
+    def collect_gradients(self) -> list[Tensor | None]:
+        """This rank's gradient for each started entry: dense, and laid out as its parameter."""
+        self.gradient_dtypes_differ = False
+        gradients = [param.grad for param in self._started_params]
+        if self.has_shards:
+            gradients = [_sharded_like_parameter(param) for param in self._started_params]
+        for index, (gradient, expected) in enumerate(zip(gradients, self._layouts, strict=True)):
+            if gradient is None:
+                continue
+            if (gradient.shape, gradient.stride(), gradient.dtype, gradient.device) != expected:
+                gradients[index] = self._fix_gradient(self.started[index])
+        return gradients
+
+    def _fix_gradient(self, entry: Entry) -> Tensor:
+        param: Any = entry.param
+        shard, gradient = layout.local(param), layout.local(param.grad)
+        wrong_dtype = gradient.dtype != shard.dtype and self._built_in is not None and not entry.has_master
+        if gradient.shape != shard.shape or gradient.device != shard.device or wrong_dtype:
+            raise ConfigError(
+                f"{entry.name} is {_describe(shard)}, but its gradient is {_describe(gradient)}. "
+                "After changing a parameter, call optimizer.zero_grad() and run the backward pass again."
+            )
+        self.gradient_dtypes_differ |= gradient.dtype != shard.dtype
+        if gradient.is_sparse:
+            if isinstance(self.algorithm, torch.optim.SparseAdam):
+                return gradient
+            param.grad = gradient.to_dense()
+        param.grad = states.laid_out_like(param.grad, param, gradient.dtype)
+        return layout.local(param.grad)
+
+    def has_new_damped_momentum(self) -> bool:
+        """Whether SGD is about to fill a momentum buffer whose first gradient, unlike later ones, isn't damped."""
+        entries = self._with_new_state
+        return any("momentum_buffer" in entry.new_keys and entry.group["dampening"] for entry in entries)
+
+    def keep_new_state(self) -> None:
+        for entry in self._with_new_state:
+            entry.new_keys = []
+        self._with_new_state = []
+
+    def drop_new_state(self) -> bool:
+        """After a skipped update, remove the state that was made for it. Returns whether there was any."""
+        for entry in self._with_new_state:
+            for key in entry.new_keys:
+                entry.state.pop(key, None)
+            if AVERAGE in entry.new_keys:
+                states.take_shared(entry.state)
+            if not entry.state:
+                self.algorithm.state.pop(entry.param, None)
+        return bool(self._with_new_state)
+
+
+def _list_entries(groups: list[Group]) -> list[Entry]:
+    names = dict(zip(parameters_in(groups), names_in(groups), strict=True))
+    entries = []
+    for index, group in enumerate(groups):
+        exemptions = group.get("param_exempt") or [False] * len(group["params"])
+        for param, exempt in zip(group["params"], exemptions, strict=True):
+            entries.append(Entry(param, names[param], group, index, exempt, weight=param))
+    return entries
+
+
+def _sharded_like_parameter(param: Any) -> Tensor | None:
+    """This rank's gradient. Tensor parallelism may leave a partial sum where the parameter is replicated."""
+    if param.grad is None:
+        return None
+    if layout.is_sharded(param) and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return layout.local(param.grad)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+
+
+def refusal_to_fuse(name: str, param: Tensor) -> str:
+    return (
+        f"optimizer.fused=true, but torch has no fused kernel for {name}, which is {_describe(param)} with the "
+        f"strides {param.stride()}. Set optimizer.fused=null, which fuses where it can."
+    )
