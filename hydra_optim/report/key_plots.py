@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import matplotlib
+import numpy
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
@@ -180,7 +181,7 @@ def _draw_points(
             unranked[_why_unranked(setting).split("\n")[0]].append((x_place[x], y_place[y]))
     xs, ys, means = zip(*reversed(ranked), strict=True)  # the best are drawn last, on top
     size = 45 if len(cells) <= 100 else 12
-    axes.scatter(xs, ys, c=means, cmap=colours.get_cmap(), norm=colours.norm, s=size, edgecolor="0.4", linewidth=0.3)
+    axes.scatter(xs, ys, c=colours.to_rgba(numpy.array(means)), s=size, edgecolor="0.4", linewidth=0.3)
     axes.scatter(xs[-1], ys[-1], label="best", **{**_BEST, "s": 330})
     for why, points in unranked.items():
         xs, ys = zip(*points, strict=True)

@@ -50,7 +50,7 @@ def draw_plan(record: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(13.5 if has_stages else 11.5, height))
     title = textwrap.shorten(record.get("title") or "The plan", 240, placeholder=" …")
     figure.suptitle(textwrap.fill(title, 125), x=0.008, ha="left", size=11, weight="bold")
-    by_depth, over_time = figure.subfigures(1, 2, width_ratios=[1.5 if has_stages else 1.1, 1])
+    by_depth, over_time = figure.subfigures(1, 2, squeeze=False, width_ratios=[1.5 if has_stages else 1.1, 1])[0]
 
     if has_stages:
         peaks, stages = by_depth.subplots(1, 2, sharey=True, width_ratios=[1.3, 1])

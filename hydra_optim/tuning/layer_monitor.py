@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.plan import Plan
+from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.tuning.measuring import Measurement, Squares
 
 _SHORTEST_INTERVAL = 20  # updates. A measurement costs a small part of one update, so this keeps it under 1% of a run
@@ -68,6 +69,7 @@ class LayerMonitor:
         self._on_row = on_row
         self._levels = {} if plan is None else _planned_levels(plan, optimizer)
         self._updates = 0
+        self._layers: dict[Layer, list[Tensor]] = {}
         self._measurement: Measurement | None = None
         # Traced, the counter would have a compiled step compiled anew at every update.
         self._hooks = [
@@ -95,7 +97,8 @@ class LayerMonitor:
         self._measurement = None
         if not self._is_due(self._updates + 1) or _is_capturing_cuda_graph():
             return None
-        measurement = self._measurement = Measurement(optimizer)
+        self._layers = self._find_layers(optimizer)
+        measurement = self._measurement = Measurement(optimizer, list(self._layers.values()))
         positional = len(args) > 1  # the first argument is the optimizer
         closure = args[1] if positional else kwargs.get("closure")
         if not callable(closure):
@@ -117,21 +120,20 @@ class LayerMonitor:
         measurement, self._measurement = self._measurement, None
         if measurement is None or _was_skipped(optimizer):
             return
-        measured = measurement.finish()
-        by_layer: dict[Layer, Squares] = defaultdict(Squares)
-        for layer, parameter in self._layers(optimizer):
-            by_layer[layer].add(measured[parameter])
-        self._on_row({"update": self._updates, "layers": [_describe(*item) for item in by_layer.items()]})
+        layers = list(map(_describe, self._layers, measurement.finish()))
+        self._on_row({"update": self._updates, "layers": layers})
 
-    def _layers(self, optimizer: torch.optim.Optimizer) -> list[tuple[Layer, Tensor]]:
-        """Each parameter with its layer, from stem to head."""
-        found = []
+    def _find_layers(self, optimizer: torch.optim.Optimizer) -> dict[Layer, list[Tensor]]:
+        """From stem to head. Groups can be added at any time."""
+        found = defaultdict(list)
         for index, group in enumerate(optimizer.param_groups):
-            name = str(group.get("name", f"group_{index}")).removesuffix(".no_decay")
-            found += [(self._levels.get(parameter, Layer(name)), parameter) for parameter in group["params"]]
-        if "name" in optimizer.param_groups[0]:  # our groups begin with the head
-            found.reverse()
-        return sorted(found, key=lambda item: _depth(item[0]))
+            whole_group = Layer(str(group.get("name", f"group_{index}")).removesuffix(".no_decay"))
+            for parameter in group["params"]:
+                found[self._levels.get(parameter, whole_group)].append(parameter)
+        layers = list(found)
+        if isinstance(optimizer, Optimizer):  # our groups begin with the head
+            layers.reverse()
+        return {layer: found[layer] for layer in sorted(layers, key=_depth)}
 
 
 def _depth(layer: Layer) -> tuple[bool, bool, str, int]:
@@ -169,9 +171,9 @@ def _layer_at(planned: dict[str, Any], name_trunk: bool) -> Layer:
 def _describe(layer: Layer, squares: Squares) -> dict[str, Any]:
     weight_norm = math.sqrt(squares.weights)
     update_ratio = math.sqrt(squares.update) / weight_norm if weight_norm else math.nan
-    grad_norm = math.sqrt(squares.gradient) if squares.has_gradient else math.nan
+    grad_norm = math.nan if squares.gradient is None else math.sqrt(squares.gradient)
     return {
-        **asdict(layer),
+        **vars(layer),
         "update_ratio": _for_json(update_ratio),
         "grad_norm": _for_json(grad_norm),
         "weight_norm": _for_json(weight_norm),

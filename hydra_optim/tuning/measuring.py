@@ -1,5 +1,6 @@
-"""Measuring one update: each parameter's gradient, and how far its weights moved."""
+"""Measuring one update: each layer's gradients, and how far its weights moved."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -19,85 +20,91 @@ _SAMPLED_WEIGHTS = 4096
 
 @dataclass
 class Squares:
-    """Sums of squares, which add up over parameters and shards."""
+    """A layer's sums of squares."""
 
     weights: float = 0.0
     update: float = 0.0
-    gradient: float = 0.0
-    has_gradient: bool = False
+    gradient: float | None = None
 
-    def add(self, other: "Squares") -> None:
-        self.weights += other.weights
-        self.update += other.update
-        self.gradient += other.gradient
-        self.has_gradient |= other.has_gradient
+
+@dataclass
+class Bundle:
+    """Parameters of one layer that are sampled alike, and so can share one vector. That saves most of the time."""
+
+    layer: int
+    stride: int
+    parameters: list[Tensor]
 
 
 class Measurement:
     """Make it before an update, call `read_gradients` once there are gradients, and `finish` after the update."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer):
+    @torch.no_grad()
+    def __init__(self, optimizer: torch.optim.Optimizer, layers: list[list[Tensor]]):
         self._optimizer = optimizer
-        self._parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
-        self._before = [self._sample(parameter).clone() for parameter in self._parameters]
-        self._with_gradient: list[int] = []
-        self._gradient_norms: Tensor | None = None
+        self._layers = layers
+        self._bundles = _bundle(layers)
+        self._before = [self._sample(bundle) for bundle in self._bundles]
+        self._layer_of_gradient: list[int] = []
+        self._gradient_norms = torch.zeros(0)
 
     @torch.no_grad()
     def read_gradients(self) -> None:
         """Before the step clips them in place. A closure may run again, and only its first gradients count."""
-        if self._with_gradient:
+        if self._layer_of_gradient:
             return
-        self._with_gradient = [index for index, p in enumerate(self._parameters) if p.grad is not None]
-        if not self._with_gradient:
+        gradients = []
+        for layer, parameters in enumerate(self._layers):
+            found = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            gradients += found
+            self._layer_of_gradient += [layer] * len(found)
+        if not gradients:
             return
-        self._gradient_norms = norms([self._parameters[index].grad for index in self._with_gradient])  # type: ignore[misc]
+        self._gradient_norms = norms(gradients)
         # A GradScaler sets this where it leaves the unscaling to the optimizer.
         scale = getattr(self._optimizer, "grad_scale", None)
         if scale is not None:
-            self._gradient_norms = self._gradient_norms / scale.to(self._gradient_norms.device)
+            self._gradient_norms /= scale.to(self._gradient_norms.device).reshape(())
 
     @torch.no_grad()
-    def finish(self) -> dict[Tensor, Squares]:
-        updates = [self._sample(p) - before for p, before in zip(self._parameters, self._before, strict=True)]
-        squares = norms([*self._before, *updates]).square().view(2, -1).T  # a row a parameter
-        weights_per_sample = [
-            local(parameter).numel() / max(1, len(sample))
-            for parameter, sample in zip(self._parameters, self._before, strict=True)
-        ]
-        squares = squares * squares.new_tensor(weights_per_sample)[:, None]
-        _sum_over_shards(squares, self._parameters)
+    def finish(self) -> list[Squares]:
+        updates = [self._sample(bundle).sub_(self._before[index]) for index, bundle in enumerate(self._bundles)]
+        layouts = [bundle.parameters[0] for bundle in self._bundles]
+        weight_norms = norms(self._before, sharded_like=layouts).tolist()
+        update_norms = norms(updates, sharded_like=layouts).tolist()
 
-        measured = [Squares(weights, update) for weights, update in squares.tolist()]
-        if self._gradient_norms is not None:
-            for index, norm in zip(self._with_gradient, self._gradient_norms.tolist(), strict=True):
-                measured[index].gradient = norm * norm
-                measured[index].has_gradient = True
-        return dict(zip(self._parameters, measured, strict=True))
+        measured = [Squares() for _ in self._layers]
+        for bundle, weights, update in zip(self._bundles, weight_norms, update_norms, strict=True):
+            measured[bundle.layer].weights += bundle.stride * weights * weights
+            measured[bundle.layer].update += bundle.stride * update * update
+        for layer, norm in zip(self._layer_of_gradient, self._gradient_norms.tolist(), strict=True):
+            measured[layer].gradient = (measured[layer].gradient or 0) + norm * norm
+        return measured
 
-    def _sample(self, parameter: Tensor) -> Tensor:
-        """Evenly spaced weights of this rank, in at least fp32. It draws no random numbers."""
-        if isinstance(self._optimizer, Optimizer) and hasattr(self._optimizer, "master_weight"):
-            parameter = self._optimizer.master_weight(parameter)  # in half precision, a small update is rounded away
-        weights = local(parameter).detach().reshape(-1)
-        size = len(weights)
-        if size > _SAMPLED_WEIGHTS:
-            stride = math.ceil(size / _SAMPLED_WEIGHTS)
-            while math.gcd(stride, size) > 1:  # or some columns of a matrix would never be seen
-                stride += 1
-            weights = weights[::stride]
-        return weights.float() if weights.element_size() < 4 else weights
+    def _sample(self, bundle: Bundle) -> Tensor:
+        """A copy of evenly spaced weights of this rank, in at least fp32. It draws no random numbers."""
+        weights = bundle.parameters
+        if isinstance(self._optimizer, Optimizer):  # in half precision, a small update is rounded away
+            weights = [self._optimizer.master_weight(parameter) for parameter in weights]
+        vectors = [local(weight).flatten() for weight in weights]
+        if bundle.stride > 1:
+            vectors = [vector[:: bundle.stride] for vector in vectors]
+        sample = torch.cat(vectors)
+        return sample.float() if sample.element_size() < 4 else sample
 
 
-def _sum_over_shards(squares: Tensor, parameters: list[Any]) -> None:
-    """In place. `squares` has a row for each of `parameters`."""
-    rows_by_layout = defaultdict(list)
-    for row, parameter in enumerate(parameters):
-        if is_sharded(parameter):
-            rows_by_layout[parameter.device_mesh, parameter.placements].append(row)
-    for (mesh, placements), rows in rows_by_layout.items():
-        part = squares[rows].to(mesh.device_type)
-        for dimension, placement in enumerate(placements):
-            if not placement.is_replicate():
-                torch.distributed.all_reduce(part, group=mesh.get_group(dimension))
-        squares[rows] = part.to(squares.device)
+def _bundle(layers: list[list[Any]]) -> list[Bundle]:
+    alike = defaultdict(list)
+    for layer, parameters in enumerate(layers):
+        for parameter in parameters:
+            sharding = (parameter.device_mesh, parameter.placements) if is_sharded(parameter) else None
+            alike[layer, _stride(parameter.numel()), parameter.device, sharding].append(parameter)
+    return [Bundle(layer, stride, parameters) for (layer, stride, *_), parameters in alike.items()]
+
+
+@functools.cache
+def _stride(size: int) -> int:
+    stride = max(1, math.ceil(size / _SAMPLED_WEIGHTS))
+    while math.gcd(stride, size) > 1:  # or some columns of a matrix would never be seen
+        stride += 1
+    return stride

@@ -7,13 +7,13 @@ import shutil
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import timm
 import torch
 
 import hydra_optim
-from benchmarks.timing import medians
 from hydra_optim import records
 from hydra_optim.config.nodes import plain
 from hydra_optim.report.summary import summarise
@@ -80,7 +80,7 @@ def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:
     marks: list[float] = []
 
     def mark(*_: object) -> None:
-        marks.append(time.perf_counter())
+        marks.append(time.thread_time())
 
     def cost_of_hooks(every: int) -> float:
         handles = [optimizer.register_step_pre_hook(mark), optimizer.register_step_post_hook(mark)]
@@ -96,7 +96,7 @@ def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:
             handle.remove()
         return statistics.median(costs)
 
-    plain_update = medians({"update": update}, rounds)["update"]
+    plain_update = statistics.median(timeit.repeat(update, timer=time.thread_time, repeat=rounds, number=1))
     measuring, idle = cost_of_hooks(1) / plain_update, cost_of_hooks(10**9) / plain_update
     weights = sum(parameter.numel() for parameter in model.parameters())
     print(f"  {weights / 1e6:.1f}M weights at {side} pixels: an update takes {plain_update * 1e3:.1f} ms,", end=" ")
@@ -115,9 +115,12 @@ def _measurements_in(lengths: tuple[int, ...]) -> dict[int, int]:
 
 
 def monitor(args: argparse.Namespace) -> None:
-    print("\nLayerMonitor's share of the time in updates, with AdamW and a batch of 32")
+    print("\nLayerMonitor's share of the CPU time in updates, with AdamW, a batch of 32 and one thread")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     _monitor_cost("vit_tiny_patch16_224", 16, 5 * args.rounds, patch_size=8, embed_dim=64, depth=4, num_heads=4)
     _monitor_cost("vit_small_patch14_dinov2", 28, args.rounds)
+    torch.set_num_threads(threads)
 
 
 PARTS = [report, monitor]

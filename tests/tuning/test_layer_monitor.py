@@ -1,7 +1,5 @@
 import copy
 import json
-import socket
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +8,6 @@ from torch import nn
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.tuning.layer_monitor import LayerMonitor
-from tests.commands import python
 from tests.helpers import EXACT, advance, assert_same_weights, build, config, give_gradients, small_vit
 
 VIT = ("grouping=vit_layer_decay", "schedule=constant")
@@ -168,8 +165,3 @@ def test_bad_arguments():
         watch(optimizer, plan={})
     with pytest.raises(ConfigError, match="none of the optimizer's parameters"):
         watch(optimizer, plan=hydra_optim.plan(config(), nn.Linear(2, 2)))
-
-
-def test_the_monitor_and_the_range_test_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    assert python(Path(__file__).with_name("two_ranks.py"), tmp_path).stdout.count("agrees") == 2

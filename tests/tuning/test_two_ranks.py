@@ -1,6 +1,6 @@
-"""Run by test_layer_monitor.py: two ranks, with half of each batch, against one whole model."""
+"""The monitor and the range test on two ranks, with half of each batch, against one whole model."""
 
-import sys
+import socket
 
 import pytest
 import torch
@@ -13,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 from hydra_optim.tuning.range_test import find_lr
+from tests.helpers import config
 
-CFG = hydra_optim.compose(["optimizer=sgd", "schedule=constant", "grouping=layer_decay", "grouping.layers=[0,2]"])
+OVERRIDES = "optimizer=sgd", "schedule=constant", "grouping=layer_decay", "grouping.layers=[0,2]"
 
 
 def fresh():
@@ -23,15 +24,15 @@ def fresh():
 
 
 def measure(wrap, batch):
-    model = fresh()
-    plan = hydra_optim.plan(CFG, model)
+    model, cfg = fresh(), config(*OVERRIDES)
+    plan = hydra_optim.plan(cfg, model)
     model = wrap(model)
 
     def loss_fn(x):
         return (model(x) - x[:, :1]).square().mean()
 
-    found = find_lr(CFG, model, loss_fn, [batch], start_lr=1e-3, end_lr=100, steps=25, progress=False)
-    optimizer, _ = hydra_optim.build(CFG, model)
+    found = find_lr(cfg, model, loss_fn, [batch], start_lr=1e-3, end_lr=100, steps=25, progress=False)
+    optimizer, _ = hydra_optim.build(cfg, model)
     rows = []
     LayerMonitor(optimizer, rows.append, plan=plan, every=1)
     loss_fn(batch).backward()
@@ -49,11 +50,13 @@ def check(rank, folder):
         found, layers = measure(wrap, batch[rank::2])
         assert found.lrs == expected.lrs and found.losses[:12] == pytest.approx(expected.losses[:12], rel=1e-3)
         assert layers == [pytest.approx(layer, rel=1e-3) for layer in expected_layers]
-    print("agrees", flush=True)
+    (folder / f"agrees_{rank}").touch()
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    import torch._dynamo  # once, for both ranks
-
-    torch.multiprocessing.start_processes(check, args=(sys.argv[1],), nprocs=2, start_method="fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_ddp_and_fsdp2_agree_with_one_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    method = "spawn" if torch.accelerator.is_available() else "fork"  # forking saves the imports
+    torch.multiprocessing.start_processes(check, args=(tmp_path,), nprocs=2, start_method=method)
+    assert len(list(tmp_path.glob("agrees_*"))) == 2
