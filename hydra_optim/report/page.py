@@ -78,7 +78,7 @@ def _ranking(ranking: Ranking) -> list[str]:
 
 
 def _how_to_read(ranking: Ranking) -> str:
-    sentences = [f"Settings: {len(ranking.settings):,}.", "Each number is the last one that a job logged."]
+    sentences = [f"Settings: {len(ranking.settings):,}.", "Each number is a job's final result."]
     if ranking.seed_key:
         sentences.append(f"It is averaged over seeds ({ranking.seed_key}), and the spread is its standard deviation.")
     if ranking.tie_break:

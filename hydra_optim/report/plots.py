@@ -25,6 +25,7 @@ from hydra_optim.report.outline import Part, outline, size_of
 
 _MOST_IN_LEGEND = 6
 _MOST_ANNOTATED_ROWS = 42
+_MOST_NESTED = 4  # lines that can lie on each other and still be seen
 _FROZEN_FILL = "#e4ecf4"
 
 
@@ -166,7 +167,8 @@ def _draw_learning_rates(axes: Axes, steps: list[int], curves: list[Curve], peak
     for position, curve in enumerate(curves):
         is_named = position in in_legend or position == len(curves) - 1
         label = " " + shorten(curve.groups[0].removesuffix(".no_decay"), 20)  # a leading _ would hide it
-        axes.plot(steps, curve.values, color=curve.colour, linewidth=1.3, label=label if is_named else None)
+        width = 1.3 if is_wide(peaks) else _nested_width(position, len(curves))
+        axes.plot(steps, curve.values, color=curve.colour, linewidth=width, label=label if is_named else None)
     if is_wide(peaks):
         lowest, highest = min(peaks) / 10, max(peaks) * 1.4
         use_log_scale(axes, "y", [lowest, highest])
@@ -176,6 +178,11 @@ def _draw_learning_rates(axes: Axes, steps: list[int], curves: list[Curve], peak
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))
     if len(curves) > 1:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _nested_width(position: int, count: int) -> float:
+    """Stages make lines that are partly equal. Each is thinner than the one under it, so that all show."""
+    return 1.3 if count > _MOST_NESTED else 1.2 * (count - position)
 
 
 def _draw_weight_decays(axes: Axes, record: dict[str, Any]) -> None:
@@ -191,8 +198,11 @@ def _draw_weight_decays(axes: Axes, record: dict[str, Any]) -> None:
 
     for position, (values, size) in enumerate(sizes.most_common()):
         share = f"{100 * size / max(1, sizes.total()):.3g}%"
-        colour = f"C{position + 1}" if any(values) else GREY
-        axes.plot(steps, values, color=colour, linewidth=1.5, label=share if position < 3 else None)
+        if position < _MOST_NESTED:
+            colour = f"C{position + 1}" if any(values) else GREY
+            axes.plot(steps, values, color=colour, linewidth=_nested_width(position, len(sizes)), label=share)
+        else:
+            axes.plot(steps, values, color=GREY, linewidth=0.6, zorder=1)
     highest = max(map(max, sizes)) or 1
     axes.set(title="Weight decay", ylim=(-0.1 * highest, 1.15 * highest))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1.15), title="of the weights")

@@ -66,9 +66,10 @@ def _last_shared_rung(jobs: list[Job]) -> list[Rung]:
     histories = []
     for job in jobs:
         where_it_stands = Rung(job.number("share_done") or 0, job.result.get("epochs"), job.score)
-        histories.append(job.rungs or [where_it_stands])
-    share = min(history[-1].share for history in histories)
-    return [rung for history in histories for rung in history if rung.share == share]
+        # In a short run, two rungs can fall on one epoch.
+        histories.append({rung.share: rung for rung in job.rungs or [where_it_stands]})
+    share = min(map(max, histories))
+    return [history[share] for history in histories if share in history]
 
 
 class Ranking:

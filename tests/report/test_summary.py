@@ -205,7 +205,7 @@ def test_halving(per_epoch, saving, tmp_path):
 
 def test_stopped_seeds_are_averaged_at_one_rung(tmp_path):
     first, second = {"share": 0.1, "epoch": None, "value": 0.8}, {"share": 0.3, "epoch": None, "value": 0.2}
-    write_job(tmp_path, 0.2, {"x": 1}, 0, status="stopped", rungs=[first, second])
+    write_job(tmp_path, 0.2, {"x": 1}, 0, status="stopped", rungs=[first, first, second])
     write_job(tmp_path, 0.6, {"x": 1}, 1, status="stopped", rungs=[{**first, "value": 0.6}])
     assert table(summarise(tmp_path))[1] == ["-", "0.7000", "0.1414", "2", "10%"]
 

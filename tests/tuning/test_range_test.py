@@ -13,7 +13,7 @@ import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.tuning.loss_curve import has_diverged, read_curve
 from tests import manual
-from tests.helpers import EXACT, Holder, assert_same_weights, config
+from tests.helpers import EXACT, Holder, assert_same_weights, config, small_vit
 
 SGD = ("optimizer=sgd", "optimizer.momentum=0", "optimizer.weight_decay=0")
 SHORT = {"start_lr": 1e-3, "end_lr": 1e-1, "steps": 20, "progress": False}
@@ -218,6 +218,17 @@ def test_bad_input_is_named_and_the_weights_are_kept(change, words):
     with pytest.raises(ConfigError, match=words):
         hydra_optim.find_lr(**{**arguments, **change(loss_fn)})
     assert_same_weights(model, regression()[0], **EXACT)
+
+
+def test_no_hook_stays_on_the_model():
+    model = small_vit()
+    with pytest.raises(ConfigError, match="batches is empty"):
+        hydra_optim.find_lr(
+            config("grouping=layer_decay", "grouping.freeze_norm_stats=true"), model, model, [], **SHORT
+        )
+    for owner in (*model.modules(), *model.parameters()):
+        hooks = [getattr(owner, name) for name in dir(owner) if name.endswith("_hooks")]
+        assert not any(found for found in hooks if isinstance(found, dict))
 
 
 def test_the_manuals_examples(tmp_path, monkeypatch):
