@@ -100,7 +100,7 @@ class WeightAverage:
             fits = saved is not None and saved.shape == statistic.current.shape
             statistic.average = _copy_in_fp32(saved if fits else statistic.current)
         self._has_started = _UPDATES in shared
-        self._writes_at_build = None  # the model's own state may be loaded after this
+        self._writes_at_build = self._count_writes()  # if the model is loaded after this, they are taken anew
 
     @contextmanager
     def in_model(self, all_state: Mapping[Any, State]) -> Iterator[None]:

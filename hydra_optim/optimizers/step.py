@@ -31,6 +31,7 @@ class StepSettings:
     master_weights: bool = True
     requires_fused: bool = False
     backend: str = "auto"
+    checks_triton: bool = True  # false within that check itself
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,9 @@ class Step:
         return self._backend
 
     def _check_triton(self) -> str | None:
-        from hydra_optim.optimizers import self_check
+        if not self.settings.checks_triton:
+            return None
+        from hydra_optim.optimizers import self_check  # which runs steps of its own
 
         return self_check.find_fault(self.algorithm, self.settings, keeps_average=self.average is not None)
 

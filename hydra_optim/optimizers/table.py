@@ -46,6 +46,11 @@ class Entry:
     def has_master(self) -> bool:
         return self.weight is not self.param
 
+    @property
+    def is_undamped(self) -> bool:
+        """As in torch, SGD's first gradient enters the momentum whole, where later ones are damped."""
+        return "momentum_buffer" in self.new_keys and bool(self.group["dampening"])
+
 
 class Table:
     def __init__(
@@ -70,14 +75,15 @@ class Table:
         self._with_new_state = [entry for entry in self.entries if entry.new_keys]
         self._started_params = [entry.param for entry in self.started]
         self._waiting_params = [entry.param for entry in self.entries if not entry.started]
-        self._watched_state = [(entry.param, self._watched_keys(entry)) for entry in self.entries if entry.state]
+        self._watched_state = [(entry.param, self.used_keys(entry)) for entry in self.entries if entry.state]
         self._layouts = self._layouts_of(self._started_params)
         self._fingerprint = self._take_fingerprint()
 
     def _algorithm_keys(self, group: Group) -> tuple[str, ...]:
         return self._built_in.state_keys(group) if self._built_in else ()
 
-    def _watched_keys(self, entry: Entry) -> list[str]:
+    def used_keys(self, entry: Entry) -> list[str]:
+        """The keys of the entry's state that a back end reads or writes."""
         return [key for key in (*self._algorithm_keys(entry.group), MASTER, AVERAGE) if key in entry.state]
 
     def _check(self, entry: Entry, made_for: dict[Tensor, MadeFor]) -> None:
@@ -189,9 +195,7 @@ class Table:
         return layout.local(param.grad)
 
     def has_new_damped_momentum(self) -> bool:
-        """Whether SGD is about to fill a momentum buffer whose first gradient, unlike later ones, isn't damped."""
-        entries = self._with_new_state
-        return any("momentum_buffer" in entry.new_keys and entry.group["dampening"] for entry in entries)
+        return any(entry.is_undamped for entry in self._with_new_state)
 
     def keep_new_state(self) -> None:
         for entry in self._with_new_state:

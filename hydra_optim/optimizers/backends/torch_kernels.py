@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers import algorithms, batching, layout
 from hydra_optim.optimizers.backends.base import Backend, NormLimits
-from hydra_optim.optimizers.clip import NORM_EPS, divide, gradients
-from hydra_optim.optimizers.state import AVERAGE
+from hydra_optim.optimizers.clip import NORM_EPS, PerParameter, divide, gradients
+from hydra_optim.optimizers.state import AVERAGE, laid_out_like
 from hydra_optim.optimizers.table import Entry, Table
 from hydra_optim.torch_private import foreach, fused_adam_, fused_adamw_
 
@@ -107,8 +108,20 @@ class TorchKernels(Backend):
         """Do all the work that was put off, so that each weight's `.grad` is what the algorithm is to see."""
         self._load_masters()
         self._apply_transforms(self.active)
+        if not isinstance(self.clip, PerParameter | None) or not isinstance(self.penalty, PerParameter | None):
+            self._check_replaced_gradients()
         _divide_gradients(self.active, self.divisor)
         self.early_divisor = self.clip = self.penalty = self.divisor = None
+
+    def _check_replaced_gradients(self) -> None:
+        """A user's own transform may have put other tensors into `.grad`, which our kernels have to be able to read."""
+        if not isinstance(self.table.algorithm, algorithms.BuiltIn):
+            return
+        for entry in self.active:
+            weight = entry.weight
+            if weight.grad is None:
+                raise ConfigError(f"The clip or penalty removed the gradient of {entry.name}. It may only change it.")
+            weight.grad = laid_out_like(weight.grad, weight, weight.dtype)
 
     def _load_masters(self) -> None:
         if self.masters_loaded:
@@ -184,8 +197,7 @@ class TorchKernels(Backend):
 
         indices_by_dampening = defaultdict(list)
         for index, entry in enumerate(batch.entries):
-            is_first_update = "momentum_buffer" in entry.new_keys  # its gradient enters undamped, as in torch
-            indices_by_dampening[0.0 if is_first_update else group["dampening"]].append(index)
+            indices_by_dampening[0.0 if entry.is_undamped else group["dampening"]].append(index)
         for dampening, indices in indices_by_dampening.items():
             chosen: list[Any] = [batching.pick(tensors, indices) for tensors in (batch.weights, grads, buffers)]
             sgd(chosen[0], chosen[1], chosen[2], dampening=dampening, **options)

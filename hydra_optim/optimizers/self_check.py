@@ -1,0 +1,102 @@
+"""Before Triton's kernels first train on a device, they have to agree with torch's on a few tiny parameters."""
+
+import dataclasses
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from hydra_optim.optimizers import algorithms, clip, layout, penalty
+from hydra_optim.optimizers.average import WeightAverage
+from hydra_optim.optimizers.backends.base import GradientTransform
+from hydra_optim.optimizers.groups import parameters_in
+from hydra_optim.optimizers.step import LossScaling, Step, StepSettings
+
+_SIZES = (2048 + 5, 3)  # a full chunk for the vector loads, and two that need masks
+_STEPS = 2
+
+
+def find_fault(algorithm: torch.optim.Optimizer, settings: StepSettings, *, keeps_average: bool) -> str | None:
+    """Run the kernels that this optimizer would. Returns what went wrong, or None."""
+    shards = [layout.local(param) for param in parameters_in(algorithm.param_groups)]
+    global_clip = settings.clip if isinstance(settings.clip, clip.GlobalNorm | clip.Norm) else None
+    for dtype in dict.fromkeys(shard.dtype for shard in shards):
+        case = _Case(
+            shards[0].device,
+            dtype,
+            type(algorithm),
+            master_weights=settings.master_weights,
+            keeps_average=keeps_average,
+            clip_class=type(settings.clip),
+            norm_type=global_clip.norm_type if global_clip else 2.0,
+            penalty_class=type(settings.penalty),
+        )
+        if fault := _check(case):
+            return fault
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    device: torch.device
+    dtype: torch.dtype
+    algorithm_class: type
+    master_weights: bool
+    keeps_average: bool
+    clip_class: type
+    norm_type: float
+    penalty_class: type
+
+    def algorithm(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+        common = {"lr": 0.1, "weight_decay": 0.1, "fused": False}
+        if self.algorithm_class is algorithms.SGD:
+            return algorithms.SGD(groups, momentum=0.9, **common)  # type: ignore[arg-type]
+        if self.algorithm_class is algorithms.Adam:
+            return algorithms.Adam(groups, eps=1e-2, decoupled_weight_decay=True, **common)  # type: ignore[arg-type]
+        return algorithms.Lamb(groups, betas=(0.9, 0.999), eps=1e-2, max_grad_norm=10.0, **common)
+
+    def clip(self) -> GradientTransform | None:
+        """One of the optimizer's kind that these gradients exceed. A user's own isn't run on made-up gradients."""
+        if self.clip_class in (clip.GlobalNorm, clip.Norm):
+            return self.clip_class(20.0 if self.norm_type < math.inf else 1.0, self.norm_type)
+        return None if self.clip_class is type(None) else clip.Value(1.0)
+
+    def penalty(self) -> GradientTransform | None:
+        return self.penalty_class(0.1) if self.penalty_class in (penalty.L1, penalty.L2) else None
+
+
+@functools.cache
+def _check(case: _Case) -> str | None:
+    try:
+        with torch.inference_mode(False):
+            found, expected = _train(case, "triton"), _train(case, "torch")
+    except Exception as error:  # Triton raises all kinds, from its compiler, the C compiler and the driver
+        return f"its kernels failed on {case.device} ({type(error).__name__}: {str(error).strip()[:200]})"
+    # Without masters, the two round their half-precision state at different points.
+    is_rounded = case.dtype in layout.HALF_DTYPES and not case.master_weights
+    tolerance = 0.05 if is_rounded else 1e-4
+    for ours, theirs in zip(found, expected, strict=True):
+        last_digit = torch.finfo(ours.dtype).eps
+        if not torch.allclose(ours.float(), theirs.float(), rtol=tolerance + last_digit, atol=tolerance):
+            return f"its kernels and torch's give different results on {case.device} for {case.dtype}"
+    return None
+
+
+def _train(case: _Case, backend: str) -> list[Tensor]:
+    """The weights and all state after a few steps."""
+    generator = torch.Generator().manual_seed(0)  # the user's random numbers stay as they are
+
+    def random(size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu").to(case.device, case.dtype)
+
+    params = [random(size).requires_grad_() for size in _SIZES]
+    algorithm = case.algorithm([{"params": params[:1]}, {"params": params[1:], "lr": 0.05}])
+    settings = StepSettings(case.clip(), case.penalty(), case.master_weights, backend=backend, checks_triton=False)
+    step = Step(algorithm, settings, WeightAverage(0.5, False, None) if case.keeps_average else None)
+    for offset in range(_STEPS):
+        for param in params:
+            param.grad = random(len(param) + offset)[offset:]  # at an odd offset too, as in DDP's buckets
+        step.run(LossScaling())
+    state = [value for param in params for _, value in sorted(algorithm.state[param].items())]
+    return [tensor.detach().cpu() for tensor in params + state]

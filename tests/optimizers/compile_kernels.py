@@ -1,0 +1,57 @@
+"""Run by test_triton.py, without the interpreter: compiles every kernel variant for GPUs that aren't there.
+
+It prints one line of JSON for each variant.
+"""
+
+import itertools
+import json
+import sys
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from hydra_optim.optimizers.backends import triton_kernels as kernels
+from hydra_optim.optimizers.backends.triton_backend import WARPS
+
+TYPES = {
+    "*i64": "table gradients",
+    "*i32": "owners",
+    "*fp64": "partial_sums sums lamb_sums norm_out",
+    "*fp32": "early_divisor clip_factors settings divisor skip corrections average_share divisor_out skip_out",
+    "i32": "first_chunk in_fp32 chunk_count row_count",
+    "fp32": "max_value l1 l2 order clip_limit lamb_limit",
+}
+TYPE_OF = {name: kind for kind, names in TYPES.items() for name in names.split()}
+HALVES = tl.bfloat16, tl.float16
+DTYPES = [(tl.float32, tl.float32), *((half, tl.float32) for half in HALVES), *((half, half) for half in HALVES)]
+
+
+def variants():
+    yield kernels.count_steps, {}
+    for kernel, maximum in itertools.product((kernels.sum_chunks, kernels.decide), (False, True)):
+        yield kernel, {"MAXIMUM": maximum}
+    for dtype, state_dtype in DTYPES:
+        dtypes = {"DTYPE": dtype, "STATE_DTYPE": state_dtype}
+        for is_l2 in (True, False):
+            yield kernels.measure, {"IS_L2": is_l2, **dtypes}
+        for which in (kernels.SGD, kernels.ADAM, kernels.LAMB_MEASURE, kernels.LAMB_APPLY):
+            yield kernels.update, {"PASS": which.value, **dtypes}
+
+
+if __name__ == "__main__":
+    for capability, (kernel, constants) in itertools.product(map(int, sys.argv[1:]), list(variants())):
+        signature = {name: "constexpr" if name in constants else TYPE_OF[name] for name in kernel.arg_names}
+        source = ASTSource(kernel, signature, constants)
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": WARPS})
+        ptx = compiled.asm["ptx"]
+        found = {
+            "kernel": kernel.__name__,
+            "capability": capability,
+            "constants": str(constants),
+            "vector_loads": ptx.count("ld.global.v4"),
+            "vector_stores": ptx.count("st.global.v4"),
+            "layout_changes": compiled.asm["ttgir"].count("convert_layout"),
+        }
+        print(json.dumps(found), flush=True)
