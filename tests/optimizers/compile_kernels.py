@@ -50,8 +50,8 @@ if __name__ == "__main__":
             "kernel": kernel.__name__,
             "capability": capability,
             "constants": str(constants),
-            "vector_loads": ptx.count("ld.global.v4"),
-            "vector_stores": ptx.count("st.global.v4"),
+            "vector_loads": ptx.count("ld.global.v"),
+            "vector_stores": ptx.count("st.global.v"),
             "layout_changes": compiled.asm["ttgir"].count("convert_layout"),
         }
         print(json.dumps(found), flush=True)

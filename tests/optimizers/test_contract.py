@@ -1,8 +1,6 @@
 """One table of optimizers, and what holds for all of them."""
 
 import copy
-import functools
-import io
 import itertools
 import math
 import pickle
@@ -10,106 +8,49 @@ import pickle
 import pytest
 import timm.optim
 import torch
-from timm.utils import adaptive_clip_grad
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import hydra_optim
 from hydra_optim import ConfigError
+from tests import helpers
 from tests.helpers import (
     EXACT,
     advance,
     assert_same_weights,
-    build,
-    config,
     give_gradients,
     net,
     options,
     small_swin,
     small_vit,
 )
+from tests.optimizers.support import (
+    CLIPS,
+    ORACLES,
+    PENALTIES,
+    build,
+    channels_last_midway,
+    compare,
+    config,
+    make,
+    missing,
+    skips_without_a_trace,
+    through_a_file,
+    with_gaps,
+    zeros,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:A penalty comes on top", "ignore:Muon takes")
 
-partial = functools.partial
-ORACLES = {
-    "sgd": partial(torch.optim.SGD, momentum=0.9),
-    "sgd optimizer.nesterov=true optimizer.fused=false": partial(torch.optim.SGD, momentum=0.9, nesterov=True),
-    "sgd optimizer.dampening=0.3": partial(torch.optim.SGD, momentum=0.9, dampening=0.3),
-    "fused_sgd optimizer.momentum=0": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-    "adamw optimizer.amsgrad=true": partial(torch.optim.AdamW, amsgrad=True),
-    "adamw optimizer.fused=false": torch.optim.AdamW,
-    "fused_adam": torch.optim.AdamW,
-    "fused_adam optimizer.adam_w_mode=false": torch.optim.Adam,
-    "lamb": timm.optim.Lamb,
-    "lamb optimizer.fused=false optimizer.max_grad_norm=0.1": partial(timm.optim.Lamb, max_grad_norm=0.1),
-    "fused_lamb optimizer.max_grad_norm=null": partial(timm.optim.Lamb, max_grad_norm=None),
-    "rmsprop optimizer.momentum=0.5": partial(torch.optim.RMSprop, momentum=0.5),
-    "radam": torch.optim.RAdam,
-    "nadam": torch.optim.NAdam,
-    "adafactor": torch.optim.Adafactor,
-    "lion": timm.optim.Lion,
-    "lars": partial(timm.optim.Lars, momentum=0.9),
-    "muon": partial(timm.optim.Muon, nesterov=True, eps=1e-8),
-    "timm optimizer.name=AdamP": partial(timm.optim.AdamP, wd_ratio=0.01, nesterov=True),
-    "timm optimizer.name=lambc": partial(timm.optim.Lamb, trust_clip=True),
-}
-CLIPS = {
-    "none": lambda params: None,
-    "global_norm": lambda params: clip_grad_norm_(params, 1),
-    "global_norm clip.norm_type=inf": lambda params: clip_grad_norm_(params, 1, math.inf),
-    "norm": lambda params: [clip_grad_norm_(p, 1) for p in params],
-    "value": lambda params: clip_grad_value_(params, 1),
-    "adaptive": adaptive_clip_grad,
-}
-PENALTIES = {"none": torch.zeros_like, "l1": torch.sign, "l2": torch.clone}
 every_optimizer = pytest.mark.parametrize("option", options("optimizer"))
 
 
-def make(model, option, clip="none", penalty="none"):
-    overrides = f"optimizer={option} optimizer.lr=0.01 optimizer.weight_decay=0.1 schedule=constant".split()
-    cfg = config(*overrides)
-    cfg["clip"] = config(*f"clip={clip}".split())["clip"]
-    cfg["penalty"] = config(f"penalty={penalty}", *["penalty.coeff=0.05"] * (penalty != "none"))["penalty"]
-    return hydra_optim.build(cfg, model)[0]
-
-
-def reference(model, option, clip="none", penalty="none"):
-    """The same step, written out with torch's and timm's own tools."""
-    params = list(model.parameters())
-    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in params]
-    for group in groups if option == "muon" else ():
-        group.update({} if group["params"][0] is model[3].weight else {"use_fallback": True, "nesterov": False})
-    optimizer = ORACLES[option](groups, lr=0.01)
-
-    def step():
-        live = [p for p in params if p.grad is not None]
-        CLIPS[clip](live)
-        for p in live:
-            p.grad += 0.05 * PENALTIES[penalty](p.detach()) * (p.ndim > 1)
-        optimizer.step()
-
-    return step
-
-
-def compare(option, clip="none", penalty="none", *, dtype=torch.float32, prepare=lambda model, step: None):
-    ours, theirs = net(dtype=dtype), net(dtype=dtype).float()
-    optimizer, step_theirs = make(ours, option, clip, penalty), reference(theirs, option, clip, penalty)
-    for step in range(7):
-        for model in (ours, theirs):
-            give_gradients(model, step)
-            prepare(model, step)
-        optimizer.step(), step_theirs()
-    saved = optimizer.state_dict()
-    names = [name for group in saved["param_groups"] for name in group["param_names"]]
-    found = {name: saved["state"].get(at, {}).get("master", ours.get_parameter(name)) for at, name in enumerate(names)}
-    # Muon orthogonalises in bf16, which turns a last-digit difference into a third-digit one.
-    tolerance = {"rtol": 1e-4, "atol": 1e-3 if option == "muon" else 2e-6}
-    torch.testing.assert_close(found, dict(theirs.named_parameters()), **tolerance)
-    assert all(torch.equal(value.to(dtype), ours.get_parameter(name)) for name, value in found.items())
-    assert not torch.equal(theirs[3].weight, net(dtype=dtype).float()[3].weight)
+def test_the_quick_config_is_the_composed_one():
+    overrides = "optimizer=lamb", "optimizer.eps=1e-3", "clip=norm"
+    quick, composed = (
+        hydra_optim.build(make_config(*overrides), net(), total_steps=9) for make_config in (config, helpers.config)
+    )
+    assert quick[0].state_dict() == composed[0].state_dict()
+    assert quick[1].state_dict() == composed[1].state_dict()
 
 
 def test_the_table_has_every_option():
@@ -128,35 +69,14 @@ def test_updates_with_every_clip_and_penalty(option):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("option", ["sgd", "sgd optimizer.dampening=0.3", "adamw", "lamb"])
+@pytest.mark.parametrize("option", ["sgd", "sgd optimizer.dampening=0.3", "adamw", "lamb", "lion", "muon"])
 def test_the_path_that_accelerators_take(option, dtype, monkeypatch):
     """Multi-tensor batches, with the skip kept as a tensor, run here on the CPU."""
     monkeypatch.setattr("hydra_optim.optimizers.layout.one_at_a_time", lambda device: False)
-    for clip, penalty in [("none", "none"), ("global_norm", "none"), ("norm", "l1")]:
+    for clip, penalty in [("none", "none"), ("global_norm", "none"), ("norm", "l1"), ("adaptive", "l2")]:
         compare(option, clip, penalty, dtype=dtype)
         if clip != "none":
             skips_without_a_trace(option, clip, penalty, dtype, math.nan)
-
-
-def missing(model, step):
-    model[5].weight.grad = None if step in (0, 1, 4) else model[5].weight.grad
-
-
-def zeros(model, step):
-    for p in model.parameters() if step in (0, 3) else ():
-        p.grad.zero_()
-
-
-def channels_last_midway(model, step):
-    if step == 2:
-        model.to(memory_format=torch.channels_last)
-    weight = model[0].weight  # and a gradient that is laid out otherwise
-    weight.grad = weight.grad.contiguous(memory_format=torch.contiguous_format if step % 2 else torch.channels_last)
-
-
-def with_gaps(model, step):
-    if step == 1:
-        model[3].weight.data = model[3].weight.data.repeat_interleave(2, dim=1)[:, ::2]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -164,20 +84,6 @@ def with_gaps(model, step):
 @pytest.mark.parametrize("option", [option for option in ORACLES if not option.startswith("fused")])
 def test_awkward_gradients_and_layouts(option, prepare, dtype):
     compare(option, "global_norm", dtype=dtype, prepare=prepare)
-
-
-def skips_without_a_trace(option, clip, penalty, dtype, poison):
-    models = net(dtype=dtype), net(dtype=dtype)
-    optimizers = [make(model, option, clip, penalty) for model in models]
-    for step in range(3):
-        give_gradients(models[0], 99)
-        models[0][3].bias.grad[1] = poison
-        optimizers[0].step()
-        assert optimizers[0].skipped
-        for model, optimizer in zip(models, optimizers, strict=True):
-            advance(model, optimizer, None, [step])
-            assert not optimizer.skipped
-    assert_same_weights(*models, **EXACT)
 
 
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
@@ -209,7 +115,7 @@ def test_a_grad_scaler_changes_nothing(option, unscale):
 def test_tensor_rates(option):
     models = net(), net()
     for model, wrap in zip(models, (float, torch.tensor), strict=True):
-        cfg = config(f"optimizer={option}", "+grouping.rules={slow:{match:'0',lr_mult:0.5}}")
+        cfg = config(f"optimizer={option}", "grouping.rules={slow: {match: '0', lr_mult: 0.5}}")
         cfg["optimizer"]["lr"] = wrap(2**-7)
         optimizer, scheduler = hydra_optim.build(cfg, model, total_steps=5)
         rates = [group["lr"] for group in optimizer.param_groups]
@@ -218,11 +124,6 @@ def test_tensor_rates(option):
     assert all(group["lr"] is rate for group, rate in zip(optimizer.param_groups, rates, strict=True))
     assert all(isinstance(rate, torch.Tensor) for rate in rates)
     assert_same_weights(*models)
-
-
-def through_a_file(state):
-    torch.save(state, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
 def by_state(model, optimizer, scheduler, fresh):

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options as schedules
-from tests.helpers import EXACT, Holder, advance, assert_same_weights, build, net, settings, small_vit
+from tests.helpers import EXACT, Holder, advance, assert_same_weights, net, settings, small_vit
+from tests.optimizers.support import build
 
 
 def moments(optimizer):
@@ -89,7 +90,7 @@ def test_saved_wrapped_and_loaded_bare(wrap, one_rank):
 
 
 def test_newly_frozen_and_unfrozen_tensors():
-    first, _ = trained(net(), "grouping.freeze=0")
+    first, _ = trained(net(), "grouping.freeze='0'")
     second, scheduler = build(model := net(), "grouping.freeze=5.bias")
     with pytest.warns(ConfigWarning, match="0.weight, 0.bias start afresh; 5.bias no longer train"):
         second.load_state_dict(first.state_dict())

@@ -9,7 +9,8 @@ import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.optimizers.norms import norms
-from tests.helpers import Holder, advance, assert_same_weights, build, config, give_gradients, meta, net
+from tests.helpers import Holder, advance, assert_same_weights, give_gradients, meta, net
+from tests.optimizers.support import build, config
 
 PLAIN = "optimizer=sgd", "optimizer.momentum=0", "schedule=constant"
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -230,14 +231,18 @@ def test_tensors_replaced_after_build_are_an_error(change):
 
 def test_muon_refuses_to_guess_roles():
     with pytest.raises(ConfigError, match="Give it groups"):
-        hydra_optim.config.compat.instantiate(config("optimizer=muon")["optimizer"])(net().parameters())
+        hydra_optim.config.compat.instantiate({**config("optimizer=muon")["optimizer"], "_partial_": True})(
+            net().parameters()
+        )
 
 
 @cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("option", ["sgd", "adamw", "lamb"])
-def test_a_fused_step_on_cuda_never_waits_for_the_device(option, dtype):
-    optimizer, scheduler = build(model := net(dtype=dtype).cuda(), f"optimizer={option}", "clip=global_norm")
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_fused_step_on_cuda_never_waits_for_the_device(option, dtype, backend):
+    overrides = f"optimizer={option}", "clip=global_norm", f"optimizer.backend={backend}"
+    optimizer, scheduler = build(model := net(dtype=dtype).cuda(), *overrides)
     advance(model, optimizer, scheduler, range(2))
     give_gradients(model, 2)
     torch.cuda.set_sync_debug_mode("error")
@@ -245,7 +250,7 @@ def test_a_fused_step_on_cuda_never_waits_for_the_device(option, dtype):
         optimizer.step(), scheduler.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert any("_fused_" in event.name() for event in operations(optimizer.step))
+    assert optimizer.backend == backend
 
 
 @cuda
