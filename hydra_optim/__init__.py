@@ -7,18 +7,43 @@ from hydra_optim.errors import ConfigError
 
 if _TYPE_CHECKING:
     from hydra_optim.api import build, freeze, plan
+    from hydra_optim.frameworks.lightning import configure_optimizers
+    from hydra_optim.migration.comparing import compare
+    from hydra_optim.migration.importing import import_config
     from hydra_optim.registration import compose, register
+    from hydra_optim.runs.launching import main
+    from hydra_optim.runs.run import Run
+    from hydra_optim.tuning.layer_monitor import LayerMonitor
+    from hydra_optim.tuning.range_test import find_lr
 
-__all__ = ["ConfigError", "build", "compose", "freeze", "plan", "register"]
+__all__ = [
+    "ConfigError",
+    "LayerMonitor",
+    "Run",
+    "build",
+    "compare",
+    "compose",
+    "configure_optimizers",
+    "find_lr",
+    "freeze",
+    "import_config",
+    "main",
+    "plan",
+    "register",
+]
 
 # Each name is imported on first use, so that `--help` doesn't wait for torch.
 _MODULES = {
+    "LayerMonitor": "tuning.layer_monitor",
+    "Run": "runs.run",
     "build": "api",
-    "compose": "registration",
     "compare": "migration.comparing",
+    "compose": "registration",
+    "configure_optimizers": "frameworks.lightning",
     "find_lr": "tuning.range_test",
     "freeze": "api",
     "import_config": "migration.importing",
+    "main": "runs.launching",
     "plan": "api",
     "register": "registration",
 }

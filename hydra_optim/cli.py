@@ -1,50 +1,88 @@
-"""The three commands. Nothing here loads torch before a job starts."""
+"""The trainer's commands, and the report's. Nothing here loads torch before a job starts."""
 
 import argparse
 import importlib.util
-import logging
 import os
+import pkgutil
 import sys
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import hydra
-import yaml
-from hydra.errors import HydraException
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
-from hydra_optim.config import compat
-from hydra_optim.config.files import check_config_folders
-from hydra_optim.config.messages import describe
-from hydra_optim.errors import ConfigError, ConfigWarning, RunError
-from hydra_optim.registration import store_schemas
-from hydra_optim.train.sweeping import SweepStart, job_name
+import hydra_optim
+from hydra_optim.config.messages import short_errors
+from hydra_optim.errors import RunError
+from hydra_optim.train.options import IGNORED_KEYS
 
-_FULL_ERROR = "HYDRA_FULL_ERROR"
+_TRAIN = "hydra_optim.train.training:train"
+_EXPLAIN = "hydra_optim.train.previews:explain"
+_FIND_LR = "hydra_optim.train.previews:find_lr"
 
 
 def train() -> None:
     """`hydra-optim-train`"""
-    with _short_errors(), ExitStack() as stack:
-        if int(os.environ.get("RANK", 0)):  # under torchrun, only the first rank has a folder and a voice
-            unused = stack.enter_context(tempfile.TemporaryDirectory())
-            _add_overrides(f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}")
-            logging.disable(logging.ERROR)
-        else:
-            stack.callback(_summarise_sweep)
-        stack.callback(_leave_ranks)
-        _launch(_train_job, "train")
+    if "--find-lr" in sys.argv:
+        sys.argv.remove("--find-lr")
+        _launch("train", preview=_FIND_LR)
+    else:
+        _launch("train")
 
 
 def explain() -> None:
     """`hydra-optim-explain`"""
-    with _short_errors():
-        _launch(_explain_job, "explain")
+    _launch("explain", preview=_EXPLAIN)
+
+
+def _launch(config_name: str, preview: str | None = None) -> None:
+    """A preview runs under `--explain`, which leaves a run's folder alone."""
+
+    @hydra_optim.main(
+        "pkg://hydra_optim.conf",
+        config_name,
+        metric="val_accuracy",
+        mode="max",
+        tie_break="val_loss",
+        seed="train.seed",
+        ignore=IGNORED_KEYS,
+        resume="train.resume",
+    )
+    def job(cfg: DictConfig, run: Any) -> None:
+        _need_extra()
+        from hydra_optim.train.monitor import warnings_in_log
+
+        function = (preview or _EXPLAIN) if run.explaining else _TRAIN
+        try:
+            with warnings_in_log():
+                pkgutil.resolve_name(function)(cfg, run)
+        except OSError as error:
+            raise RunError(str(error)) from error
+
+    _import_from_working_folder()
+    if preview:
+        sys.argv.insert(1, "--explain")
+    try:
+        job()
+    finally:
+        if machine := sys.modules.get("hydra_optim.train.machine"):
+            machine.leave()
+
+
+def evaluate() -> None:
+    """`hydra-optim-evaluate`"""
+    parser = argparse.ArgumentParser(description="Score a run of hydra-optim-train on other images, or export it.")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, for its best.pt; or a checkpoint")
+    images = "one folder a class; by default, the test split of the run's own data"
+    parser.add_argument("images", metavar="IMAGES", type=Path, nargs="?", help=images)
+    parser.add_argument("--export", metavar="DIR", type=Path, help="write model.safetensors and config.json here")
+    parser.add_argument("--device", default="auto", help="as train.device")
+    arguments = parser.parse_args()
+    with short_errors():
+        _need_extra()
+        _import_from_working_folder()
+        from hydra_optim.train.finished import evaluate_and_export
+
+        evaluate_and_export(arguments.run, arguments.images, arguments.export, arguments.device)
 
 
 def report() -> None:
@@ -52,103 +90,22 @@ def report() -> None:
     parser = argparse.ArgumentParser(description="Rebuild a sweep's ranking, summary.csv and report.html.")
     parser.add_argument("folder", metavar="DIR", type=Path, help="the sweep's folder; it may still be running")
     folder = parser.parse_args().folder
-    with _short_errors():
-        _need_extra()
+    with short_errors():
         from hydra_optim.report.summary import summarise
 
         print(summarise(folder))
 
 
-def _train_job(cfg: DictConfig) -> float:
-    _need_extra()
-    from hydra_optim.train.run import run
-
-    with _warnings_in_log():
-        return run(cfg)
-
-
-def _explain_job(cfg: DictConfig) -> None:
-    _need_extra()
-    from hydra_optim.train.explain import explain
-
-    with _warnings_in_log():
-        explain(cfg)
-
-
-def _launch(job: Callable[[DictConfig], Any], name: str) -> None:
-    check_config_folders(Path(b) for a, b in zip(sys.argv, sys.argv[1:], strict=False) if a == "--config-dir")
-    store_schemas()
-    compat.register_resolver("hydra_optim_job_name", job_name)
-    if "" not in sys.path and os.getcwd() not in sys.path:  # a user's `_target_` may lie in their folder
+def _import_from_working_folder() -> None:
+    """A user's `_target_` may lie there."""
+    if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    hydra.main(config_path="pkg://hydra_optim.conf", config_name=name, **compat.main_arguments())(job)()
-
-
-def _add_overrides(*overrides: str) -> None:
-    """Next to the last one: Hydra 1.3 takes them only in one stretch."""
-    places = [at for at, word in enumerate(sys.argv) if at and "=" in word and not word.startswith("-")]
-    end = places[-1] + 1 if places else len(sys.argv)
-    sys.argv[end:end] = overrides
-
-
-def _summarise_sweep() -> None:
-    """Here and not in a callback, since Hydra 1.3 skips `on_multirun_end` when a job has failed."""
-    while SweepStart.folders:
-        folder = SweepStart.folders.pop()
-        if any(folder.glob("**/result.json")):
-            from hydra_optim.report.summary import summarise
-
-            print(f"\n{summarise(folder)}", flush=True)
-
-
-def _leave_ranks() -> None:
-    if machine := sys.modules.get("hydra_optim.train.machine"):
-        machine.leave()
 
 
 def _need_extra() -> None:
-    modules = ("rich", "matplotlib", "sklearn", "filelock", "PIL", "safetensors")
+    modules = ("rich", "sklearn", "PIL", "safetensors")
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise RunError(
             f"This command needs hydra-optim's extra `train` ({', '.join(missing)} missing). In the project's "
             "folder, run: pip install '.[train]'"
         )
-
-
-@contextmanager
-def _warnings_in_log() -> Iterator[None]:
-    """Our warnings as plain lines of the log, each once a job."""
-    seen: set[str] = set()
-
-    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
-        if not issubclass(category, ConfigWarning):
-            original(message, category, *args, **kwargs)
-        elif str(message) not in seen:
-            seen.add(str(message))
-            logging.getLogger("hydra_optim").warning("Warning: %s", message)
-
-    with warnings.catch_warnings():
-        original, warnings.showwarning = warnings.showwarning, show
-        warnings.simplefilter("always", ConfigWarning)
-        yield
-
-
-@contextmanager
-def _short_errors() -> Iterator[None]:
-    """Say a user's mistake in a few lines. Hydra is told to raise, so that its errors come here too."""
-    wanted = os.environ.get(_FULL_ERROR)
-    os.environ[_FULL_ERROR] = "1"
-    try:
-        yield
-    except (ConfigError, RunError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
-        if wanted == "1":
-            raise
-        message = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
-        if not int(os.environ.get("RANK", 0)) or not isinstance(error, ConfigError):  # all ranks share the config
-            print(f"Error: {message}", file=sys.stderr)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    finally:
-        os.environ.pop(_FULL_ERROR)
-        os.environ.update({} if wanted is None else {_FULL_ERROR: wanted})

@@ -21,6 +21,13 @@ class Diverged(RunError):
     """Training has gone wrong, and would again. The run keeps its last good checkpoint, and isn't repeated."""
 
 
+def diverged(update: int, sign: str) -> Diverged:
+    return Diverged(
+        f"The run diverged at update {update}: {sign}. Lower optimizer.lr, lengthen schedule.warmup or add "
+        "clip=global_norm."
+    )
+
+
 def warn(message: str) -> None:
     warnings.warn(message, ConfigWarning, stacklevel=3)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +16,8 @@ RESULT = "result.json"
 METRICS = "metrics.jsonl"
 LAYERS = "layers.jsonl"
 PLAN = "plan.json"
+LAST = "last.pt"
+BEST = "best.pt"
 LOCK = ".lock"
 
 # The first release stored only the image trainer's runs, so its result.json leaves these facts unsaid.
@@ -31,6 +33,7 @@ _FIRST_RELEASE = {
     ],
     "interpolations": {},
 }
+_LATER_TRAIN_KEYS = {"cutmix": 0.0, "test": False, "export": False}  # as the first release behaved
 
 
 @contextmanager
@@ -83,6 +86,8 @@ def read_result(folder: Path) -> dict[str, Any] | None:
         overrides = [text for text in overrides if not text.startswith("train.threads=")]
         overrides.append(f"train.threads={result['threads']}")
     command = ["hydra-optim-train", *result.get("arguments", ()), *overrides]
+    if isinstance(train := result.get("config", {}).get("train"), dict):
+        result["config"]["train"] = {**_LATER_TRAIN_KEYS, **train}
     return {**_FIRST_RELEASE, "command": command, **result}
 
 
@@ -106,8 +111,12 @@ def comparable_config(record: dict[str, Any]) -> dict[str, Any]:
     """
     values = {**flatten(record["config"]), **record.get("interpolations", {})}
     ignored = record.get("ignored_keys", ())
-    prefixes = tuple(f"{key}." for key in ignored)
-    return {key: value for key, value in values.items() if key not in ignored and not key.startswith(prefixes)}
+    return {key: value for key, value in values.items() if not is_under(key, ignored)}
+
+
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `parents`, or lies below one."""
+    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

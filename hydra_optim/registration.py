@@ -53,8 +53,7 @@ class _LibrarySource(ImportlibResourcesConfigSource):
     def scheme() -> str:
         return "hydra-optim"
 
-    @staticmethod
-    def _offers(path: str) -> bool:
+    def _offers(self, path: str) -> bool:
         return path.split("/")[0].removesuffix(".yaml") in ("", _ENTRY, "recipe", *GROUPS)
 
     def is_group(self, config_path: str) -> bool:
@@ -65,6 +64,22 @@ class _LibrarySource(ImportlibResourcesConfigSource):
 
     def list(self, config_path: str, results_filter: Any) -> list[str]:
         return [name for name in super().list(config_path, results_filter) if self._offers(config_path or name)]
+
+
+class _SweepSource(_LibrarySource):
+    """Our launchers and sweepers, which need `hydra_optim.main`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "hydra-optim-sweeps"
+
+    def _offers(self, path: str) -> bool:
+        return path.startswith(("hydra/launcher", "hydra/sweeper"))
+
+
+class _SweepSearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("hydra_optim", f"{_SweepSource.scheme()}://hydra_optim.conf")
 
 
 class _SearchPath(SearchPathPlugin):
@@ -80,6 +95,12 @@ def register() -> None:
     store_schemas()
     plugins.register(_LibrarySource)
     plugins.register(_SearchPath)
+
+
+def register_for_main() -> None:
+    register()
+    Plugins.instance().register(_SweepSource)
+    Plugins.instance().register(_SweepSearchPath)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,7 +16,6 @@ from unittest import mock
 
 import numpy
 import torch
-from PIL import Image
 
 from hydra_optim import cli
 
@@ -38,15 +38,19 @@ class Outcome(NamedTuple):
 
 
 def call(command, *arguments):
+    return call_function(getattr(cli, command), f"hydra-optim-{command}", *arguments)
+
+
+def call_function(function, program, *arguments):
     out, err, status, root = io.StringIO(), io.StringIO(), 0, logging.getLogger()
     with (
-        mock.patch.object(sys, "argv", [f"hydra-optim-{command}", *map(str, arguments)]),
+        mock.patch.object(sys, "argv", [program, *map(str, arguments)]),
         mock.patch.object(root, "handlers", []),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):
         try:
-            getattr(cli, command)()
+            function()
         except SystemExit as stop:
             status = stop.code
     return Outcome(status, out.getvalue(), err.getvalue())
@@ -84,24 +88,45 @@ def python(*arguments, status=0, **keys):
     return done
 
 
-def _child(arguments, log, prepare):
+def _child(arguments, log, prepare, program):
     os.setpgrp()
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
     sys.argv = ["hydra-optim-train", *arguments]
     if prepare:
         prepare()
-    cli.train()
+    program()
 
 
-def start(arguments, log, prepare=None):
-    """The trainer as a real process, forked from one that has done its imports."""
+def start(arguments, log, prepare=None, program=cli.train):
+    """The trainer, or another app, as a real process, forked from one that has done its imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["tests.commands", "tests.helpers", "hydra_optim.train.run", "sklearn.datasets", "torch._dynamo"]
+        [
+            "tests.commands",
+            "tests.helpers",
+            "hydra_optim.train.training",
+            "hydra_optim.runs.executing",
+            "sklearn.datasets",
+            "torch._dynamo",
+        ]
     )
-    process = context.Process(target=_child, args=([str(argument) for argument in arguments], log, prepare))
+    process = context.Process(target=_child, args=([str(argument) for argument in arguments], log, prepare, program))
     process.start()
     return process
+
+
+def die_at(name, count):
+    """Kill this process just before its `count`th call of `os.fsync` or `os.replace`."""
+    original, calls = getattr(os, name), iter(range(1, 10**6))
+    setattr(
+        os,
+        name,
+        lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == count else original(*args),
+    )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix not in (".log", "")}
 
 
 def wait_until(condition, seconds=200):
@@ -141,6 +166,8 @@ def assert_same_run(one, other):
 
 def write_images(root, classes=("cat", "dog", "eel"), count=10, side=16):
     """Noise, tinted by class."""
+    from PIL import Image
+
     draw = numpy.random.default_rng(0)
     for label, name in enumerate(classes):
         (root / name).mkdir(parents=True)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""docs/your-app.md and docs/extending.md, run as they stand."""
+"""docs/library.md and docs/extending.md, run as they stand."""
 
 import re
 
@@ -15,7 +15,7 @@ from tests.helpers import EXACT, advance, assert_same_weights, config, net, sett
 
 @pytest.fixture
 def project(tmp_path):
-    manual.write_files("your-app.md", tmp_path)
+    manual.write_files("library.md", tmp_path)
     return lambda *arguments, **keys: python("-W", "error::UserWarning", *arguments, cwd=tmp_path, **keys)
 
 
@@ -47,7 +47,7 @@ def test_two_optimizers(project):
 
 
 def test_the_notebook(capsys):
-    made = manual.run("your-app.md", "notebook")
+    made = manual.run("library.md", "notebook")
     assert made["plan"]._repr_html_().count("<tr>") == 1 + len(made["optimizer"].param_groups)
     assert "rate 1.1879e-05, weight decay 0" in capsys.readouterr().out
     assert made["optimizer"].param_groups[0]["lr"] == pytest.approx(5e-6)
@@ -55,7 +55,7 @@ def test_the_notebook(capsys):
 
 @pytest.mark.filterwarnings("ignore:(?s).*_execution_whitelist_")
 def test_each_node_alone():
-    made = manual.run("your-app.md", "nodes")
+    made = manual.run("library.md", "nodes")
     advance(made["model"], made["optimizer"], made["scheduler"], range(50))
     assert settings(made["optimizer"])["bias"] == (pytest.approx(5.359e-4, rel=1e-4), 0)
     assert made["optimizer"].grad_norm > 1

@@ -2,12 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hydra
 import hydra.utils
 import hydra.version
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper as BasicSweeper
+from hydra._internal.utils import get_args_parser as get_args_parser
 from omegaconf import OmegaConf
 
 _WHITELISTS = "execution_whitelist" in inspect.signature(hydra.main).parameters
@@ -19,9 +21,9 @@ def _allowed() -> list[str]:
     return ["hydra_optim.*", "torch.optim.*", "torch.nn.utils.*", "timm.optim.*", *own]
 
 
-def main_arguments() -> dict[str, Any]:
+def main_arguments(also_allowed: Sequence[str] = ()) -> dict[str, Any]:
     """The arguments of `hydra.main` that depend on the version."""
-    return {"execution_whitelist": _allowed()} if _WHITELISTS else {"version_base": "1.3"}
+    return {"execution_whitelist": [*_allowed(), *also_allowed]} if _WHITELISTS else {"version_base": "1.3"}
 
 
 def instantiate(node: dict[str, Any]) -> Any:

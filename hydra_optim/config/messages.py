@@ -1,6 +1,5 @@
 """Hydra's and OmegaConf's errors, said in a few lines with the likely fix."""
 
-import dataclasses
 import os
 import re
 import sys
@@ -16,7 +15,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from hydra_optim.config.schema import keys_of
+from hydra_optim.config.schema import Settings, suggest_key
 from hydra_optim.errors import ConfigError, RunError, suggest
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -63,7 +62,11 @@ def describe(error: BaseException) -> str:
     if isinstance(cause, MissingMandatoryValue):
         return f"{name} has no value. Give it one: {name}=..."
     schema = cause.object_type
-    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and dataclasses.is_dataclass(schema):
-        return f"{name} is not a key here. {suggest(str(cause.key), keys_of(schema))}"  # type: ignore[arg-type]
+    if (
+        isinstance(cause, ConfigAttributeError | ConfigKeyError)
+        and isinstance(schema, type)
+        and issubclass(schema, Settings)
+    ):
+        return f"{name} is not a key here. {suggest_key(str(cause.key), schema)}"
     reason = re.sub(r" '(\w+)'$", r" \1", str(cause).splitlines()[0])
     return f"{name}: {reason}" if cause is error else "\n".join([*lines[:3], f"{name}: {reason}"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from hydra_optim.config import checks
-from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.errors import ConfigError, some, suggest
 
 SCHEMAS: dict[str, type["Settings"]] = {}  # by `_target_`
 
@@ -84,7 +84,7 @@ def parse(schema: type[S], given: Mapping[str, Any], where: str | None = None) -
     known = keys_of(schema)
     for name, value in given.items():
         if name not in known:
-            raise ConfigError(f"{where}.{name}={value!r} is not a key here. {suggest(str(name), known)}")
+            raise ConfigError(f"{where}.{name}={value!r} is not a key here. {suggest_key(str(name), schema)}")
     settings = schema()
     for name, field in known.items():
         value = given.get(name, getattr(settings, name))
@@ -94,6 +94,15 @@ def parse(schema: type[S], given: Mapping[str, Any], where: str | None = None) -
             raise ConfigError(f"{where}.{name}={'null' if value is None else value} {problem}") from None
     settings.check(where)
     return settings
+
+
+def suggest_key(name: str, schema: type[Settings]) -> str:
+    """A sentence for a key that `schema` lacks: the options of its group that have it, or the nearest keys."""
+    if hasattr(schema, "option"):
+        siblings = [other for other in SCHEMAS.values() if other.group == schema.group]
+        if options := [f"{other.group}={other.option}" for other in siblings if name in keys_of(other)]:
+            return f"{schema.group}={schema.option} doesn't have it. Choose an option that does: {some(options)}."
+    return suggest(name, keys_of(schema))
 
 
 def targets_in(module: str) -> Callable[[str], Callable[..., Any]]:

@@ -1,22 +1,28 @@
 """Batches in a seeded order, split across ranks, from any point of an epoch."""
 
 import math
+import random
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from timm.data.mixup import cutmix_bbox_and_lam
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
+from hydra_optim import torch_private
 from hydra_optim.errors import RunError
 from hydra_optim.train import seeds
-from hydra_optim.train.data import Sample
+from hydra_optim.train.data import Read, Sample
 from hydra_optim.train.machine import Ranks
 from hydra_optim.train.options import Train
+
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # inside joblib, the default is another
 
 
 class Batch(NamedTuple):
@@ -25,6 +31,14 @@ class Batch(NamedTuple):
     weights: Tensor  # 0 for padding
     mixed_labels: Tensor
     mix: float  # the share of `labels` in the target
+
+    def losses(self, logits: Tensor, label_smoothing: float) -> Tensor:
+        def against(labels: Tensor) -> Tensor:
+            return cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
+
+        if self.mix == 1:
+            return against(self.labels)
+        return self.mix * against(self.labels) + (1 - self.mix) * against(self.mixed_labels)
 
 
 def updates_per_epoch(samples: int, train: Train) -> int:
@@ -40,7 +54,7 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
     """
 
     samples: list[Sample]
-    read: Callable[[Any], Tensor]
+    read: Read
     train: Train
     ranks: Ranks
     epoch: int | None = None
@@ -68,25 +82,39 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
         places = [self.ranks.rank + self.ranks.size * at for at in range(share)]
         weights = torch.tensor([float(place < size and start + place < count) for place in places])
         images, labels = self._load(start, places)
-        if self.epoch is None or not self.train.mixup:
+        if self.epoch is None or not (self.train.mixup or self.train.cutmix):
             return Batch(images, labels, weights, labels, 1.0)
 
         # Partners are chosen in the whole batch, so that the number of ranks changes nothing.
         partners = [(min(size, count) - 1 - place) % min(size, count) for place in places]
-        others, mixed_labels = (
-            (images.flip(0), labels.flip(0)) if partners[::-1] == places else self._load(start, partners)
-        )
+        if partners[::-1] == places:
+            others, mixed_labels = images.flip(0), labels.flip(0)
+        else:
+            others, mixed_labels = self._load(start, partners)
         seeds.reseed(self.train.seed, "mixup", self.epoch, index)
-        mix = float(torch.distributions.Beta(self.train.mixup, self.train.mixup).sample())
-        return Batch(torch.lerp(others, images, mix), labels, weights, mixed_labels, mix)
+        mixed, mix = self._mix(images, others)
+        return Batch(mixed, labels, weights, mixed_labels, mix)
+
+    def _mix(self, images: Tensor, others: Tensor) -> tuple[Tensor, float]:
+        """Mixup or CutMix, and the share of `images` in the result."""
+        cuts = bool(self.train.cutmix)
+        if cuts and self.train.mixup:
+            cuts = random.random() < 0.5
+        alpha = self.train.cutmix if cuts else self.train.mixup
+        mix = float(torch.distributions.Beta(alpha, alpha).sample())
+        if not cuts:
+            return torch.lerp(others, images, mix), mix
+        (top, bottom, left, right), mix = cutmix_bbox_and_lam(images.shape, mix)
+        images[..., top:bottom, left:right] = others[..., top:bottom, left:right]
+        return images, float(mix)
 
     def _load(self, start: int, places: list[int]) -> tuple[Tensor, Tensor]:
         images, labels = [], []
         for row in self._order[[(start + place) % len(self.samples) for place in places]].tolist():
             if self.epoch is not None:
                 seeds.reseed(self.train.seed, "augment", self.epoch, row)
-            source, label = self.samples[row]
-            images.append(self.read(source))
+            image, label = self.read(self.samples[row])
+            images.append(image)
             labels.append(label)
         return torch.stack(images), torch.tensor(labels)
 
@@ -105,7 +133,6 @@ def _same(batch: Any) -> Any:
 def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iterator[Iterator[Batch]]:
     """The batches from `start` on, on `device`."""
     workers = min(workers, torch.get_num_threads(), len(epoch) - start - 1)
-    context = "fork" if sys.platform == "linux" else "spawn"  # inside joblib, the default is another
     loader = DataLoader(
         epoch,
         batch_size=None,
@@ -113,18 +140,20 @@ def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iter
         collate_fn=_same,
         pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_parent,
-        **({"num_workers": workers, "multiprocessing_context": context} if workers > 0 else {}),  # type: ignore[arg-type]
+        num_workers=max(0, workers),
+        multiprocessing_context=_START_METHOD if workers > 0 else None,
     )
-    loaded: Any = iter(loader)
+    loaded = iter(loader)
 
     def moved() -> Iterator[Batch]:
         for batch in loaded:
             if isinstance(batch, RunError):
                 raise batch
-            yield Batch(*(tensor.to(device, non_blocking=True) for tensor in batch[:4]), batch.mix)  # type: ignore[call-arg]
+            *tensors, mix = batch
+            yield Batch._make([*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in tensors), mix])
 
     try:
         yield moved()
     finally:
         if workers > 0:  # they ignore the signal that Python ends them with at exit
-            loaded._shutdown_workers()
+            torch_private.shut_down_workers(loaded)

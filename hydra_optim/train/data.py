@@ -3,21 +3,25 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
-from hydra_optim.config.schema import targets_in
-from hydra_optim.errors import ConfigError, some
-from hydra_optim.train import images, seeds
-from hydra_optim.train.options import Data, Digits, Folder
+from hydra_optim.config.nodes import Node
+from hydra_optim.config.schema import keys_of, targets_in
+from hydra_optim.errors import ConfigError, RunError, some
+from hydra_optim.train import decoding, images, seeds
+from hydra_optim.train.machine import Ranks
+from hydra_optim.train.options import Data, Digits, Folder, OwnData, Pictures, SplitData
 
 __getattr__ = targets_in(__name__)
 
-Sample = tuple[Any, int]  # a file or a row, and its label
+Sample = tuple[Any, Any]  # a file or a row, and its label; for a user's own data, the split and an index
+Read = Callable[[Sample], tuple[Tensor, int]]
 
 
 @dataclass
@@ -34,7 +38,8 @@ class Input:
 
     def __post_init__(self) -> None:
         if len(self.mean) != self.channels:
-            self.mean, self.std = ((sum(x) / len(x),) * self.channels for x in (self.mean, self.std))
+            self.mean = (sum(self.mean) / len(self.mean),) * self.channels
+            self.std = (sum(self.std) / len(self.std),) * self.channels
 
 
 @dataclass
@@ -42,8 +47,10 @@ class Dataset:
     classes: list[str]
     train: list[Sample]
     val: list[Sample]
-    reader: Callable[[Input, bool], Callable[[Any], Tensor]]  # for training, or not
+    test: list[Sample]
+    reader: Callable[[Input, bool], Read]  # for training, or not
     workers: int = 0
+    unverified: list[str] = field(default_factory=list)  # files to decode before training starts
 
     def fingerprint(self) -> str:
         """Changes with the samples, and not with the folder that holds them."""
@@ -52,18 +59,40 @@ class Dataset:
             digest.update(ascii((os.path.basename(str(source)), label)).encode())
         return digest.hexdigest()
 
+    def verify(self) -> None:
+        if problems := decoding.find_unreadable(self.unverified, torch.get_num_threads()):
+            raise ConfigError(
+                f"{len(problems)} image(s) can't be read: {some(problems.values(), 3)}. Fix or remove them, or set "
+                "data.skip_unreadable=true."
+            )
 
-def _split(s: Data, by_class: list[list[Any]]) -> tuple[list[Sample], list[Sample]]:
-    train: list[Sample] = []
-    val: list[Sample] = []
+
+def load_data(node: Node, settings: Data, ranks: Ranks, *, decode: bool = True) -> Dataset:
+    """Without `decode`, no image is read."""
+    if isinstance(settings, OwnData):
+        return _load_own(node, settings)
+    return ranks.on_first(node.settings.build, decode)
+
+
+def _hold_out(
+    settings: SplitData, by_class: list[list[Any]], *, val: bool = True, test: bool = True
+) -> tuple[list[Sample], list[Sample], list[Sample]]:
+    """The training, validation and test samples. Each class keeps at least one for training."""
+    splits: tuple[list[Sample], list[Sample], list[Sample]] = ([], [], [])
     for label, sources in enumerate(by_class):
-        held = min(len(sources) - 1, max(1, round(len(sources) * s.val_fraction)))
-        order = torch.randperm(len(sources), generator=seeds.generator(s.split_seed, "split", label)).tolist()
-        val += [(sources[at], label) for at in sorted(order[:held])]
-        train += [(sources[at], label) for at in sorted(order[held:])]
-    if not val:
+        count = len(sources)
+        val_end = _share(count, settings.val_fraction, most=count - 1) if val else 0
+        test_end = val_end + (_share(count, settings.test_fraction, most=count - 1 - val_end) if test else 0)
+        order = torch.randperm(count, generator=seeds.generator(settings.split_seed, "split", label)).tolist()
+        for split, chosen in zip(splits, (order[test_end:], order[:val_end], order[val_end:test_end]), strict=True):
+            split += [(sources[at], label) for at in sorted(chosen)]
+    if val and not splits[1]:
         raise ConfigError("No class has two images, so none is left for validation. Add images.")
-    return train, val
+    return splits
+
+
+def _share(count: int, fraction: float, most: int) -> int:
+    return min(most, max(1, round(count * fraction))) if fraction else 0
 
 
 @functools.cache
@@ -74,67 +103,134 @@ def _digits() -> tuple[Tensor, list[int]]:
     return torch.tensor(bunch.images / 16, dtype=torch.float32), bunch.target.tolist()
 
 
-def _read_digit(wanted: Input, row: int) -> Tensor:
+def _read_digit(wanted: Input, sample: Sample) -> tuple[Tensor, int]:
+    row, label = sample
     image = torch.nn.functional.interpolate(_digits()[0][row, None, None], wanted.size, mode="bilinear")[0]
-    return (image - torch.tensor(wanted.mean).view(-1, 1, 1)) / torch.tensor(wanted.std).view(-1, 1, 1)
+    mean, std = torch.tensor(wanted.mean).view(-1, 1, 1), torch.tensor(wanted.std).view(-1, 1, 1)
+    return (image - mean) / std, label
 
 
-def _digit_reader(wanted: Input, training: bool) -> Callable[[Any], Tensor]:
+def _digit_reader(wanted: Input, training: bool) -> Read:
     return functools.partial(_read_digit, wanted)
 
 
-def load_digits(s: Digits) -> Dataset:
-    labels = _digits()[1]
-    train, val = _split(s, [[row for row, label in enumerate(labels) if label == digit] for digit in range(10)])
-    return Dataset(list("0123456789"), train, val, _digit_reader)
+def load_digits(settings: Digits) -> Dataset:
+    by_class: list[list[int]] = [[] for _ in range(10)]
+    for row, label in enumerate(_digits()[1]):
+        by_class[label].append(row)
+    return Dataset(list("0123456789"), *_hold_out(settings, by_class), _digit_reader)
 
 
-def _read_image(mode: str, transform: Callable[..., Tensor], path: str) -> Tensor:
-    return transform(images.read(path, mode))
+@dataclass
+class _Transform:
+    """From a Pillow image in any mode to the model's input, through timm's transforms."""
+
+    settings: Pictures
+    wanted: Input
+    training: bool
+
+    def __post_init__(self) -> None:
+        from timm.data import create_transform
+
+        settings, wanted = self.settings, self.wanted
+        if wanted.channels not in (1, 3):
+            raise ConfigError(f"Images are read as grey or RGB, but the model takes {wanted.channels} channels.")
+        policy = settings.auto_augment
+        try:
+            self._timms = create_transform(
+                input_size=(wanted.channels, *wanted.size),
+                is_training=self.training and settings.augment,
+                scale=(settings.min_crop, 1.0),
+                hflip=settings.hflip,
+                color_jitter=settings.color_jitter or None,
+                auto_augment=policy and policy.lower(),
+                re_prob=settings.random_erase,
+                re_mode="pixel",
+                **{key: getattr(wanted, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
+            )
+        except (AssertionError, ValueError, KeyError) as error:
+            raise ConfigError(f"data.auto_augment={policy} is no policy of timm's. Try rand-m9.") from error
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        return self._timms(image.convert("RGB" if self.wanted.channels == 3 else "L"))
 
 
-def _image_reader(s: Folder, wanted: Input, training: bool) -> Callable[[Any], Tensor]:
-    from timm.data import create_transform
-
-    if wanted.channels not in (1, 3):
-        raise ConfigError(f"data=folder reads grey or RGB images, but the model takes {wanted.channels} channels.")
-    try:
-        transform = create_transform(
-            input_size=(wanted.channels, *wanted.size),
-            is_training=training and s.augment,
-            scale=(s.min_crop, 1.0),
-            hflip=s.hflip,
-            color_jitter=s.color_jitter or None,
-            auto_augment=s.auto_augment and s.auto_augment.lower(),
-            re_prob=s.random_erase,
-            re_mode="pixel",
-            **{key: getattr(wanted, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
-        )
-    except (AssertionError, ValueError, KeyError) as error:
-        raise ConfigError(f"data.auto_augment={s.auto_augment} is no policy of timm's. Try rand-m9.") from error
-    return functools.partial(_read_image, "RGB" if wanted.channels == 3 else "L", transform)
+def _read_file(transform: _Transform, sample: Sample) -> tuple[Tensor, int]:
+    path, label = sample
+    return transform(decoding.read(path)), label
 
 
-def load_folder(s: Folder, decode: bool = True) -> Dataset:
-    """Without `decode`, files are only listed."""
-    listed, held_out = images.list_images(s.root)
-    if decode and (s.verify or s.skip_unreadable):
-        listed = images.readable(listed, s.skip_unreadable, torch.get_num_threads())
-        held_out = held_out and images.readable(held_out, s.skip_unreadable, torch.get_num_threads())
-    classes = list(listed)  # labels come from the training folders alone, so they can't shift
+def _file_reader(settings: Folder, wanted: Input, training: bool) -> Read:
+    return functools.partial(_read_file, _Transform(settings, wanted, training))
+
+
+def folder_reader(settings: Folder) -> Callable[[Input, bool], Read]:
+    return functools.partial(_file_reader, settings)
+
+
+def load_folder(settings: Folder, decode: bool) -> Dataset:
+    listings = images.list_splits(settings)
+    if decode and settings.skip_unreadable:
+        listings = {split: decoding.only_readable(listing) for split, listing in listings.items()}
+    classes = list(listings["train"])  # labels come from the training folders alone, so they can't shift
+    root = f"data.root={settings.root}"
     if len(classes) < 2:
-        raise ConfigError(f"data.root={s.root} has only the class {classes[0]}. Point it at the classes' parent.")
-    if empty := [name for name in classes if not listed[name]]:
-        raise ConfigError(f"data.root={s.root} has no readable training image of {some(empty)}.")
-    if held_out is None:
-        train, val = _split(s, list(listed.values()))
-    elif unknown := sorted(held_out.keys() - listed.keys()):
-        raise ConfigError(f"data.root={s.root} validates on {some(unknown)}, which train/ lacks. Check the names.")
-    else:
-        train, val = (
-            [(path, label) for label, name in enumerate(classes) for path in listing.get(name, ())]
-            for listing in (listed, held_out)
-        )
+        raise ConfigError(f"{root} has only the class {classes[0]}. Point it at the classes' parent.")
+    if empty := [name for name in classes if not listings["train"][name]]:
+        raise ConfigError(f"{root} has no readable training image of {some(empty)}.")
+    if unknown := sorted(listings.get("val", {}).keys() - set(classes)):
+        raise ConfigError(f"{root} validates on {some(unknown)}, which train/ lacks. Check the names.")
+
+    by_class = list(listings["train"].values())
+    train, val, test = _hold_out(settings, by_class, val="val" not in listings, test="test" not in listings)
+    val = val or _labelled(listings["val"], classes)
     if not val:
-        raise ConfigError(f"data.root={s.root} has no readable validation image.")
-    return Dataset(classes, train, val, functools.partial(_image_reader, s), s.workers)
+        raise ConfigError(f"{root} has no readable validation image.")
+    data = Dataset(classes, train, val, test, folder_reader(settings), settings.workers)
+    if "test" in listings and listings["test"].keys() <= set(classes):  # a competition's test/ has no labels
+        data.test = _labelled(listings["test"], classes)
+    if decode and settings.verify and not settings.skip_unreadable:
+        data.unverified = [path for path, _ in train + val]
+    return data
+
+
+def _labelled(listing: images.Listing, classes: list[str]) -> list[Sample]:
+    return [(path, label) for label, name in enumerate(classes) for path in listing.get(name, ())]
+
+
+def _load_own(node: Node, settings: OwnData) -> Dataset:
+    path = f"data._target_={node.config['_target_']}"
+    own_keys = keys_of(OwnData).keys() - node.parameters.keys()
+    splits = node.without(*own_keys).instantiate(partial=False)
+    if not isinstance(splits, dict) or not {"train", "val"} <= splits.keys() <= {"train", "val", "test"}:
+        raise ConfigError(f"{path} must give a dict of datasets: train, val, and perhaps test.")
+    for name, split in splits.items():
+        if not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
+            raise ConfigError(f"{path} gave a {name} split that is empty, or has no len() or indexing.")
+    classes = [str(name) for name in getattr(splits["train"], "classes", range(settings.num_classes or 0))]
+    if len(classes) < 2:
+        raise ConfigError(f"{path} has no `classes` on its train split. Add them, or set data.num_classes.")
+
+    def samples(name: str) -> list[Sample]:
+        return [(name, index) for index in range(len(splits.get(name, ())))]
+
+    reader = functools.partial(_own_reader, settings, splits, len(classes))
+    return Dataset(classes, samples("train"), samples("val"), samples("test"), reader, settings.workers)
+
+
+def _own_reader(settings: OwnData, splits: dict[str, Any], classes: int, wanted: Input, training: bool) -> Read:
+    return functools.partial(_read_own, splits, classes, _Transform(settings, wanted, training))
+
+
+def _read_own(
+    splits: dict[str, Sequence[Any]], classes: int, transform: _Transform, sample: Sample
+) -> tuple[Tensor, int]:
+    split, index = sample
+    item = splits[split][index]
+    is_pair = isinstance(item, tuple | list) and len(item) == 2
+    if not is_pair or not isinstance(item[0], Tensor | Image.Image):
+        raise RunError(f"Item {index} of the {split} split must be (image, label), with a tensor or a Pillow image.")
+    image, label = item[0], int(item[1])
+    if not 0 <= label < classes:
+        raise RunError(f"Item {index} of the {split} split has the label {label}, and there are {classes} classes.")
+    return (image if isinstance(image, Tensor) else transform(image)), label

@@ -1,152 +1,149 @@
-"""Finding and reading a user's images, as they really come."""
+"""Finding a user's images in their folders, as those really come."""
 
 import logging
 import os
+import re
 import unicodedata
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from pathlib import Path
 
-from PIL import Image, ImageOps
-
-from hydra_optim.errors import ConfigError, RunError, some
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.train.decoding import readable_suffixes
+from hydra_optim.train.options import Folder
 
 log = logging.getLogger(__name__)
 
-MAX_PIXELS = 150_000_000
-
-_EXTENSIONS = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-}
-_EXTENSIONS |= {
-    ".heic",
-    ".heif",
-}  # Pillow needs a plugin for these: better named as unreadable than passed over
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-
 Listing = dict[str, list[str]]  # each class's files
 
-
-def _name(path: Path | str) -> str:
-    """macOS spells accents with combining marks, and other systems don't."""
-    return unicodedata.normalize("NFC", str(path))
-
-
-def _counts(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
+_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_SOUNDS_LIKE_A_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)")
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db")
 
 
-def _folders(parent: Path) -> list[Path]:
-    return sorted((path for path in parent.iterdir() if path.is_dir() and _counts(path.name)), key=_name)
+def list_splits(settings: Folder) -> dict[str, Listing]:
+    """The files of `train`, and of `val` and `test` where those have folders of their own."""
+    root = Path(settings.root).expanduser()
+    if not root.is_dir():
+        raise ConfigError(f"data.root={settings.root} is not a folder (looked for {root.absolute()}).")
+    folders = {split: _find_split(settings, root, split) for split in _SPLIT_NAMES}
+    train, val, test = folders.values()
+    if train is None:
+        if val is not None and _subfolders(val):
+            raise ConfigError(
+                f"data.root={settings.root} has {val.name}/ but no train/ with class folders beside it. If that has "
+                "another name, set data.train_folder."
+            )
+        _refuse_splits_as_classes(root)
+        return {"train": list_classes(root)}
+
+    if train != root:
+        used = [folder for folder in folders.values() if folder is not None]
+        for folder in _subfolders(root):
+            if not any(split.is_relative_to(folder) for split in used):
+                log.warning("%s is not used. If it is a split, set data.val_folder or data.test_folder.", folder)
+    listings = {"train": list_classes(train)}
+    if val is not None:
+        listings["val"] = list_classes(val)
+    if test is not None and any(_list_files(folder, Counter()) for folder in _subfolders(test)):
+        listings["test"] = list_classes(test)
+    return listings
 
 
-def _is_image(name: str) -> bool:
-    return _counts(name) and os.path.splitext(name)[1].lower() in _EXTENSIONS
+def _find_split(settings: Folder, root: Path, split: str) -> Path | None:
+    if given := getattr(settings, f"{split}_folder"):
+        folder = root / Path(given).expanduser()
+        if not folder.is_dir():
+            names = some((folder.name for folder in _subfolders(root)), 8)
+            raise ConfigError(f"data.{split}_folder={given} is not a folder. data.root has {names}.")
+        return folder
+    if settings.train_folder == ".":  # every folder is a class, whatever its name
+        return None
+    matches = [folder for folder in _subfolders(root) if folder.name.lower() in _SPLIT_NAMES[split]]
+    if len(matches) > 1:
+        raise ConfigError(
+            f"data.root={settings.root} has both {matches[0].name} and {matches[1].name}. Choose one with "
+            f"data.{split}_folder."
+        )
+    if not matches or (split == "train" and not _subfolders(matches[0])):  # a class may be called "train", too
+        return None
+    return matches[0]
 
 
-def _list(parent: Path) -> Listing:
+def _refuse_splits_as_classes(root: Path) -> None:
+    """Folders that hold folders of the same names are probably splits, such as `training_set/` and `test_set/`."""
+    inner_names = {folder.name: {inner.name for inner in _subfolders(folder)} for folder in _subfolders(root)}
+    counts = Counter(name for names in inner_names.values() for name in names)
+    repeated = sorted(name for name, count in counts.items() if count > 1)
+    if len(repeated) < 2:
+        return
+    outer = [name for name, names in inner_names.items() if names.intersection(repeated)]
+    first = next((name for name in outer if "train" in name.lower()), outer[0])
+    second = next(name for name in outer if name != first)
+    message = (
+        f"In {root}, {some(outer)} each hold {some(repeated)}. If those are the classes, set "
+        f"data.train_folder={first} data.val_folder={second}. If {some(outer)} are, set data.train_folder=."
+    )
+    if any(_SOUNDS_LIKE_A_SPLIT.search(name.lower()) for name in outer):
+        raise ConfigError(message)
+    log.warning(message)
+
+
+def list_classes(parent: Path) -> Listing:
+    if not parent.is_dir():
+        raise ConfigError(f"{parent} is not a folder.")
     listing: Listing = {}
-    for folder in _folders(parent):
-        files, seen = [], set()
-        for place, inner, names in os.walk(folder, followlinks=True):
-            real = os.path.realpath(place)
-            inner[:] = [] if real in seen else filter(_counts, inner)
-            files += [] if real in seen else [os.path.join(place, name) for name in names if _is_image(name)]
-            seen.add(real)
-        if files:
-            listing.setdefault(_name(folder.name), []).extend(sorted(files, key=_name))
+    left_out: Counter[str] = Counter()
+    for folder in _subfolders(parent):
+        if files := _list_files(folder, left_out):
+            listing.setdefault(_normalised(folder.name), []).extend(sorted(files, key=_normalised))
         else:
             log.warning("%s has no images, and is not a class.", folder)
+    if left_out:
+        kinds = some(f"{count} {suffix}" for suffix, count in left_out.most_common())
+        log.warning("%s: %d file(s) are left out, as Pillow doesn't read them (%s).", parent, left_out.total(), kinds)
+
     if loose := [path.name for path in parent.iterdir() if path.is_file() and _is_image(path.name)]:
         if not listing:
             raise ConfigError(f"{parent} has images but no classes. Put them in one folder a class.")
         log.warning("%s: %s belong to no class, and are left out.", parent, some(sorted(loose)))
     if not listing:
-        raise ConfigError(f"{parent} has no folders with images. data.root needs one folder a class.")
+        raise ConfigError(f"{parent} has no folders with images. It needs one folder a class.")
     return listing
 
 
-def list_images(root: str) -> tuple[Listing, Listing | None]:
-    """The training files, and the validation files if the folder has a split of its own."""
-    top = Path(root).expanduser()
-    if not top.is_dir():
-        raise ConfigError(f"data.root={root} is not a folder (looked for {top.absolute()}).")
-    folders = _folders(top)
-    found = {split: [f for f in folders if f.name.lower() in names] for split, names in _SPLITS.items()}
-    for matches in found.values():
-        if len(matches) > 1:
-            raise ConfigError(f"data.root={root} has both {matches[0].name} and {matches[1].name}. Keep one.")
-    # A class may be called "train", too. A split has folders in it.
-    train, val = ([folder for folder in found[split] if _folders(folder)] for split in ("train", "val"))
-    if not train:
-        if val:
-            raise ConfigError(f"data.root={root} has {val[0].name}/ but no train/ with class folders beside it.")
-        return _list(top), None
-    return _list(train[0]), _list(found["val"][0]) if found["val"] else None
+def _list_files(folder: Path, left_out: Counter[str]) -> list[str]:
+    """The images at any depth under `folder`. Other files are counted in `left_out`, by their suffix."""
+    files, visited = [], set()
+    for place, subfolders, names in os.walk(folder, followlinks=True):
+        if os.path.realpath(place) in visited:  # links may form a loop
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(place))
+        subfolders[:] = filter(_is_content, subfolders)
+        for name in filter(_is_content, names):
+            if _is_image(name):
+                files.append(os.path.join(place, name))
+            else:
+                left_out[os.path.splitext(name)[1].lower() or "without a suffix"] += 1
+    return files
 
 
-def _open(path: str) -> Image.Image:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the limit here is the one below
-        image = Image.open(path)
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
-    return image
+def _subfolders(parent: Path) -> list[Path]:
+    entries = [path for path in parent.iterdir() if _is_content(path.name)]
+    for path in entries:
+        if path.is_symlink() and not path.exists() and not _is_image(path.name):
+            raise ConfigError(f"{path} is a link to {path.readlink()}, which doesn't exist. Fix or remove it.")
+    return sorted((path for path in entries if path.is_dir()), key=_normalised)
 
 
-def read(path: str, mode: str) -> Image.Image:
-    """The image upright, in `mode`, with what is transparent shown on white."""
-    try:
-        with _open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except Exception as error:  # Pillow's decoders raise all kinds
-        raise RunError(f"{path} can't be read ({error}). data.verify=true finds such files at the start.") from error
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+def _normalised(path: Path | str) -> str:
+    """macOS spells accents with combining marks, and other systems don't."""
+    return unicodedata.normalize("NFC", str(path))
 
 
-def _problem(path: str) -> str | None:
-    try:
-        with _open(path) as image:
-            image.draft(None, (32, 32))  # a JPEG is read to its end, at an eighth of its size
-            image.load()
-    except Exception as error:
-        return f"{path} ({error})"
-    return None
+def _is_content(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
 
 
-def readable(listing: Listing, skip: bool, threads: int) -> Listing:
-    """`listing` without the files that don't decode, which are an error unless they may be skipped."""
-    kept: Listing = {}
-    problems = []
-    with ThreadPoolExecutor(threads) as pool:
-        for name, files in listing.items():
-            kept[name] = []
-            for start in range(0, len(files), 1024):
-                batch = files[start : start + 1024]
-                for path, problem in zip(batch, pool.map(_problem, batch), strict=True):
-                    problems += [problem] if problem else []
-                    kept[name] += [] if problem else [path]
-    if problems and not skip:
-        raise ConfigError(
-            f"{len(problems)} image(s) can't be read: {some(problems, 3)}. Mend or remove them, or set "
-            "data.skip_unreadable=true."
-        )
-    for problem in problems:
-        log.warning("Skipping %s", problem)
-    return kept
+def _is_image(name: str) -> bool:
+    return _is_content(name) and os.path.splitext(name)[1].lower() in readable_suffixes()

@@ -1,136 +1,134 @@
-"""The model with its optimizer, schedule and scaler: one update, one validation, and their state."""
+"""The model with its optimizer, schedule and scaler: the arithmetic of one update."""
 
-import math
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hydra_optim import api
-from hydra_optim.errors import ConfigError, ConfigWarning, warn
-from hydra_optim.optimizers.layout import local
-from hydra_optim.schedules.options import Plateau
-from hydra_optim.train import parallel, seeds
+from hydra_optim.errors import ConfigError
+from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.train import seeds, wrapping
 from hydra_optim.train.batches import Batch
-from hydra_optim.train.job import Setup
+from hydra_optim.train.evaluation import Scores, autocast
 from hydra_optim.train.machine import Ranks
 from hydra_optim.train.models import logits_of
+from hydra_optim.train.options import Train
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+if TYPE_CHECKING:
+    from hydra_optim import Run
 
 
 @dataclass
 class Update:
-    loss: float  # this rank's share of the mean
+    loss: float
     lr: float  # of a group that runs at `optimizer.lr`
+    group_lrs: dict[str, float]
     grad_norm: float | None
     skipped: bool
 
 
+class _OnItsWay:
+    """Numbers that are being copied from the device. Reading them waits for no work that was queued later."""
+
+    def __init__(self, values: Tensor):
+        self._values = values.to("cpu", non_blocking=values.is_cuda)
+        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def read(self) -> list[float]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values.tolist()
+
+
 class Learner:
-    def __init__(self, setup: Setup, model: nn.Module, device: torch.device, ranks: Ranks, per_epoch: int):
-        """`model` is on `device`, and has the weights to start from."""
-        self._train, self._device, self._ranks = setup.train, device, ranks
-        self._schedule = setup.groups["schedule"].settings
-        cfg = {group: node.config for group, node in setup.groups.items()}
-        plan = api.plan(cfg, model)
-        self.plan = plan.to_dict()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConfigWarning)  # planning has just given them
-            api.freeze(cfg, model)
-        self.model, self._wrapped = parallel.wrap(model, setup.train.strategy, device)
-        self.optimizer, self.scheduler = api.build(
-            cfg, self._wrapped, total_steps=per_epoch * setup.train.epochs, steps_per_epoch=per_epoch
+    """An update is `backward`, `step` and `finish`. Only `finish` waits for the device, and it can come late."""
+
+    def __init__(self, run: "Run", train: Train, model: nn.Module, device: torch.device, ranks: Ranks, per_epoch: int):
+        """`model` is on `device`, and `run` has frozen it."""
+        self.model, self._train, self._device, self._ranks = model, train, device, ranks
+        self._wrapped = wrapping.wrap(model, train.strategy, device)
+        self.optimizer, scheduler = run.build(
+            self._wrapped, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch
         )
-        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        self._scheduler: Any = scheduler
+        if isinstance(scheduler, ReduceLROnPlateau) and not isinstance(scheduler, Scheduler):
             raise ConfigError("The trainer steps a schedule at every update. For plateaus, use schedule=plateau.")
-        self._forward: Any = torch.compile(self._wrapped) if setup.train.compile else self._wrapped
-        self._scaler = torch.amp.GradScaler(device.type, enabled=setup.train.precision == "fp16")
+        self._forward: Any = torch.compile(self._wrapped) if train.compile else self._wrapped
+        self._scaler = _Scaler(device.type, enabled=train.precision == "fp16")
+        run.keep(scaler=self._scaler)
+        if self.optimizer.keeps_average:
+            run.attach(averaged_model=self._averaged_weights)
 
-    def _autocast(self) -> torch.autocast:
-        dtype = _DTYPES[self._train.precision]
-        enabled = dtype != torch.float32
-        return torch.autocast(self._device.type, dtype if enabled else torch.bfloat16, enabled)
+    @property
+    def can_finish_late(self) -> bool:
+        """Whether `finish` may wait until after the next `backward`. A stage must start before that."""
+        return not (isinstance(self._scheduler, Scheduler) and self._scheduler.has_stages)
 
-    def _losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        losses = cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self._train.label_smoothing)
-        if batch.mix == 1:
-            return losses
-        return batch.mix * losses + (1 - batch.mix) * self._losses(
-            logits, batch._replace(labels=batch.mixed_labels, mix=1)
-        )
+    def set_training(self, training: bool) -> None:
+        """A schedule-free optimizer has modes too, and puts other weights into the model for each."""
+        self.model.train(training)
+        if switch := getattr(self.optimizer, "train" if training else "eval", None):
+            switch()
 
-    def update(self, batches: Iterator[Batch], indices: range, samples: int, epoch: int) -> Update:
-        """One update from the epoch's batches `indices`, which hold `samples` samples over all ranks."""
+    def backward(self, batches: Iterator[Batch], indices: range, samples: int, epoch: int) -> Tensor:
+        """The gradients of the epoch's batches `indices`, which hold `samples` samples over all ranks."""
         total = torch.zeros((), device=self._device)
         for index in indices:
             batch = next(batches)
             seeds.reseed(self._train.seed, "model", epoch, index, self._ranks.rank, device=self._device)
-            with parallel.accumulating(self._wrapped, index != indices[-1]):
-                with self._autocast():
+            with wrapping.accumulating(self._wrapped, more_to_come=index != indices[-1]):
+                with autocast(self._train.precision, self._device):
                     logits = logits_of(self._forward(batch.images))
-                loss = (self._losses(logits.float(), batch) * batch.weights).sum() / samples
+                loss = (batch.losses(logits.float(), self._train.label_smoothing) * batch.weights).sum() / samples
                 self._scaler.scale(loss * self._ranks.size).backward()  # ranks average their gradients
             total += loss.detach()
-        lr = self._rate()
+        return self._ranks.total(total)
+
+    def step(self, loss: Tensor) -> None:
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
-        norm, skipped = self.optimizer.grad_norm, self.optimizer.skipped
+        self._skipped = _OnItsWay(self.optimizer.skip_flag.reshape(1))
+        norm = self.optimizer.grad_norm
+        self._loss = _OnItsWay(loss.reshape(1))
+        self._norm = None if norm is None else _OnItsWay(norm.reshape(1))
+
+    def finish(self) -> Update:
+        """Read what the last `step` measured, and advance the schedule unless it was skipped."""
+        skipped = bool(self._skipped.read()[0])
+        norm = None if self._norm is None or skipped else self._norm.read()[0]
+        group_lrs = {group["name"]: float(group["lr"]) for group in self.optimizer.param_groups}
+        update = Update(self._loss.read()[0], self._lr(), group_lrs, norm, skipped)
         if not skipped:
-            self.scheduler.step()
-        return Update(total.item(), lr, None if norm is None or skipped else norm.item(), skipped)
+            self._scheduler.step()
+        return update
 
-    def _rate(self) -> float:
-        scheduler: Any = self.scheduler
-        if self._schedule is None:
-            return float(self.optimizer.param_groups[0]["lr"])
-        return float(self.optimizer.defaults["lr"] * scheduler.factor(scheduler.last_epoch))
+    def _lr(self) -> float:
+        if isinstance(self._scheduler, Scheduler):
+            return float(self.optimizer.defaults["lr"] * self._scheduler.factor(self._scheduler.last_epoch))
+        return float(self.optimizer.param_groups[0]["lr"])
 
-    @torch.no_grad()
-    def validate(self, batches: Iterable[Batch]) -> tuple[float, float]:
-        """The loss, without smoothing, and the accuracy."""
-        parallel.agree_on_buffers(self.model)
-        self.model.eval()
-        sums = torch.zeros(3, dtype=torch.float64, device=self._device)
-        for batch in batches:
-            with self._autocast():
-                logits = logits_of(self.model(batch.images)).float()
-            losses, hits = (
-                cross_entropy(logits, batch.labels, reduction="none"),
-                logits.argmax(1) == batch.labels,
-            )
-            sums += (torch.stack([losses, hits, batch.weights]).double() * batch.weights).sum(1)
-        self.model.train()
-        loss, hits_in_all, count = self._ranks.total(*sums.tolist())
-        loss, accuracy = loss / count, hits_in_all / count
-        if isinstance(self._schedule, Plateau) and math.isfinite(loss):
-            self.scheduler.step(metric=loss if self._schedule.mode == "min" else accuracy)  # type: ignore[call-arg]
-        return loss, accuracy
+    def report_to_plateau(self, scores: Scores) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            metric = scores.loss if self._scheduler.mode == "min" else scores.accuracy
+            self._scheduler.step(metric=metric)  # type: ignore[call-arg]
 
-    def is_finite(self) -> bool:
-        broken = any(not local(parameter).isfinite().all() for parameter in self.model.parameters())
-        return not self._ranks.total(broken)[0]
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        with self.optimizer.averaged():
+            wrapping.agree_on_buffers(self.model)
+            yield
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "model": parallel.whole(self.model.state_dict()),
-            "optimizer": parallel.whole(self.optimizer.state_dict()),
-            "scheduler": self.scheduler.state_dict(),
-            "scaler": self._scaler.state_dict(),
-        }
+    def _averaged_weights(self) -> dict[str, Tensor]:
+        with self.optimizer.averaged():
+            return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
 
-    def load_state_dict(self, state: dict[str, Any], changes: list[str]) -> None:
-        """All but the model's weights, which are loaded before it is sharded. `changes` are the config's."""
-        with warnings.catch_warnings():
-            if changes:  # one warning that names the keys, in place of two that name their effects
-                warn(f"The config differs from the checkpoint's, and wins: {'; '.join(changes)}.")
-                warnings.simplefilter("ignore", ConfigWarning)
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.scheduler.load_state_dict(state["scheduler"])
-        if state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
+
+class _Scaler(torch.amp.GradScaler):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:  # a run that is resumed with fp16 may have had no scale before
+            super().load_state_dict(state_dict)

@@ -2,123 +2,132 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
-from hydra_optim.errors import RunError
+from hydra_optim.errors import Diverged, diverged
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.train import wrapping
 from hydra_optim.train.batches import Batch, Epoch, stream, updates_per_epoch
-from hydra_optim.train.checkpoints import BEST, LAST
 from hydra_optim.train.data import Dataset, Input
-from hydra_optim.train.learner import Learner, Update
+from hydra_optim.train.evaluation import Scores, score
+from hydra_optim.train.learner import Learner
 from hydra_optim.train.machine import Ranks
+from hydra_optim.train.monitor import Monitor
 from hydra_optim.train.options import Train
-from hydra_optim.train.recorder import Progress, Recorder
-from hydra_optim.train.stopping import Signals
+from hydra_optim.train.progress import Progress
+
+if TYPE_CHECKING:
+    from hydra_optim import Run
 
 _MOST_SKIPS = 25  # in a row. A GradScaler comes down from 65536 to 1 in 16.
 
 
-class Diverged(RunError):
-    pass
+class _Interrupted(Exception):
+    """A signal came during validation, which may outlast the time that a cluster grants for saving."""
 
 
+@dataclass
 class Loop:
-    def __init__(self, train: Train, data: Dataset, wanted: Input, device: torch.device, ranks: Ranks):
-        self._train, self._data, self._device, self._ranks = train, data, device, ranks
-        self._read, self._read_val = data.reader(wanted, True), data.reader(wanted, False)
-        self.per_epoch = updates_per_epoch(len(data.train), train)
-        self.total = self.per_epoch * train.epochs
-        clock = Clock(self.total, self.per_epoch)
-        self._save_every = clock.length("train.checkpoint_every", train.checkpoint_every)
-        self._log_every = clock.length("train.log_every", train.log_every)
+    run: "Run"
+    train: Train
+    data: Dataset
+    model_input: Input
+    device: torch.device
+    ranks: Ranks
+    learner: Learner
 
-    def run(self, learner: Learner, progress: Progress, recorder: Recorder, signals: Signals) -> None:
-        self._learner, self._progress, self._recorder, self._signals = learner, progress, recorder, signals
-        learner.model.train()
-        while progress.epochs < self._train.epochs:
+    def __post_init__(self) -> None:
+        self.per_epoch = updates_per_epoch(len(self.data.train), self.train)
+        self.total = self.per_epoch * self.train.epochs
+        clock = Clock(self.total, self.per_epoch)
+        self._save_every = clock.length("train.checkpoint_every", self.train.checkpoint_every)
+        self._log_every = clock.length("train.log_every", self.train.log_every)
+        self._read_train = self.data.reader(self.model_input, True)
+        self._read_val = self.data.reader(self.model_input, False)
+        self.progress = Progress()
+
+    def train_to_end(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        while not self.run.ended:
             self._train_epoch()
-            self._end_epoch()
+            try:
+                self._end_epoch()
+            except _Interrupted:
+                self._checkpoint(save=True)
 
     def _train_epoch(self) -> None:
-        progress, accumulate = self._progress, self._train.accumulate
-        epoch = Epoch(self._data.train, self._read, self._train, self._ranks, progress.epochs)
-        start = min(len(epoch), (progress.updates - progress.epochs * self.per_epoch) * accumulate)
-        with stream(epoch, start, self._data.workers, self._device) as batches:
+        progress, accumulate, learner = self.progress, self.train.accumulate, self.learner
+        epoch = Epoch(self.data.train, self._read_train, self.train, self.ranks, progress.epochs)
+        updates_done = progress.updates - progress.epochs * self.per_epoch
+        start = updates_done * accumulate
+        if start >= len(epoch):  # only the validation is left
+            return
+        learner.set_training(True)
+        unfinished = False
+        with stream(epoch, start, self.data.workers, self.device) as batches:
             for first in range(start, len(epoch), accumulate):
                 indices = range(first, min(first + accumulate, len(epoch)))
-                update = self._learner.update(batches, indices, epoch.samples_in(indices), progress.epochs)
-                update.loss, signalled = self._ranks.total(update.loss, len(self._signals.caught))
-                self._count(update)
-                if signalled:
-                    self._stop()
-                elif progress.updates % self._save_every == 0 and indices.stop < len(epoch):
-                    self.save([LAST])
+                loss = learner.backward(batches, indices, epoch.samples_in(indices), progress.epochs)
+                if unfinished:  # the device has this backward pass to work on while we wait for the last step
+                    self._finish_update()
+                learner.step(loss)
 
-    def _count(self, update: Update) -> None:
-        progress = self._progress
-        progress.updates += 1
-        progress.lr, progress.grad_norm = update.lr, update.grad_norm
-        progress.skipped += update.skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if update.skipped else 0
+                is_last = indices.stop == len(epoch)
+                must_save = not is_last and (progress.updates + 1) % self._save_every == 0
+                must_save = self.run.interrupted() or must_save
+                unfinished = learner.can_finish_late and not (is_last or must_save)
+                if not unfinished:
+                    self._finish_update()
+                if must_save:
+                    self._checkpoint(save=True)
+
+    def _finish_update(self) -> None:
+        progress, update = self.progress, self.learner.finish()
+        progress.count_update(update)
         if progress.skipped_in_a_row >= min(_MOST_SKIPS, self.total):
             raise self._diverged(f"{progress.skipped_in_a_row} gradients in a row weren't finite")
-        if not update.skipped:
-            if not math.isfinite(update.loss):
-                raise self._diverged(f"the loss is {update.loss}")
-            for sums in progress.losses.values():
-                sums[:] = sums[0] + update.loss, sums[1] + 1
-        self._recorder.update(None if update.skipped else update.loss, update.lr)
+        if not update.skipped and not math.isfinite(update.loss):
+            raise self._diverged(f"the loss is {update.loss}")
+        self._monitor.update(progress.epochs + 1, progress.updates, update)
         if progress.updates % self._log_every == 0:
-            self._row("train")
+            self.run.log(**progress.next_row("train", {}))
 
     def _end_epoch(self) -> None:
-        progress = self._progress
-        split = Epoch(self._data.val, self._read_val, self._train, self._ranks)
-        with stream(split, 0, self._data.workers, self._device) as batches:
-            loss, accuracy = self._learner.validate(self._until_signalled(batches))
-        if not math.isfinite(loss):
-            raise self._diverged(f"the validation loss is {loss}")
-        self._row("epoch", val_loss=loss, val_accuracy=accuracy)
-        progress.epochs += 1
-        progress.latest = {"epoch": progress.epochs, "val_loss": loss, "val_accuracy": accuracy}
-        names = []
-        if progress.best is None or accuracy > progress.best["val_accuracy"]:
-            progress.best = progress.latest
-            names.append(BEST)  # first: if only this is written, resuming writes it again
-        if progress.updates % self._save_every == 0 or progress.epochs == self._train.epochs:
-            names.append(LAST)
-        if names:
-            self.save(names)
+        progress, learner = self.progress, self.learner
+        learner.set_training(False)
+        wrapping.agree_on_buffers(learner.model)
+        ranked = raw = self._validate()
+        measures = raw.named("val")
+        if learner.optimizer.keeps_average:
+            with learner.averaged():
+                ranked = self._validate()
+            measures = {**ranked.named("val"), **raw.named("raw_val")}
+        learner.report_to_plateau(raw)
+        self.run.log(**progress.next_row("epoch", measures))
+        progress.count_epoch(ranked)
+        self._checkpoint(save=progress.updates % self._save_every == 0)
 
-    def _until_signalled(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A long validation mustn't outlast the time that a cluster grants for saving."""
+    def _validate(self) -> Scores:
+        split = Epoch(self.data.val, self._read_val, self.train, self.ranks)
+        with stream(split, 0, self.data.workers, self.device) as batches:
+            batches = self._until_interrupted(batches)
+            scores = score(self.learner.model, batches, self.train.precision, self.device, self.ranks)
+        if not math.isfinite(scores.loss):
+            raise self._diverged(f"the validation loss is {scores.loss}")
+        return scores
+
+    def _until_interrupted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            if self._ranks.total(len(self._signals.caught))[0]:
-                self._stop()
+            if self.run.interrupted():
+                raise _Interrupted
             yield batch
 
-    def _row(self, kind: str, **measures: float) -> None:
-        progress = self._progress
-        loss, count = progress.losses[kind]
-        progress.losses[kind] = [0.0, 0]
-        progress.rows += 1
-        position = {"kind": kind, "epoch": progress.epochs + 1, "update": progress.updates}
-        state = {"lr": progress.lr, "grad_norm": progress.grad_norm, "skipped": progress.skipped}
-        self._recorder.row({**position, "train_loss": loss / count if count else None, **measures, **state})
-
-    def save(self, names: list[str]) -> None:
-        if not self._learner.is_finite():
-            raise self._diverged("the weights aren't finite")
-        self._recorder.save(self._learner.state_dict(), names)
-
-    def _stop(self) -> None:
-        self.save([LAST])
-        self._recorder.stopped()
-        self._signals.obey()
+    def _checkpoint(self, *, save: bool) -> None:
+        self.run.note(skipped_updates=self.progress.skipped)
+        self.run.checkpoint(self.progress.epochs, save=save)
 
     def _diverged(self, sign: str) -> Diverged:
-        return Diverged(
-            f"The run diverged at update {self._progress.updates}: {sign}. Lower optimizer.lr, lengthen "
-            "schedule.warmup or add clip=global_norm."
-        )
+        return diverged(self.progress.updates, sign)

@@ -1,25 +1,19 @@
-"""This job's share of the hardware: its device, its threads, and the other ranks."""
+"""The trainer's device, and sums over its ranks."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock, Timeout
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.train.job import Job
-from hydra_optim.train.options import Train
 
 
 @dataclass
 class Ranks:
-    """The processes of one job. Their collectives do nothing in a job of one."""
+    """The processes that train one model. Their collectives do nothing where there is one."""
 
     rank: int = 0
     size: int = 1
@@ -36,14 +30,13 @@ class Ranks:
     def first(self) -> bool:
         return self.rank == 0
 
-    def total(self, *numbers: float) -> list[float]:
-        if self.size == 1:
-            return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(values)
-        return values.tolist()
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks, in place. This doesn't wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
 
-    def on_first(self, function: Any, *args: Any) -> Any:
+    def on_first(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` on the first rank. Every rank gets its result, or its error."""
         if self.size == 1:
             return function(*args)
@@ -54,9 +47,10 @@ class Ranks:
             except Exception as error:
                 outcome[1] = error
         dist.broadcast_object_list(outcome, device=torch.device("cpu"))
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        result, failure = outcome
+        if failure is not None:
+            raise failure
+        return result
 
 
 def leave() -> None:
@@ -64,45 +58,25 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-@contextmanager
-def share(train: Train, job: Job, ranks: Ranks) -> Iterator[torch.device]:
-    """Take this job's device and threads, and give them back for the next job of a sweep."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    parallel = job.parallel if job.parallel > 0 else max(1, cores + 1 + job.parallel)
-    sharers = parallel * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    before = torch.get_num_threads()
-    with ExitStack() as stack:
-        slot = int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
-        if parallel > 1 and job.sweep is not None:
-            slot = take_slot(job.sweep / ".slots", stack)
-        device = choose_device(train.device, slot, ranks)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        torch.set_num_threads(train.threads or (before if sharers == 1 else max(1, cores // sharers)))
-        stack.callback(torch.set_num_threads, before)
-        yield device
-
-
-def take_slot(folder: Path, stack: ExitStack) -> int:
-    """The lowest number that no running job of this sweep holds. A killed job's lock goes with it."""
-    folder.mkdir(exist_ok=True)
-    slot = 0
-    while True:
-        with suppress(Timeout):
-            stack.enter_context(FileLock(folder / str(slot), timeout=0))
-            return slot
-        slot += 1
-
-
-def choose_device(name: str, slot: int, ranks: Ranks) -> torch.device:
-    name, count = name.strip().lower(), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
+def choose_device(name: str, own: torch.device, ranks: Ranks) -> torch.device:
+    """`name` is `train.device`. `own` is this job's share of the machine: its GPU, or the CPU."""
+    name = name.strip().lower()
+    if name == "cpu" or (name == "auto" and own.type == "cpu"):
         return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available() or ranks.size > 1:
+            raise ConfigError("train.device=mps needs an Apple GPU, and one process. Set train.device=cpu.")
+        return torch.device("mps")
+
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or (index and not index.isdecimal()):
-        raise ConfigError(f"train.device={name} is unknown. Choose from auto, cpu, cuda and cuda:N.")
+        raise ConfigError(f"train.device={name} is unknown. Choose from auto, cpu, cuda, cuda:N and mps.")
+    count = torch.cuda.device_count() if own.type == "cuda" else 0
     if int(index or 0) >= count:
         raise ConfigError(f"train.device={name}, but torch sees {count} CUDA devices. Set train.device=cpu.")
-    if ranks.size > 1 and (index or slot >= count):
+    ranks_share_a_gpu = bool(index) or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count
+    if ranks.size > 1 and ranks_share_a_gpu:
         raise ConfigError(f"train.device={name} leaves ranks sharing a GPU. Start one rank a GPU, with cuda.")
-    return torch.device("cuda", int(index) if index else slot % count)
+    device = torch.device("cuda", int(index)) if index else own
+    torch.cuda.set_device(device)
+    return device

@@ -10,22 +10,24 @@ from torch import nn
 from hydra_optim.config.nodes import Node
 from hydra_optim.config.schema import targets_in
 from hydra_optim.errors import ConfigError, suggest
-from hydra_optim.train.data import Input
+from hydra_optim.train.data import Dataset, Input
 from hydra_optim.train.options import Data, Digits, TimmModel
 from hydra_optim.train.weights import load_weights
 
 __getattr__ = targets_in(__name__)
 
+_DIGIT_SIZE = 32
 
-def create_timm_model(s: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
+
+def create_timm_model(settings: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
     """`checkpoint` is loaded by `make_model`, as it is for every model."""
-    name, args = _registered(s.name), dict(s.args)
+    name, args = _registered(settings.name), dict(settings.args)
     if args.setdefault("num_classes", num_classes) != num_classes:
         raise ConfigError(f"model.args.num_classes={args['num_classes']}, but the data has {num_classes}. Remove it.")
     known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     if image_size and ("img_size" in args or (known and known.fixed_input_size)):
         args["img_size"] = image_size
-    pretrained = s.pretrained and not s.checkpoint
+    pretrained = settings.pretrained and not settings.checkpoint
     if pretrained and known and not known.has_weights:
         raise ConfigError(f"model.pretrained=true, but timm has no weights for {name}. Set it to false.")
     try:
@@ -47,6 +49,14 @@ def create_timm_model(s: TimmModel, num_classes: int, image_size: int | None = N
 def _registered(given: str) -> str:
     if ":" in given:  # hf-hub:owner/name and local-dir:path are case-sensitive, and not in the registry
         return given
+    if given.lower().startswith("timm/"):  # the hub's name for one of timm's
+        given = given.partition("/")[2]
+    if "/" in given:
+        raise ConfigError(
+            f"model.name={given} is not in timm. For a transformers model, and data of 10 classes, use: model=custom "
+            "model._target_=transformers.AutoModelForImageClassification.from_pretrained "
+            f"+model.pretrained_model_name_or_path={given} +model.num_labels=10 +model.ignore_mismatched_sizes=true"
+        )
     name, _, tag = given.strip().lower().partition(".")
     names = {known.lower(): known for known in timm.list_models()}
     if name not in names:
@@ -76,14 +86,26 @@ def make_model(node: Node, data: Data, classes: list[str], *, weights: bool = Tr
 
 def input_of(model: nn.Module, data: Data) -> Input:
     """timm's settings for the model; ImageNet's for any other."""
-    known: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
-    size = tuple(known.get("input_size", (3, 224, 224))[1:])
-    if data.image_size or (isinstance(data, Digits) and not known.get("fixed_input_size")):
-        size = (data.image_size or 32,) * 2
-    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-    channels = getattr(model, "in_chans", 1 if first is not None and first.in_channels == 1 else 3)
-    given = {key: known[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if known.get(key)}
-    return Input((size[0], size[1]), channels, **given)
+    timms: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
+    height, width = timms.get("input_size", (3, 224, 224))[1:]
+    if data.image_size:
+        height = width = data.image_size
+    elif isinstance(data, Digits) and not timms.get("fixed_input_size"):
+        height = width = _DIGIT_SIZE
+
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    takes_grey = bool(convolutions) and convolutions[0].in_channels == 1
+    channels = getattr(model, "in_chans", 1 if takes_grey else 3)
+    given = {key: timms[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if timms.get(key)}
+    if isinstance(data, Digits):  # they are only resized
+        given.update(interpolation="bilinear", crop_pct=1.0)
+    return Input((height, width), channels, **given)
+
+
+def example_images(data: Dataset, model_input: Input) -> torch.Tensor:
+    """Two images as the model will get them."""
+    image, _ = data.reader(model_input, False)(data.val[0])
+    return torch.stack([image, image])
 
 
 def logits_of(output: Any) -> torch.Tensor:
@@ -91,12 +113,12 @@ def logits_of(output: Any) -> torch.Tensor:
     return getattr(output, "logits", output)
 
 
-def check_fit(model: nn.Module, wanted: Input, classes: int, device: torch.device) -> None:
+def check_fit(model: nn.Module, example: torch.Tensor, classes: int) -> None:
     """One forward pass, so that a model that doesn't fit the data fails before the run starts."""
-    shape = (2, wanted.channels, *wanted.size)
+    shape = tuple(example.shape)
     try:
         with torch.no_grad():
-            logits = logits_of(model.eval()(torch.zeros(shape, device=device)))
+            logits = logits_of(model.eval()(example))
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise ConfigError(f"The model fails on images of shape {shape}: {error} Check data.image_size.") from error
     if not isinstance(logits, torch.Tensor) or logits.shape != (2, classes):

@@ -2,17 +2,20 @@
 
 import logging
 import sys
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from hydra_optim.errors import ConfigError
+from hydra_optim.errors import ConfigError, ConfigWarning
+from hydra_optim.train.learner import Update
 
 log = logging.getLogger(__name__)
 
-_MEASURES = ("train_loss", "val_loss", "val_accuracy", "lr", "grad_norm")
+_MEASURES = ("train_loss", "val_loss", "val_accuracy", "raw_val_loss", "raw_val_accuracy", "lr", "grad_norm")
 
 
 def summary_writer() -> Any:
@@ -24,30 +27,35 @@ def summary_writer() -> Any:
 
 
 class Monitor:
-    def __init__(self, stack: ExitStack, done: int, total: int, epochs: int, board: Path | None):
-        self._epochs, self._loss = epochs, 0.0
-        self._bar = self._board = None
+    """It shows nothing until `show` is called, as it is on the first rank."""
+
+    def __init__(self, epochs: int):
+        self._epochs = epochs
+        self._smoothed_loss = 0.0
+        self._group_lrs: dict[str, float] = {}
+        self._bar: Progress | None = None
+        self._board: Any = None
+
+    def show(self, stack: ExitStack, done: int, total: int, board_folder: Path | None) -> None:
         if sys.stdout.isatty():
-            columns = (
-                TextColumn("{task.description}"),
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeRemainingColumn(),
-            )
+            columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
             self._bar = stack.enter_context(Progress(*columns, transient=True))
             for handler in logging.getLogger().handlers:  # so that lines appear above the bar, not through it
                 if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stdout__:
                     stack.callback(handler.setStream, handler.setStream(sys.stdout))
             self._task = self._bar.add_task("", total=total, completed=done)
-        if board is not None:  # events after the checkpoint are about to happen again
-            self._board = stack.enter_context(summary_writer()(str(board), purge_step=done + 1 if done else None))
+        if board_folder is not None:
+            repeated_from = done + 1 if done else None  # events after the checkpoint are about to happen again
+            self._board = stack.enter_context(summary_writer()(str(board_folder), purge_step=repeated_from))
 
-    def update(self, epoch: int, done: int, loss: float | None, lr: float) -> None:
-        if self._bar is not None:
-            if loss is not None:
-                self._loss = 0.9 * self._loss + 0.1 * loss if self._loss else loss
-            text = f"epoch {epoch}/{self._epochs}  loss {self._loss:.4f}  lr {lr:.3g}"
-            self._bar.update(self._task, completed=done, description=text)
+    def update(self, epoch: int, done: int, update: Update) -> None:
+        self._group_lrs = update.group_lrs
+        if self._bar is None:
+            return
+        if not update.skipped:
+            self._smoothed_loss = 0.9 * (self._smoothed_loss or update.loss) + 0.1 * update.loss
+        text = f"epoch {epoch}/{self._epochs}  loss {self._smoothed_loss:.4f}  lr {update.lr:.3g}"
+        self._bar.update(self._task, completed=done, description=text)
 
     def row(self, row: dict[str, Any]) -> None:
         measures = {name: row[name] for name in _MEASURES if row.get(name) is not None}
@@ -58,3 +66,34 @@ class Monitor:
         if self._board is not None:
             for name, value in measures.items():
                 self._board.add_scalar(f"{row['kind']}/{name}", value, row["update"])
+            for group, lr in self._group_lrs.items():
+                self._board.add_scalar(f"group_lr/{group}", lr, row["update"])
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    with closing(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logging.getLogger().addHandler(handler)
+        try:
+            yield
+        finally:
+            logging.getLogger().removeHandler(handler)
+
+
+@contextmanager
+def warnings_in_log() -> Iterator[None]:
+    """Our warnings as plain lines of the log, each once a job."""
+    seen: set[str] = set()
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if not issubclass(category, ConfigWarning):
+            original(message, category, *args, **kwargs)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            log.warning("Warning: %s", message)
+
+    with warnings.catch_warnings():
+        original, warnings.showwarning = warnings.showwarning, show
+        warnings.simplefilter("always", ConfigWarning)
+        yield

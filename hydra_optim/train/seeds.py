@@ -27,3 +27,5 @@ def reseed(*position: object, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    if device is not None and device.type == "mps":
+        torch.mps.manual_seed(seed)

@@ -3,16 +3,15 @@
 import logging
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from hydra_optim import checkpoint_files
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.structure.levels import classifier_names
-from hydra_optim.structure.roles import find_roles
-from hydra_optim.structure.tree import Tree
-from hydra_optim.train import checkpoints
+from hydra_optim.structure.queries import classifier_paths
 from hydra_optim.wrappers import without_wrappers
 
 log = logging.getLogger(__name__)
@@ -24,16 +23,13 @@ _PLACES = ("model", "state_dict", "model_state", "model_state_dict", "module")
 
 def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
     path = Path(file).expanduser()
-    content = checkpoints.read(path, "model.checkpoint")
+    content = checkpoint_files.read(path, "model.checkpoint")
     own = model.state_dict()
     weights = _best_reading(_tensors(content, path), model, own)
 
-    tree = Tree(model)
-    heads = [f"{name}." for name in classifier_names(tree.root)] or [
-        f"{tensor.uses[0].owner.path}." for tensor, role in find_roles(tree).items() if role == "head"
-    ]
+    heads = [f"{path}." for path in classifier_paths(model)]
     classifier = [name for name in own if name.startswith(tuple(heads))]
-    relabelled = checkpoints.is_ours(content) and content["classes"] != classes
+    relabelled = checkpoint_files.is_ours(content) and content.get("classes", classes) != classes
     if relabelled or not all(_fits(weights, own, name) for name in classifier):
         weights = {name: tensor for name, tensor in weights.items() if name not in classifier}
 
@@ -71,24 +67,30 @@ def _tensors(content: dict[str, Any], path: Path) -> Weights:
 
 def _best_reading(weights: Weights, model: nn.Module, own: Weights) -> Weights:
     """Try each prefix, with and without timm's filter for this family, and keep what loads the most."""
-    prefixes = Counter(".".join(name.split(".")[:depth]) + "." for name in weights for depth in (1, 2, 3))
-    convert = getattr(sys.modules.get(type(model).__module__), "checkpoint_filter_fn", None)
-    readings = []
-    for prefix in ["", *(prefix for prefix, count in prefixes.most_common(8) if 2 * count >= len(own))]:
-        stripped = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-        readings.append((prefix, stripped))
-        if convert is not None and not all(_fits(stripped, own, name) for name in own):
-            try:
-                readings.append((prefix, convert(dict(stripped), model)))
-            except Exception as error:  # filters assume their own layout; under a wrong prefix they may fail
-                log.debug("timm's filter failed under the prefix %r: %r", prefix, error)
+    readings = list(_readings(weights, model, own))
     scores = [sum(_fits(reading, own, name) for name in own) for _, reading in readings]
-    best = [
-        (prefix, reading) for (prefix, reading), score in zip(readings, scores, strict=True) if score == max(scores)
-    ]
-    prefix, reading = best[0]
-    if rivals := [other for other, _ in best if prefix and not other.startswith(prefix) and max(scores)]:
-        raise ConfigError(
-            f"model.checkpoint holds this model twice, under {prefix} and {rivals[0]}. Save the one you want alone."
-        )
-    return reading
+    best_prefix, best_reading = readings[scores.index(max(scores))]
+    if not best_prefix or not max(scores):
+        return best_reading
+    for (prefix, _), score in zip(readings, scores, strict=True):
+        if score == max(scores) and not prefix.startswith(best_prefix):
+            raise ConfigError(
+                f"model.checkpoint holds this model twice, under {best_prefix} and {prefix}. Save the one you "
+                "want alone."
+            )
+    return best_reading
+
+
+def _readings(weights: Weights, model: nn.Module, own: Weights) -> Iterator[tuple[str, Weights]]:
+    counts = Counter(".".join(name.split(".")[:depth]) + "." for name in weights for depth in (1, 2, 3))
+    prefixes = [prefix for prefix, count in counts.most_common(8) if 2 * count >= len(own)]
+    timms_filter = getattr(sys.modules.get(type(model).__module__), "checkpoint_filter_fn", None)
+    for prefix in ["", *prefixes]:
+        stripped = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+        yield prefix, stripped
+        if timms_filter is None or all(_fits(stripped, own, name) for name in own):
+            continue
+        try:
+            yield prefix, timms_filter(dict(stripped), model)
+        except Exception as error:  # filters assume their own layout; under a wrong prefix they may fail
+            log.debug("timm's filter failed under the prefix %r: %r", prefix, error)

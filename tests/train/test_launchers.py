@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 import yaml
 
-from hydra_optim.train import machine
+from hydra_optim.runs import machine
 from tests.commands import (
     TINY,
     TRAIN,
@@ -25,7 +26,7 @@ from tests.commands import (
     train,
     wait_until,
 )
-from tests.train.test_sweeps import summary
+from tests.runs.test_sweeps import summary
 
 
 def test_joblib_shares_out_the_cores_and_survives_a_failure(tmp_path):
@@ -42,11 +43,13 @@ def test_joblib_shares_out_the_cores_and_survives_a_failure(tmp_path):
 def test_parallel_jobs_take_different_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with ExitStack() as first, ExitStack() as others:
-        slots = [machine.take_slot(tmp_path, stack) for stack in (first, others, others)]
+    monkeypatch.setattr(torch.cuda, "set_device", (current := []).append)
+    job = SimpleNamespace(parallel=3, sweep=tmp_path)
+    with ExitStack() as others, ExitStack() as first:
+        devices = [machine.take_share(job, stack) for stack in (first, others, others)]
         first.close()
-        slots.append(machine.take_slot(tmp_path, others))
-    assert [machine.choose_device("auto", slot, machine.Ranks()).index for slot in slots] == [0, 1, 0, 0]
+        devices.append(machine.take_share(job, others))
+    assert [device.index for device in devices] == [0, 1, 0, 0] and current == devices
 
 
 def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path):

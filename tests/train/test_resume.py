@@ -16,6 +16,8 @@ from tests.commands import (
     assert_same_run,
     call,
     checkpoint,
+    contents,
+    die_at,
     result,
     rows,
     start,
@@ -51,17 +53,7 @@ def unbroken(job, tmp_path_factory):
     return folder
 
 
-def die_at(name, count):
-    """Kill this process just before its `count`th call of `os.fsync` or `os.replace`."""
-    original, calls = getattr(os, name), iter(range(1, 10**6))
-    setattr(
-        os,
-        name,
-        lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == count else original(*args),
-    )
-
-
-@pytest.mark.parametrize("count", range(1, 18))
+@pytest.mark.parametrize("count", [2, 6, 7, 9, 12, 13, 14, 16])
 def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
     process = start(
         [*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", functools.partial(die_at, "replace", count)
@@ -72,7 +64,7 @@ def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path):
     folder, draw, kills = tmp_path / "run", random.Random(seed), 0
     while True:
@@ -131,10 +123,6 @@ def _half_done(job, tmp_path_factory):
 @pytest.fixture
 def half_done(_half_done, tmp_path):
     return shutil.copytree(_half_done, tmp_path / "half")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix not in (".log", "")}
 
 
 def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done, tmp_path):

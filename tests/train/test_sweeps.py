@@ -1,18 +1,12 @@
-import csv
 import functools
 import shlex
 import signal
 
 import pytest
 
-from hydra_optim.train.sweeping import safe_name
-from tests.commands import TINY, assert_same_run, call, result, start, sweep
-from tests.train.test_resume import die_at, signal_group_at
-
-
-def summary(folder):
-    with (folder / "summary.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+from tests.commands import TINY, assert_same_run, call, die_at, result, start, sweep
+from tests.runs.test_sweeps import summary
+from tests.train.test_resume import signal_group_at
 
 
 def test_the_main_sweep_ends_with_a_command_that_repeats_its_best_job(tmp_path):
@@ -90,8 +84,3 @@ def test_any_value_gives_a_safe_folder_and_stays_text(tmp_path):
     assert {row["grouping.freeze"] for row in found} == {f"'{v}" if v[0] == "=" else v for v in values}
     page = (tmp_path / "in" / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
-
-
-def test_names_are_kept_where_they_can_be():
-    assert safe_name("grouping.layer_decay=0.65,train.seed=0") == "grouping.layer_decay=0.65,train.seed=0"
-    assert safe_name("..") != ".." and safe_name("a/b") != safe_name("a_b") != safe_name("a:b")

@@ -1,9 +1,8 @@
-# Optuna's search for the layer decay and the rate with the best accuracy. Needs the extra `optuna`.
+# Optuna's search for the layer decay and the learning rate with the best metric. Needs the extra `optuna`.
 defaults:
   - optuna
   - _self_
 
-direction: maximize
 n_trials: 20
 n_jobs: 1
 max_failure_rate: 1.0  # a trial that diverges doesn't end the search

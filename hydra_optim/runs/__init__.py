@@ -1,0 +1,1 @@
+"""Runs and sweeps for any Hydra app: folders, checkpoints, signals and halving, for any metric."""

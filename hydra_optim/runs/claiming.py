@@ -1,0 +1,123 @@
+"""Whose a run's folder is, and so whether a job starts afresh, resumes, is skipped or is refused."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra_optim import checkpoint_files, records
+from hydra_optim.errors import ConfigError, Diverged, some
+from hydra_optim.runs.changes import Change, find_changes
+from hydra_optim.runs.job import Job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Claim:
+    folder: Path
+    checkpoint: Path | None = None  # to resume from
+    earlier: dict[str, Any] | None = None  # the result of the run that the folder holds
+    nothing_to_do: bool = False  # that run is this one, and has come as far as this job would take it
+
+
+def claim_folder(job: Job) -> Claim:
+    """The caller holds the folder's lock. This writes nothing."""
+    folder, last = job.folder, job.folder / records.LAST
+    earlier = records.read_result(folder)
+    asked = _asked_to_resume(job)
+    named = asked if isinstance(asked, Path) else None
+    wants_own = asked == "auto" or (named is not None and named.resolve() == last.resolve())
+
+    if not _holds_a_run(folder, earlier):
+        if asked == "auto" and job.timestamped:
+            log.warning(
+                "There is nothing to resume: the folder's name has a timestamp, so it never holds a checkpoint. "
+                "Give a fixed %s.",
+                job.folder_key,
+            )
+        return Claim(folder, named or _origin_of(earlier, job, wants_own))
+
+    changes = find_changes(earlier, job) if earlier else []
+    same_run = earlier is not None and not changes
+    # An app with a key for resuming goes on only when that key says so, except in a sweep.
+    continues_unasked = job.app.resume_key is None or job.sweep is not None
+    if not wants_own and not (same_run and continues_unasked):
+        raise _another_runs_folder(job, earlier, changes)
+
+    if earlier is not None and same_run:
+        if earlier["status"] == "finished" or (job.rungs and job.rungs.reached(earlier.get("rungs", []))):
+            return Claim(folder, earlier=earlier, nothing_to_do=True)
+        if earlier["status"] == "diverged" and not wants_own:
+            raise Diverged(f"{earlier['reason']} It would do so again, and isn't repeated.")
+    if last.exists():
+        return Claim(folder, last, earlier)
+    if origin := named or _origin_of(earlier, job, wants_own):
+        return Claim(folder, origin, earlier)
+    if not same_run:
+        raise ConfigError(f"{folder} holds a run, but no {last.name} to resume. Choose another {job.folder_key}.")
+    return Claim(folder, None, earlier)
+
+
+def _asked_to_resume(job: Job) -> Path | str | None:
+    """A checkpoint's path, `auto` for the folder's own, or None."""
+    value = job.value_of(job.app.resume_key, "resume") if job.app.resume_key else None
+    if value is None:
+        return "auto" if job.flags.resume else None
+    if str(value).lower() == "auto":
+        return "auto"
+    return job.working_folder / Path(str(value)).expanduser()
+
+
+def _holds_a_run(folder: Path, earlier: dict[str, Any] | None) -> bool:
+    """Whether there is anything to lose. A job that failed while it was setting up leaves nothing."""
+    metrics = folder / records.METRICS
+    if metrics.exists() and metrics.stat().st_size:
+        return True
+    if (folder / records.LAST).exists() or (folder / records.BEST).exists():
+        return True
+    if earlier is None:
+        return (folder / ".hydra" / "config.yaml").exists()  # a plain Hydra app's run
+    return earlier["status"] == "finished" or any(_is_the_apps_own(path) for path in folder.iterdir())
+
+
+def _is_the_apps_own(path: Path) -> bool:
+    """Such as the checkpoints of a framework that owns the loop."""
+    ours = (records.RESULT, records.METRICS, records.LAYERS, records.PLAN, "explain.json", "explain.png")
+    return path.name not in ours and not path.name.startswith(".") and path.suffix != ".log"
+
+
+def _origin_of(earlier: dict[str, Any] | None, job: Job, wants_own: bool) -> Path | None:
+    """The checkpoint that the folder's run started from. It goes on from there until it has one of its own."""
+    if earlier is None or not wants_own:
+        return None
+    if "resumed_from" in earlier:
+        origin = earlier["resumed_from"]
+    else:  # the first release noted it only in the config
+        origin = records.flatten(earlier["config"]).get(str(job.app.resume_key))
+    if origin is None or str(origin).lower() == "auto":
+        return None
+    path = job.working_folder / Path(origin).expanduser()
+    never_began = earlier["status"] == "failed" and not earlier.get("updates")
+    return None if never_began and not path.is_file() else path
+
+
+def _another_runs_folder(job: Job, earlier: dict[str, Any] | None, changes: list[Change]) -> ConfigError:
+    elsewhere = f"choose another {job.folder_key}"
+    if earlier is None and not (job.folder / records.LAST).exists():
+        return ConfigError(f"{job.folder} already holds a run of another program. Leave it be, and {elsewhere}.")
+    other = f" with other settings ({some(changes, 3)})" if changes else ""
+    request = f"{job.app.resume_key}=auto" if job.app.resume_key else "--resume"
+    return ConfigError(
+        f"{job.folder} already holds a run{other}. To go on with it, add {request}; for a new one, {elsewhere}."
+    )
+
+
+def read_run_checkpoint(path: Path, job: Job) -> dict[str, Any]:
+    content = checkpoint_files.read(path, job.app.resume_key)
+    if not checkpoint_files.is_ours(content):
+        raise ConfigError(
+            f"{path} is no checkpoint of a run: it holds {some(content)}. It can't be resumed, but a new run can "
+            "start from its weights."
+        )
+    return content

@@ -1,0 +1,108 @@
+"""Carrying out one job: the app's function, inside a session."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from hydra_optim import api
+from hydra_optim.errors import ConfigError, ConfigWarning, RunError
+from hydra_optim.runs import explaining, machine, pruning
+from hydra_optim.runs.halving import CannotHalve
+from hydra_optim.runs.job import Job
+from hydra_optim.runs.random_state import seed_all
+from hydra_optim.runs.ranks import join_ranks
+from hydra_optim.runs.run import Run
+from hydra_optim.runs.session import NothingToDo, Session
+
+log = logging.getLogger(__name__)
+
+
+def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
+    """Gives the job's result, or None under `--explain`."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())  # so that each job of a sweep gives its own warnings
+        warnings.filterwarnings("default", category=ConfigWarning, append=True)
+        session = Session(job, join_ranks(), stack)
+        if job.flags.explain:
+            with suppress(explaining.Explained):
+                _call(function, session, stack)
+                raise explaining.nothing_was_built()
+            return None
+        try:
+            return _train(function, session, stack)
+        except (Exception, KeyboardInterrupt) as error:
+            session.fail(error, reason_for(error))
+            raise
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, ConfigError | RunError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> dict[str, Any]:
+    job = session.job
+    if job.rungs and not _takes_run(function):
+        raise CannotHalve("main takes no `run`, so its jobs can't stop and go on. Loop with run.epochs or run.steps.")
+    session.open()
+    if session.claim.nothing_to_do and not session.has_data_to_check():
+        return _skip(session)
+    try:
+        returned = _call(function, session, stack)
+    except NothingToDo:
+        return _skip(session)
+    if session.claim.nothing_to_do:
+        return _skip(session)
+
+    result = session.finish(returned)
+    value = result[job.app.metric]
+    if result["status"] == "stopped":
+        log.info("Paused at %.0f%% of the run: %s %.4f.", 100 * result["share_done"], job.app.metric, value)
+    else:
+        best = result[f"best_{job.app.metric}"]
+        log.info("Finished: %s %.4f%s.", job.app.metric, value, "" if best is None else f" (best {best:.4f})")
+    if job.sweep and job.flags.keep_checkpoints is not None:
+        session.ranks.on_first(pruning.keep_best_checkpoints, job.sweep, job.app, job.flags.keep_checkpoints)
+    return result
+
+
+def _skip(session: Session) -> dict[str, Any]:
+    result, metric = session.claim.earlier or {}, session.job.app.metric
+    if result["status"] == "finished":
+        if result.get(metric) is None:
+            raise ConfigError(
+                f"{session.claim.folder} holds a finished run that has no {metric}. Choose another "
+                f"{session.job.folder_key}."
+            )
+        log.info("%s is finished: %s %.4f.", session.claim.folder, metric, result[metric])
+    return result
+
+
+def _takes_run(function: Callable[..., Any]) -> bool:
+    return len(inspect.signature(function).parameters) > 1
+
+
+def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> Any:
+    job = session.job
+    if job.app.seed_key:
+        seed = job.value_of(job.app.seed_key, "seed")
+        if isinstance(seed, int):
+            seed_all(seed)
+    device = machine.take_share(job, stack)
+
+    def on_build(builder: api.Builder, optimizer: Any, scheduler: Any, total: Any, per_epoch: Any) -> None:
+        session.plan = session.plan or builder.plan
+        if job.flags.explain:
+            built = explaining.Built(builder.plan, optimizer, scheduler, total, per_epoch)
+            session.ranks.on_first(explaining.explain, job, built, session.explanation)
+            raise explaining.Explained
+
+    api.build_listeners.append(on_build)
+    stack.callback(api.build_listeners.remove, on_build)
+    if _takes_run(function):
+        return function(job.cfg, Run(session, device))
+    return function(job.cfg)

@@ -1,0 +1,100 @@
+"""Writing a run's folder. Only a job's first rank does."""
+
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+
+from hydra_optim import checkpoint_files, records
+from hydra_optim.errors import RunError
+from hydra_optim.runs.claiming import Claim, claim_folder
+from hydra_optim.runs.job import Job
+from hydra_optim.runs.progress import Progress
+
+_LOCK_SECONDS = 2  # the report holds a lock for a moment, to see whether the job is alive
+
+
+class RunFolder:
+    def __init__(self, job: Job):
+        self._job, self.path = job, job.folder
+        self.writable = False  # an earlier run's files stay as they are until this job has restored that run
+
+    def claim(self, stack: ExitStack) -> Claim:
+        """Lock the folder until `stack` closes, and find out what it holds."""
+        # A sweep waits for a job that another launch is running, and then skips it.
+        timeout = -1 if self._job.sweep else _LOCK_SECONDS
+        try:
+            stack.enter_context(FileLock(self.path / records.LOCK, timeout=timeout))
+        except Timeout:
+            raise RunError(f"{self.path} is in use by a running job. Choose another hydra.run.dir.") from None
+        return claim_folder(self._job)
+
+    def take_over(self, result: dict[str, Any]) -> None:
+        self.writable = True
+        self.write_result(result)
+        # Hydra would write these itself, but before we know that the folder isn't another run's.
+        (self.path / ".hydra").mkdir(exist_ok=True)
+        records.write_text(self.path / ".hydra" / "config.yaml", OmegaConf.to_yaml(self._job.cfg))
+        records.write_text(self.path / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(self._job.overrides))
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        if self.writable:
+            records.write_json(self.path / records.RESULT, result)
+
+    def write_plan(self, plan: dict[str, Any]) -> None:
+        if self.writable:
+            records.write_json(self.path / records.PLAN, plan)
+
+    def add_row(self, name: str, row: dict[str, Any]) -> None:
+        try:
+            with (self.path / name).open("ab") as file:
+                file.write(_as_line(row))
+        except OSError as error:
+            raise RunError(f"{self.path / name} can't be written ({error}).") from error
+
+    def replace_rows(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        content = b"".join(map(_as_line, rows))
+        if content or (self.path / name).exists():
+            with records.atomically(self.path / name) as file:
+                file.write(content)
+
+    def rewind_to(self, checkpoint: Path, progress: Progress) -> None:
+        """Bring the rows and best.pt to where they stood at `checkpoint`, which may be another folder's."""
+        origin = checkpoint.parent
+        for name, count in ((records.METRICS, progress.rows), (records.LAYERS, progress.layer_rows)):
+            self.replace_rows(name, itertools.islice(records.read_rows(origin / name), count))
+        if progress.is_at_best():  # a kill may have come between last.pt and its copy
+            self._copy_to_best(checkpoint)
+        elif origin.resolve() != self.path.resolve() and best_row_in(origin) == progress.best is not None:
+            self._copy_to_best(origin / records.BEST)
+
+    def save(self, checkpoint: dict[str, Any], *, is_best: bool) -> None:
+        """best.pt is a copy of last.pt, so it is never from a stretch of training that a resumed run abandons."""
+        for path in (self.path / records.METRICS, self.path / records.LAYERS):
+            if path.exists():  # a checkpoint counts on the rows before it
+                with path.open("ab") as file:
+                    os.fsync(file.fileno())
+        checkpoint_files.write(self.path / records.LAST, checkpoint)
+        if is_best:
+            self._copy_to_best(self.path / records.LAST)
+
+    def _copy_to_best(self, source: Path) -> None:
+        with source.open("rb") as original, records.atomically(self.path / records.BEST) as file:
+            shutil.copyfileobj(original, file, 1 << 22)
+
+
+def best_row_in(folder: Path) -> dict[str, Any] | None:
+    """The row that the folder's best.pt was saved for."""
+    path = folder / records.BEST
+    return Progress.of_checkpoint(checkpoint_files.read(path)).best if path.exists() else None
+
+
+def _as_line(row: dict[str, Any]) -> bytes:
+    return json.dumps({"version": records.VERSION, **row}).encode() + b"\n"

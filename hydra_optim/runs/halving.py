@@ -1,0 +1,79 @@
+"""Successive halving's rules: where a job pauses, and which settings go on."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.runs.app import App
+
+SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
+
+
+class CannotHalve(ConfigError):
+    """Halving doesn't fit this app or this sweep, so no further job should be tried."""
+
+    def __str__(self) -> str:
+        return f"hydra/sweeper=halving can't be used: {super().__str__()}"
+
+
+@dataclass(frozen=True)
+class Rungs:
+    """The shares of a run at which settings are compared, and the one at which this job pauses."""
+
+    shares: tuple[float, ...]
+    stop_at: float
+
+    @classmethod
+    def read(cls, sweeper: Any) -> "Rungs | None":
+        """From Hydra's config of the sweeper, which passes `stop_at` to each job as an override."""
+        if sweeper.get("_target_") != SWEEPER:
+            return None
+        return cls(tuple(sweeper.rungs), sweeper.stop_at)
+
+    def check_length(self, length: int) -> None:
+        if _position(self.shares[0], length) >= length:
+            raise CannotHalve(f"a run of length {length} is over at the first rung, {self.shares[0]:g}. Lengthen it.")
+
+    def between(self, before: int, now: int, length: int) -> list[float]:
+        """The rungs that a loop has passed since it stood at `before`."""
+        return [share for share in self.shares if before < _position(share, length) <= now]
+
+    def must_stop(self, judged_at: int, length: int) -> bool:
+        return judged_at >= _position(self.stop_at, length)
+
+    def reached(self, measured: Sequence[dict[str, Any]]) -> bool:
+        """Whether a job whose result lists the rungs `measured` has come as far as it should."""
+        return any(rung["rung"] == self.stop_at for rung in measured)
+
+
+def _position(share: float, length: int) -> int:
+    """The nearest whole epoch or step, and at least the first."""
+    return max(1, math.floor(share * length + 0.5))
+
+
+def choose_survivors(settings: dict[Any, list[dict[str, Any]]], share: float, keep: float, app: App) -> list[Any]:
+    """The settings that go on after the rung `share`. Each has the results of its seeds, none of them failed."""
+    measured = {setting: [_rung_of(result, share) for result in results] for setting, results in settings.items()}
+    _check_comparable([rung for rungs in measured.values() for rung in rungs if rung])
+
+    means, unmeasured = {}, []
+    for setting, rungs in measured.items():
+        if all(rungs):
+            means[setting] = statistics.fmean(rung["value"] for rung in rungs)
+        else:  # it had passed this rung in a sweep without halving, or it stopped early before the rung
+            unmeasured.append(setting)
+    best_first = sorted(means, key=lambda setting: -app.gain(means[setting], over=0))
+    return [*best_first[: max(1, round(len(means) * keep))], *unmeasured]
+
+
+def _rung_of(result: dict[str, Any], share: float) -> dict[str, Any]:
+    return next((rung for rung in result.get("rungs", ()) if rung["rung"] == share), {})
+
+
+def _check_comparable(rungs: list[dict[str, Any]]) -> None:
+    lengths = sorted({rung["length"] for rung in rungs})
+    if len(lengths) > 1:
+        raise CannotHalve(f"the jobs have different lengths ({some(lengths)}). Sweep the length in a plain grid.")

@@ -1,0 +1,119 @@
+"""`hydra/sweeper=halving`: Hydra's grid, launched one rung at a time."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from omegaconf import OmegaConf
+
+from hydra_optim.config import checks
+from hydra_optim.config.compat import BasicSweeper
+from hydra_optim.errors import ConfigError
+from hydra_optim.runs import halving, pruning
+from hydra_optim.runs.task import Task
+
+log = logging.getLogger("hydra_optim")
+
+Overrides = Sequence[str]
+_LENGTH_KEY = re.compile(r"(^|[._])epochs$|(^|\.)((total|max|num|train)_)*steps$")
+
+
+class HalvingSweeper(BasicSweeper):
+    """It keeps no state. Launched again, it makes the same choices from what the jobs have stored."""
+
+    # Hydra 1.3 takes plugins only from this package's name. A real module there would load into every Hydra app.
+    __module__ = halving.SWEEPER.rpartition(".")[0]
+
+    def __init__(self, rungs: Sequence[float], keep: float, stop_at: float, params: Any = None):
+        super().__init__(max_batch_size=None, params=params or {})
+        self._given = {"rungs": list(rungs), "keep": keep}
+        self._launched = 0
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self.hydra_context, self.config = hydra_context, config
+        self._task: Task = task_function
+        self._launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=hydra_context, task_function=task_function, config=config
+        )
+
+    def sweep(self, arguments: list[str]) -> None:
+        shares, keep = self._read_keys()
+        settings = self._grid(arguments)
+        config: Any = self.config
+        OmegaConf.save(config, Path(config.hydra.sweep.dir, "multirun.yaml"))
+        for share in shares:
+            results = self._run_until(share, settings)
+            if not results:
+                return
+            survivors = halving.choose_survivors(results, share, keep, self._task.app)
+            log.info("At %.0f%% of the run, %d of %d settings go on.", 100 * share, len(survivors), len(settings))
+            if self._task.flags.keep_checkpoints is not None:
+                self._delete_checkpoints([results[setting] for setting in results if setting not in survivors])
+            settings = {setting: settings[setting] for setting in survivors}
+        self._run_until(1.0, settings)
+
+    def _read_keys(self) -> tuple[list[float], float]:
+        share = checks.number(0, 1, above=True, below=True)
+        try:
+            shares, keep = checks.several(share)(self._given["rungs"]), share(self._given["keep"])
+        except checks.Invalid as problem:
+            raise ConfigError(f"Each of hydra.sweeper.rungs and hydra.sweeper.keep {problem}") from None
+        if not shares or any(later <= earlier for earlier, later in pairwise(shares)):
+            raise ConfigError(f"hydra.sweeper.rungs={shares} must be rising shares of the run, such as [0.2,0.4].")
+        return shares, keep
+
+    def _grid(self, arguments: list[str]) -> dict[Any, list[Overrides]]:
+        """Each setting's jobs, which differ only in their seed."""
+        context: Any = self.hydra_context
+        from_config = [f"{key}={value}" for key, value in self.params.items()]
+        parser = OverridesParser.create(config_loader=context.config_loader)
+        overrides = parser.parse_overrides([*from_config, *arguments])
+        for override in overrides:
+            if override.is_sweep_override() and _LENGTH_KEY.search(override.key_or_group):
+                raise halving.CannotHalve(f"{override.input_line} sweeps the run's length. Do that in a plain grid.")
+        (jobs,) = self.split_arguments(overrides, None)
+        self.validate_batch_is_legal(jobs)
+
+        settings = defaultdict(list)
+        for job in jobs:
+            without_seed = [text for text in job if text.partition("=")[0].lstrip("+") != self._task.app.seed_key]
+            settings[tuple(without_seed)].append(job)
+        return dict(settings)
+
+    def _run_until(self, share: float, settings: dict[Any, list[Overrides]]) -> dict[Any, list[dict[str, Any]]]:
+        """The results of each setting's jobs. A setting with a job that failed is left out."""
+        batch = [[*job, f"hydra.sweeper.stop_at={share}"] for jobs in settings.values() for job in jobs]
+        outcomes = iter(self._launcher.launch(batch, initial_job_idx=self._launched))
+        self._launched += len(batch)
+
+        results = {}
+        for setting, jobs in settings.items():
+            own = [next(outcomes) for _ in jobs]
+            failed = [outcome for outcome in own if outcome.status != JobStatus.COMPLETED]
+            for outcome in failed:
+                _raise_if_halving_cannot_work(outcome)
+            if not failed:
+                results[setting] = [outcome.return_value for outcome in own]
+        return results
+
+    def _delete_checkpoints(self, losers: list[list[dict[str, Any]]]) -> None:
+        for results in losers:
+            for result in results:
+                if result["status"] == "stopped":
+                    pruning.delete_checkpoints(Path(result["folder"]))
+
+
+def _raise_if_halving_cannot_work(outcome: Any) -> None:
+    try:
+        outcome.return_value  # noqa: B018  (Hydra raises the job's error here)
+    except halving.CannotHalve:
+        raise
+    except Exception as error:
+        log.debug("A job loses its rung: %s", error)

@@ -1,0 +1,172 @@
+"""`hydra_optim.main`. Nothing here loads torch before a job starts."""
+
+import functools
+import inspect
+import logging
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.plugins import Plugins
+
+from hydra_optim import records, registration
+from hydra_optim.config import compat, files
+from hydra_optim.config.messages import FULL_ERROR, short_errors
+from hydra_optim.errors import RunError
+from hydra_optim.runs import sweeps
+from hydra_optim.runs.app import App
+from hydra_optim.runs.command_line import CommandLine
+from hydra_optim.runs.halving import CannotHalve
+from hydra_optim.runs.halving_sweeper import HalvingSweeper
+from hydra_optim.runs.task import AppCrashed, Task
+
+
+def main(
+    config_path: str | None = None,
+    config_name: str | None = None,
+    *,
+    metric: str,
+    mode: str,
+    seed: str | None = None,
+    tie_break: str | None = None,
+    ignore: Sequence[str] = (),
+    resume: str | None = None,
+    execution_whitelist: Sequence[str] = (),
+) -> Callable[[Callable[..., Any]], Callable[[], None]]:
+    """Use this in place of `@hydra.main`, on `def main(cfg, run)`, or on a `def main(cfg)` that returns the metric.
+
+    The app gets our config groups, `--explain`, runs that resume, and sweeps that end with a ranking.
+
+    Args:
+        config_path: As for `hydra.main`.
+        config_name: As for `hydra.main`.
+        metric: The name of the logged number that a sweep ranks by.
+        mode: `min` if a lower metric is better, `max` if a higher one is.
+        seed: The config key that tells repeats of one setting apart. Python, NumPy and torch are seeded with it.
+        tie_break: The name of a logged number whose lowest value wins a tie.
+        ignore: Config keys that don't make it another run, such as the number of loader workers.
+        resume: A config key that decides on resuming: null, `auto` or a checkpoint's path. Without one, the same
+            command in the same folder continues.
+        execution_whitelist: On Hydra 1.4, the `_target_` patterns that your app may instantiate.
+
+    Returns:
+        A decorator. Call the decorated function with no arguments.
+
+    >>> @main("conf", "config", metric="val_loss", mode="min", seed="seed")
+    ... def train(cfg, run):
+    ...     run.log(val_loss=0.5)
+    """
+    ignored_keys = [ignore] if isinstance(ignore, str) else list(ignore)
+    if resume:
+        ignored_keys.append(resume)
+    app = App(config_name, metric, mode, seed, tie_break, tuple(dict.fromkeys(ignored_keys)), resume)
+
+    def decorate(function: Callable[..., Any]) -> Callable[[], None]:
+        @functools.wraps(function)
+        def launch() -> None:
+            try:
+                with short_errors():
+                    _launch(function, app, config_path, execution_whitelist)
+            except AppCrashed as crash:
+                error = crash.__cause__ or crash
+            else:
+                return
+            raise error
+
+        return launch
+
+    return decorate
+
+
+def _launch(function: Callable[..., Any], app: App, config_path: str | None, whitelist: Sequence[str]) -> None:
+    line = CommandLine.read()
+    config_folders = _config_folders(function, config_path, line)
+    files.check_sizes(config_folders)
+    registration.register_for_main()
+    Plugins.instance().register(HalvingSweeper)
+    compat.register_resolver(sweeps.NAME_RESOLVER, functools.partial(sweeps.job_name, app.ignored_keys))
+
+    task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
+    overrides = [f"++hydra.callbacks.hydra_optim={{_target_:{sweeps.__name__}.Setup,mode:{app.mode}}}"]
+    with ExitStack() as stack:
+        if line.help:
+            stack.callback(print, line.help)
+        if _is_started_by_lightning():
+            task = function
+        elif not _is_first_rank():  # only the first rank has a folder and a voice
+            unused = stack.enter_context(tempfile.TemporaryDirectory())
+            overrides += [f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}"]
+            logging.getLogger("hydra_optim").addHandler(logging.NullHandler())
+            logging.getLogger("hydra_optim").propagate = False
+        stack.enter_context(_ending_sweeps(task))
+        stack.enter_context(_as_command_line(line.for_hydra(overrides)))
+        try:
+            hydra.main(config_path, app.config_name, **compat.main_arguments(whitelist))(task)()
+        except Exception as error:
+            files.name_the_file(error, config_folders)
+            raise
+
+
+def _config_folders(function: Callable[..., Any], config_path: str | None, line: CommandLine) -> list[Path]:
+    """The folders with the user's own YAML files."""
+    folders = []
+    if config_path := line.hydra_arguments.config_path or config_path:
+        folders.append(Path(inspect.getfile(inspect.unwrap(function))).parent / config_path)
+    if line.hydra_arguments.config_dir:
+        folders.append(Path(line.hydra_arguments.config_dir))
+    return folders
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _is_started_by_lightning() -> bool:
+    """For DDP, Lightning starts the script again from inside the first rank's job, which already has the folder."""
+    return "RANK" not in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
+
+
+@contextmanager
+def _as_command_line(words: list[str]) -> Iterator[None]:
+    """Hydra is also told to raise its errors, so that `short_errors` can word them."""
+    words_before, wanted = sys.argv, os.environ.get(FULL_ERROR)
+    sys.argv, os.environ[FULL_ERROR] = words, "1"
+    try:
+        yield
+    finally:
+        sys.argv = words_before
+        del os.environ[FULL_ERROR]
+        if wanted is not None:
+            os.environ[FULL_ERROR] = wanted
+
+
+@contextmanager
+def _ending_sweeps(task: Task) -> Iterator[None]:
+    """Print the ranking however a sweep ends, and fail if a job did. Hydra 1.3 skips its own callback then."""
+    sweeps.Setup.sweep_folders.clear()
+    sweepers_error = None
+    try:
+        yield
+    except Exception as error:
+        sweepers_error = error
+    finally:
+        failures = [reason for folder in sweeps.Setup.sweep_folders for reason in _end_sweep(folder, task)]
+    if failures and not isinstance(sweepers_error, CannotHalve):
+        others = f"\n{len(failures) - 1} more job(s) failed." if len(failures) > 1 else ""
+        raise RunError(failures[0] + others) from sweepers_error
+    if sweepers_error:
+        raise sweepers_error
+
+
+def _end_sweep(folder: Path, task: Task) -> list[str]:
+    if _is_first_rank() and not task.flags.explain and any(folder.glob(f"**/{records.RESULT}")):
+        from hydra_optim.report.summary import summarise
+
+        print(f"\n{summarise(folder)}", flush=True)
+    return task.take_failures(folder)

@@ -1,0 +1,29 @@
+"""Where a run stands. It is part of every checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Progress:
+    done: int = 0  # in the loop's own unit, epochs or steps
+    updates: int = 0  # calls of `optimizer.step`, the skipped ones included
+    rows: int = 0  # of metrics.jsonl
+    layer_rows: int = 0  # of layers.jsonl
+    latest: dict[str, Any] = field(default_factory=dict)  # each logged number's last value
+    best: dict[str, Any] | None = None  # the row with the best metric, whose weights are in best.pt
+    judged_at: int = 0  # `done`, when the metric was last looked at
+    stalled: int = 0  # evaluations in a row without a new best
+    rungs: list[dict[str, Any]] = field(default_factory=list)  # the metric at each rung of successive halving
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: dict[str, Any]) -> "Progress":
+        if "run" in checkpoint:
+            return cls(**checkpoint["run"])
+        old = checkpoint["progress"]  # the first release had only the trainer's own record
+        latest = {name: value for name, value in (old["latest"] or {}).items() if name != "epoch"}
+        return cls(old["epochs"], old["updates"], old["rows"], latest=latest, best=old["best"], judged_at=old["epochs"])
+
+    def is_at_best(self) -> bool:
+        """Whether the weights are still those that the best row measured."""
+        return self.best is not None and self.best.get("update") == self.updates

@@ -1,0 +1,74 @@
+"""The processes of one job under `torchrun`."""
+
+import datetime
+import functools
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# The other ranks wait this long while the first one writes, or waits for the folder's lock.
+_TIMEOUT = datetime.timedelta(hours=6)
+
+
+class Ranks:
+    """They talk over a group of their own, so that the default process group stays the app's to start and end.
+
+    Every rank must make the same calls in the same order. In a job of one process, they cost nothing.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            prefix = f"hydra_optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), self.rank, self.size, _TIMEOUT)
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        if self.size == 1:
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        self._group.allreduce([counts]).wait()
+        return counts.bool().tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        return [self._broadcast(value, source) for source in range(self.size)]
+
+    def on_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` on the first rank. Every rank gets its result, or its error."""
+        if self.size == 1:
+            return function(*args)
+        result, failure = None, None
+        if self.first:
+            try:
+                result = function(*args)
+            except Exception as error:
+                failure = error
+        result, failure = self._broadcast((result, failure), 0)
+        if failure is not None:
+            raise failure
+        return result
+
+    def _broadcast(self, value: Any, source: int) -> Any:
+        if self.size == 1:
+            return value
+        payload = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        length = torch.tensor([len(payload)], device="cpu")
+        self._group.broadcast(length, source).wait()
+        payload = payload or bytearray(int(length))
+        self._group.broadcast(torch.frombuffer(payload, dtype=torch.uint8), source).wait()
+        return value if self.rank == source else pickle.loads(payload)
+
+
+@functools.cache
+def join_ranks() -> Ranks:
+    """The same ranks serve all the jobs of a sweep."""
+    return Ranks()

@@ -1,0 +1,302 @@
+"""The `run` that `hydra_optim.main` gives to an app."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from hydra_optim.api import Builder
+from hydra_optim.config import checks
+from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.errors import ConfigError, warn
+from hydra_optim.grouping.plan import Plan
+from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.runs import explaining
+from hydra_optim.runs.changes import Change
+from hydra_optim.runs.session import NothingToDo, Session
+from hydra_optim.tuning.layer_monitor import LayerMonitor
+
+
+class Run:
+    """One job of an app: its folder, its checkpoints and its metrics.
+
+    Under `torchrun` every rank makes the same calls, but for `log`, which only the first rank needs to call.
+    """
+
+    def __init__(self, session: Session, device: torch.device):
+        self._session, self._logbook, self._device = session, session.logbook, device
+        self._builder: Builder | None = None
+        self._counts_updates = False
+        self._layer_monitor: LayerMonitor | None = None
+
+    @property
+    def folder(self) -> Path:
+        """The job's folder. It is the same on every rank."""
+        return self._session.claim.folder
+
+    @property
+    def device(self) -> torch.device:
+        """This job's or this rank's GPU, or the CPU if there is none."""
+        return self._device
+
+    @property
+    def shares_machine(self) -> bool:
+        """Whether other jobs run beside this one. torch then has only this job's share of the threads."""
+        return self._session.job.parallel != 1
+
+    @property
+    def command(self) -> list[str]:
+        """The words of the command that repeats this job. The ranking prints it; an app may add to it."""
+        return self._logbook.facts["command"]
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan that `freeze` or `build` made."""
+        return self._session.plan
+
+    @property
+    def explaining(self) -> bool:
+        """Whether `--explain` was given. Nothing will be trained, so weights and data needn't be loaded."""
+        return self._session.job.flags.explain
+
+    @property
+    def resuming(self) -> bool:
+        """Whether a checkpoint will be restored, so that pretrained weights needn't be loaded."""
+        return self._session.claim.checkpoint is not None
+
+    @property
+    def changes(self) -> list[Change]:
+        """How the config differs from the checkpoint's. Each change has `key`, `old` and `new`."""
+        return list(self._session.changes)
+
+    @property
+    def ended(self) -> bool:
+        """Whether the loop should end: it has run its length, or early stopping or halving says so."""
+        return self._logbook.loop_has_ended()
+
+    @property
+    def paused(self) -> bool:
+        """Whether halving ended the loop before its end. Skip a final test or export then."""
+        return self.ended and not self._logbook.is_complete()
+
+    def check_data(self, fingerprint: str, keys: Sequence[str] = ("data",)) -> None:
+        """Refuse to resume, skip or rank a run whose data has changed behind the config's back.
+
+        Args:
+            fingerprint: Any text that changes when the data does, such as a hash of the file names.
+            keys: The config keys that choose the data. Jobs of a sweep that differ in them may differ in data.
+        """
+        if not self.explaining:
+            self._session.check_data(str(fingerprint), [keys] if isinstance(keys, str) else keys)
+
+    def freeze(self, model: nn.Module, *, example_inputs: Any = None, batch_size: int | None = None) -> None:
+        """Plan the model, and freeze what the config freezes. Call this before DDP or FSDP2 wraps the model.
+
+        Args:
+            model: The model, before it is wrapped. `build` then reuses its plan.
+            example_inputs: As for `hydra_optim.build`.
+            batch_size: As for `hydra_optim.build`.
+        """
+        self._builder = self._plan(model, example_inputs, batch_size)
+        self._builder.freeze()
+
+    def build(
+        self,
+        model: nn.Module,
+        *,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        example_inputs: Any = None,
+        batch_size: int | None = None,
+    ) -> tuple[Optimizer, LRScheduler]:
+        """`hydra_optim.build` on the job's config. The model, the optimizer and the scheduler join the checkpoint.
+
+        Args:
+            model: The model, on its device, and wrapped if it is to be.
+            total_steps: As for `hydra_optim.build`.
+            steps_per_epoch: As for `hydra_optim.build`.
+            example_inputs: As for `hydra_optim.build`. After `freeze`, give it there instead.
+            batch_size: As for `hydra_optim.build`. After `freeze`, give it there instead.
+
+        Returns:
+            The optimizer and the scheduler.
+        """
+        if self._session.kept.has("optimizer"):
+            raise ConfigError(
+                "run.build makes one optimizer. For several, call hydra_optim.build for each, and pass the "
+                "models, optimizers and schedulers to run.keep."
+            )
+        if self._builder is None:
+            self._builder = self._plan(model, example_inputs, batch_size)
+        elif example_inputs is not None or batch_size is not None:
+            raise ConfigError("run.freeze has already planned the model. Give it example_inputs and batch_size.")
+        optimizer, scheduler = self._builder.build(model, total_steps, steps_per_epoch)
+        self.keep(model=model, optimizer=optimizer, scheduler=scheduler)
+        self._layer_monitor = LayerMonitor(optimizer, self._logbook.add_layer_row, plan=self.plan)
+        return optimizer, scheduler
+
+    def _plan(self, model: nn.Module, example_inputs: Any, batch_size: int | None) -> Builder:
+        self._leave_if_finished()
+        builder = Builder(ConfigGroups.read(self._session.job.cfg), model, example_inputs, batch_size)
+        self._session.plan = builder.plan
+        return builder
+
+    def explain(self, *, parameters: Sequence[str] = (), as_json: bool = False, plot: bool = True) -> None:
+        """Choose what `--explain` shows when the optimizer is built. Without that flag, this does nothing.
+
+        Args:
+            parameters: Names or patterns of parameters to give the reasons for.
+            as_json: Print one line of JSON in place of the table.
+            plot: Draw `explain.png`.
+        """
+        self._session.explanation = explaining.Request(list(parameters), as_json, plot)
+
+    def keep(self, **objects: Any) -> None:
+        """Add objects to the checkpoint, before the loop starts.
+
+        Args:
+            objects: By name: a `torch.Generator`, or anything with `state_dict()` and `load_state_dict()`.
+        """
+        if self._session.started:
+            raise ConfigError(f"run.keep({', '.join(objects)}) came after the checkpoint was restored. Call it first.")
+        for name, thing in objects.items():
+            self._session.kept.add(name, thing)
+            if isinstance(thing, torch.optim.Optimizer) and not self._counts_updates:
+                self._counts_updates = True
+                thing.register_step_post_hook(self._logbook.count_update)
+
+    def attach(self, **values: Any) -> None:
+        """Store values in every checkpoint, for whoever opens it. They are never restored.
+
+        Args:
+            values: By name: plain data such as the class names, or a function that gives it at each save.
+        """
+        for name, value in values.items():
+            self._session.kept.attach(name, value)
+
+    def epochs(self, count: int, *, patience: int | None = None) -> Iterator[int]:
+        """Restore the checkpoint if there is one, yield the epochs that are left, and save after each.
+
+        Args:
+            count: The epochs in the whole run.
+            patience: Stop early when the metric has had no new best this many times in a row.
+
+        Returns:
+            The epochs' numbers, from 0.
+        """
+        return self._loop(self.restore(epochs=count, patience=patience), save_every=1)
+
+    def steps(self, count: int, *, save_every: int, patience: int | None = None) -> Iterator[int]:
+        """As `epochs`, for a loop that counts steps. Draw each batch from a generator that the checkpoint holds.
+
+        Args:
+            count: The steps in the whole run.
+            save_every: The steps between two checkpoints.
+            patience: As for `epochs`.
+
+        Returns:
+            The steps' numbers, from 0.
+        """
+        save_every = _positive("save_every", save_every)
+        return self._loop(self.restore(steps=count, patience=patience), save_every)
+
+    def _loop(self, done: int, save_every: int) -> Iterator[int]:
+        first = done
+        while not self.ended:
+            yield done
+            done += 1
+            self.checkpoint(done, save=done % save_every == 0)
+            if first < save_every == done and self._session.ranks.first:
+                self._warn_of_a_misspelt_metric()
+
+    def _warn_of_a_misspelt_metric(self) -> None:
+        """An app may evaluate seldom, so this can be an error only at the end."""
+        latest = self._logbook.progress.latest
+        if self._session.job.app.metric not in latest and self._logbook.counts_epochs:
+            warn(f"{self._logbook.never_logged()} Without it the run will fail at its end.")
+
+    def restore(self, *, epochs: int | None = None, steps: int | None = None, patience: int | None = None) -> int:
+        """Start a loop of your own: restore the checkpoint if there is one. `epochs` and `steps` call this.
+
+        Args:
+            epochs: The epochs in the whole run, for a loop that counts epochs.
+            steps: The steps in the whole run, for a loop that counts steps.
+            patience: As for `epochs`.
+
+        Returns:
+            The epochs or steps that are already done.
+        """
+        self._leave_if_finished()
+        session, logbook = self._session, self._logbook
+        if self.explaining:
+            raise explaining.nothing_was_built()
+        if session.started:
+            raise ConfigError("A run has one loop, and this one has already started. Count its phases together.")
+        if (epochs is None) == (steps is None):
+            raise ConfigError("run.restore needs the run's length, as either epochs or steps.")
+        if not session.kept.has_model():
+            raise ConfigError("A checkpoint would hold no model. Call run.build or run.keep before the loop.")
+        length = _positive("The run's length", steps if epochs is None else epochs)
+        if session.job.rungs:
+            session.job.rungs.check_length(length)
+        logbook.patience = None if patience is None else _positive("patience", patience)
+        logbook.length, logbook.counts_epochs = length, epochs is not None
+        session.start()
+        if self._layer_monitor is not None:
+            self._layer_monitor.load_state_dict({"updates": logbook.progress.updates})
+        return logbook.progress.done
+
+    def checkpoint(self, done: int, *, save: bool = True) -> None:
+        """Mark a point from which the loop could resume. After SIGTERM or Ctrl-C, this saves and exits.
+
+        Args:
+            done: The epochs or steps that are done. In the middle of an epoch, keep your own position with `keep`.
+            save: If false, save only where that is needed: at a new best, at the end, or on a signal.
+        """
+        if not self._session.started:
+            raise ConfigError("run.checkpoint came before run.restore. Call that first.")
+        self._session.checkpoint(done, save)
+
+    def interrupted(self) -> bool:
+        """Whether a signal has asked the run to stop. Leave a long stretch of work then, and call `checkpoint`."""
+        return self._session.is_interrupted()
+
+    def log(self, **numbers: Any) -> None:
+        """Record a row of `metrics.jsonl`. The metric's last value is what a sweep ranks.
+
+        Args:
+            numbers: By name: numbers, or tensors of one element. A metric that isn't finite ends the run as diverged.
+        """
+        self._leave_if_finished()
+        if not self.explaining:
+            self._session.log(numbers)
+
+    def note(self, **values: Any) -> None:
+        """Put values into `result.json` and `summary.csv`, with no row.
+
+        Args:
+            values: By name: numbers or text.
+        """
+        self._logbook.note(values)
+
+    def on_log(self, listener: Callable[[dict[str, Any]], Any]) -> None:
+        """Pass every row on, to W&B or MLflow for instance. Only the first rank's listeners are called.
+
+        Args:
+            listener: Gets a dict of the logged numbers, with `kind`, `epoch` and `update`.
+        """
+        self._logbook.listeners.append(listener)
+
+    def _leave_if_finished(self) -> None:
+        if self._session.claim.nothing_to_do:
+            raise NothingToDo
+
+
+def _positive(name: str, value: Any) -> int:
+    try:
+        return int(checks.whole(1)(value))
+    except checks.Invalid as problem:
+        raise ConfigError(f"{name} is {value!r}, but {problem}") from None

@@ -1,0 +1,92 @@
+"""Setting Hydra up for our runs, and naming a sweep's jobs the same way at every launch into one folder."""
+
+import hashlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from hydra_optim import records
+
+NAME_RESOLVER = "hydra_optim_job_name"
+
+_SWEEP = "sweep.json"
+_LONGEST_NAME = 120
+_HYDRAS_DEFAULT_NAME = "${hydra.job.num}"
+
+
+class Setup(Callback):
+    """Hydra calls this with the composed config, before any job. It changes only what the app left at its default."""
+
+    sweep_folders: ClassVar[list[Path]] = []  # for the launch to report on, however the sweep ends
+
+    def __init__(self, mode: str = "max"):
+        self._mode = mode
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        # Hydra would rewrite .hydra/ before we know that the folder isn't another run's.
+        config.hydra.output_subdir = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        hydra = config.hydra
+        for_jobs = hydra.overrides.hydra  # each job's config is composed anew, with these
+        for_jobs.append("hydra.output_subdir=null")
+        sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
+        if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
+            for_jobs.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
+        direction_is_given = any("hydra.sweeper.direction=" in text for text in OmegaConf.to_container(for_jobs))
+        if "direction" in hydra.sweeper and not direction_is_given:  # Optuna's
+            hydra.sweeper.direction = "minimize" if self._mode == "min" else "maximize"
+
+        folder = Path(hydra.sweep.dir).absolute()
+        if folder not in self.sweep_folders:
+            self.sweep_folders.append(folder)
+        if not (folder / _SWEEP).exists():
+            _note_first_launch(folder, config)
+
+
+def _note_first_launch(folder: Path, config: DictConfig) -> None:
+    """Job names leave out the overrides that all jobs of a folder's first launch share."""
+    given = _parse(config)
+    fixed = _fixed_values(given)
+    folder.mkdir(parents=True, exist_ok=True)
+    records.write_json(
+        folder / _SWEEP, {"version": records.VERSION, "fixed": fixed, "swept": sorted(given.keys() - fixed)}
+    )
+
+
+def _parse(config: DictConfig) -> dict[str, Any]:
+    written: Any = OmegaConf.to_container(config.hydra.overrides.task)
+    overrides = OverridesParser.create().parse_overrides(written)
+    return {override.get_key_element().lstrip("+"): override for override in overrides}
+
+
+def _fixed_values(given: dict[str, Any]) -> dict[str, str]:
+    return {key: _spelt(override.value()) for key, override in given.items() if not override.is_sweep_override()}
+
+
+def _spelt(value: Any) -> str:
+    """One spelling for one value: `1e-3` is `0.001`, and a range's 0.7999999999999999 is `0.8`."""
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def job_name(ignored_keys: Collection[str], *, _root_: DictConfig) -> str:
+    """The resolver behind `hydra.sweep.subdir`. It may run in another process than `Setup` did."""
+    hydra = _root_.hydra
+    first = records.read_json(Path(hydra.runtime.cwd, hydra.sweep.dir, _SWEEP)) or {"fixed": {}, "swept": []}
+    pieces = []
+    for key, value in sorted(_fixed_values(_parse(_root_)).items()):
+        is_new_value = first["fixed"].get(key) != value
+        if key in first["swept"] or (is_new_value and not records.is_under(key, ignored_keys)):
+            pieces.append(f"{key}={value}")
+    return safe_name(",".join(pieces) or "job")
+
+
+def safe_name(wanted: str) -> str:
+    """A name that every file system takes. If it had to change, a hash keeps it unique."""
+    name = re.sub(r"[^a-z0-9_.,=+-]+", "_", wanted.lower())[:_LONGEST_NAME].strip(".")
+    return name if name == wanted else f"{name}-{hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]}"
