@@ -9,7 +9,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
@@ -42,8 +42,20 @@ def store_schemas() -> None:
 
 def store_schema(name: str, schema: type) -> None:
     store = ConfigStore.instance()
-    if f"hydra_optim_{name}.yaml" not in store.repo:
-        store.store(name=f"hydra_optim_{name}", node=schema, provider="hydra_optim")
+    file_name = f"hydra_optim_{name}.yaml"
+    if file_name not in store.repo:
+        store.store(name=file_name, node=schema, provider="hydra_optim")
+        store.repo[file_name] = _StoredSchema(**vars(store.repo[file_name]))
+
+
+class _StoredSchema(ConfigNode):
+    """Hydra copies its whole store for every config that it composes, and then copies each schema that it uses.
+
+    The second copy is enough, and our many schemas would double the time to compose.
+    """
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredSchema":
+        return self
 
 
 class _LibrarySource(ImportlibResourcesConfigSource):

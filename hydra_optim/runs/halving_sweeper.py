@@ -1,11 +1,14 @@
 """`hydra/sweeper=halving`: Hydra's grid, launched one rung at a time."""
 
+import importlib
 import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,8 +31,7 @@ _LENGTH_KEY = re.compile(r"(^|[._])epochs$|(^|\.)((total|max|num|train)_)*steps$
 class HalvingSweeper(BasicSweeper):
     """It keeps no state. Launched again, it makes the same choices from what the jobs have stored."""
 
-    # Hydra 1.3 takes plugins only from this package's name. A real module there would load into every Hydra app.
-    __module__ = halving.SWEEPER.rpartition(".")[0]
+    __module__ = "hydra_plugins.hydra_optim"  # see `offer_halving`
 
     def __init__(self, rungs: Sequence[float], keep: float, stop_at: float, params: Any = None):
         super().__init__(max_batch_size=None, params=params or {})
@@ -108,6 +110,19 @@ class HalvingSweeper(BasicSweeper):
             for result in results:
                 if result["status"] == "stopped":
                     pruning.delete_checkpoints(Path(result["folder"]))
+
+
+def offer_halving() -> None:
+    """Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
+    machine, so this module goes by that name in this process alone.
+    """
+    try:
+        package = importlib.import_module("hydra_plugins")
+    except ModuleNotFoundError:
+        package = sys.modules["hydra_plugins"] = ModuleType("hydra_plugins")
+        package.__path__ = []
+    vars(package)["hydra_optim"] = sys.modules[HalvingSweeper.__module__] = sys.modules[__name__]
+    Plugins.instance().register(HalvingSweeper)
 
 
 def _raise_if_halving_cannot_work(outcome: Any) -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.plugins import Plugins
 
 from hydra_optim import records, registration
 from hydra_optim.config import compat, files
@@ -23,7 +22,7 @@ from hydra_optim.runs import sweeps
 from hydra_optim.runs.app import App
 from hydra_optim.runs.command_line import CommandLine
 from hydra_optim.runs.halving import CannotHalve
-from hydra_optim.runs.halving_sweeper import HalvingSweeper
+from hydra_optim.runs.halving_sweeper import offer_halving
 from hydra_optim.runs.task import AppCrashed, Task
 
 
@@ -89,7 +88,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     config_folders = _config_folders(function, config_path, line)
     files.check_sizes(config_folders)
     registration.register_for_main()
-    Plugins.instance().register(HalvingSweeper)
+    offer_halving()
     compat.register_resolver(sweeps.NAME_RESOLVER, functools.partial(sweeps.job_name, app.ignored_keys))
 
     task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
