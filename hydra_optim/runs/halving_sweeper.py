@@ -14,6 +14,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import OmegaConf
 
 from hydra_optim.config import checks
@@ -28,13 +29,13 @@ Overrides = Sequence[str]
 _LENGTH_KEY = re.compile(r"(^|[._])epochs$|(^|\.)((total|max|num|train)_)*steps$")
 
 
-class HalvingSweeper(BasicSweeper):
+class HalvingSweeper(Sweeper):
     """It keeps no state. Launched again, it makes the same choices from what the jobs have stored."""
 
     __module__ = "hydra_plugins.hydra_optim"  # see `offer_halving`
 
     def __init__(self, rungs: Sequence[float], keep: float, stop_at: float, params: Any = None):
-        super().__init__(max_batch_size=None, params=params or {})
+        self._params = params or {}
         self._given = {"rungs": list(rungs), "keep": keep}
         self._launched = 0
 
@@ -74,13 +75,13 @@ class HalvingSweeper(BasicSweeper):
     def _grid(self, arguments: list[str]) -> dict[Any, list[Overrides]]:
         """Each setting's jobs, which differ only in their seed."""
         context: Any = self.hydra_context
-        from_config = [f"{key}={value}" for key, value in self.params.items()]
+        from_config = [f"{key}={value}" for key, value in self._params.items()]
         parser = OverridesParser.create(config_loader=context.config_loader)
         overrides = parser.parse_overrides([*from_config, *arguments])
         for override in overrides:
             if override.is_sweep_override() and _LENGTH_KEY.search(override.key_or_group):
                 raise halving.CannotHalve(f"{override.input_line} sweeps the run's length. Do that in a plain grid.")
-        (jobs,) = self.split_arguments(overrides, None)
+        (jobs,) = BasicSweeper.split_arguments(overrides, None)
         self.validate_batch_is_legal(jobs)
 
         settings = defaultdict(list)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from hydra_optim import ConfigError
-from hydra_optim.train import data, images
+from hydra_optim.train import data, decoding
 from tests.commands import TINY, result, train, write_images
 
 
@@ -74,12 +74,12 @@ def test_image_modes_read_as_the_clean_form(kind, tmp_path):
     else:
         image = Image.fromarray(grey.astype("uint16") * 257) if kind == "16 bits" else image.convert(kind)
     image.save(path, **keys)
-    assert numpy.array_equal(images.read(str(path), "RGB"), numpy.stack([grey] * 3, axis=-1))
+    assert numpy.array_equal(decoding.read(str(path)).convert("RGB"), numpy.stack([grey] * 3, axis=-1))
 
 
 def test_what_is_transparent_is_white(tmp_path):
     Image.new("RGBA", (1, 1), (9, 9, 9, 0)).save(tmp_path / "a.png")
-    assert images.read(str(tmp_path / "a.png"), "RGB").getpixel((0, 0)) == (255, 255, 255)
+    assert decoding.read(str(tmp_path / "a.png")).convert("RGB").getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("side", [13_000, 100_000])
@@ -89,7 +89,7 @@ def test_a_huge_image_is_refused_from_its_header(side, tmp_path):
     header = b"IHDR" + struct.pack(">II", side, side) + old[24:29]
     path.write_bytes(old[:12] + header + struct.pack(">I", zlib.crc32(header)) + old[33:])
     with pytest.raises(ConfigError, match=r"0\.png.*limit"):
-        data.folder(root=str(tmp_path))
+        data.folder(root=str(tmp_path)).verify()
 
 
 def test_an_unreadable_image_is_named_and_can_be_skipped(tmp_path):
@@ -114,6 +114,55 @@ def test_validation_uses_timms_transform_for_the_model(tmp_path):
 
     model, found = vit_tiny(), data.folder(root=str(write_images(tmp_path, side=300, count=2)))
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    path, wanted = found.val[0][0], input_of(model, Folder())
-    assert torch.equal(found.reader(wanted, False)(path), theirs(Image.open(path)))
-    assert not torch.equal(found.reader(wanted, True)(path), theirs(Image.open(path)))
+    (path, _), wanted = found.val[0], input_of(model, Folder())
+    assert torch.equal(found.reader(wanted, False)(found.val[0])[0], theirs(Image.open(path)))
+    assert not torch.equal(found.reader(wanted, True)(found.val[0])[0], theirs(Image.open(path)))
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path):
+    for split in ("training_set", "test_set"):
+        write_images(tmp_path / split, ["cat", "dog"], count=2)
+    with pytest.raises(ConfigError, match="data.train_folder=training_set data.val_folder=test_set"):
+        data.folder(root=str(tmp_path))
+    found = data.folder(root=str(tmp_path), train_folder="training_set", val_folder="test_set")
+    assert found.classes == ["cat", "dog"] and all("/test_set/" in path for path, _ in found.val)
+    assert data.folder(root=str(tmp_path), train_folder=".").classes == ["test_set", "training_set"]
+
+
+def test_what_is_passed_over_is_named(tmp_path, caplog):
+    for split in ("train", "dev"):
+        write_images(tmp_path / split, count=2)
+    for suffix in ("jp2", "jpe", "tga"):
+        Image.new("RGB", (8, 8)).save(tmp_path / "train" / "cat" / f"more.{suffix}")
+    (tmp_path / "train" / "cat" / "raw.cr2").touch()
+    found = data.folder(root=str(tmp_path))
+    found.verify()
+    assert len(found.train + found.val) == 9
+    assert "dev is not used" in caplog.text and "1 file(s) are left out" in caplog.text and "1 .cr2" in caplog.text
+
+
+@pytest.mark.parametrize("link", ["val", "train/fox"])
+def test_a_dangling_link_is_named(link, tmp_path):
+    write_images(tmp_path / "train", count=2)
+    (tmp_path / link).symlink_to(tmp_path / "gone")
+    with pytest.raises(ConfigError, match=f"{link} is a link to"):
+        data.folder(root=str(tmp_path))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("uint16", 4095), ("int32", 1 << 20)])
+def test_an_image_that_would_be_black_or_clipped_is_named(dtype, white, tmp_path):
+    Image.fromarray(numpy.linspace(0, white, 16).astype(dtype).reshape(4, 4)).save(path := tmp_path / "a.tiff")
+    assert "save it in 8 bits" in decoding.find_unreadable([str(path)], 1)[str(path)]
+
+
+def test_odd_exif_is_read_upright(tmp_path):
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.new("RGB", (6, 4)).save(path := tmp_path / "a.jpg", exif=exif, dpi=(72, 72))
+    assert not decoding.find_unreadable([str(path)], 1) and decoding.read(str(path)).size == (4, 6)
+
+
+def test_the_test_split_is_apart_from_the_others(tmp_path):
+    write_images(tmp_path)
+    plain, found = data.folder(root=str(tmp_path)), data.folder(root=str(tmp_path), test_fraction=0.3)
+    assert found.val == plain.val and len(found.test) == 9 and sorted(found.train + found.test) == sorted(plain.train)

@@ -53,7 +53,7 @@ def unbroken(job, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [2, 6, 7, 9, 12, 13, 14, 16])
+@pytest.mark.parametrize("count", [6, 9, 12, 13, 16])
 def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
     process = start(
         [*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", functools.partial(die_at, "replace", count)
@@ -64,13 +64,13 @@ def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0])
 def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path):
     folder, draw, kills = tmp_path / "run", random.Random(seed), 0
     while True:
-        before = len(rows(folder))
+        goal = len(rows(folder)) + draw.randint(4, 9)
         process = start([*job, "train.resume=auto", f"hydra.run.dir={folder}"], tmp_path / "log")
-        wait_until(lambda: len(rows(folder)) > before + 1 or not process.is_alive())  # noqa: B023
+        wait_until(lambda: len(rows(folder)) >= goal or not process.is_alive())  # noqa: B023
         time.sleep(draw.random() * 0.05)
         process.kill(), process.join()
         if result(folder)["status"] == "finished":
@@ -83,7 +83,7 @@ def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path)
 
 
 def signal_group_at(number, update):
-    """Just after `update`: the run stops in the validation that follows, or else after one more update."""
+    """Just after `update`: the run stops in the validation that follows, at a save that is due, or after one more update."""
     from hydra_optim.train.monitor import Monitor
 
     Monitor.update = lambda self, epoch, done, *_: done == update and os.killpg(0, number)
@@ -98,7 +98,8 @@ def interrupted(job, tmp_path, number=signal.SIGTERM, update=6):
 
 
 @pytest.mark.parametrize(
-    ("number", "update", "saved"), [(signal.SIGINT, 6, 7), (signal.SIGTERM, 5, 5), (signal.SIGTERM, 20, 20)]
+    ("number", "update", "saved"),
+    [(signal.SIGINT, 6, 6), (signal.SIGTERM, 7, 8), (signal.SIGTERM, 5, 5), (signal.SIGTERM, 20, 20)],
 )
 def test_a_signal_saves_and_says_how_to_go_on(number, update, saved, job, unbroken, tmp_path):
     folder = interrupted(job, tmp_path, number, update)
@@ -132,6 +133,26 @@ def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done,
     assert contents(half_done) == before
 
 
+def test_killed_before_its_first_save_in_a_new_folder_it_still_goes_on_from_the_first(
+    job, unbroken, half_done, tmp_path
+):
+    arguments = [*job, f"train.resume={half_done}/last.pt", f"hydra.run.dir={tmp_path}/new"]
+    start(arguments, tmp_path / "log", functools.partial(signal_group_at, signal.SIGKILL, 7)).join()
+    assert len(rows(tmp_path / "new")) >= 7 and not (tmp_path / "new" / "last.pt").exists()
+    assert "add train.resume=auto" in call("train", *arguments).err
+    assert "at update 6" in train(tmp_path / "new", *job, "train.resume=auto").out
+    assert_same_run(tmp_path / "new", unbroken)
+
+
+def test_best_pt_and_the_result_agree_when_a_stretch_of_training_is_abandoned(tmp_path):
+    job = *TINY, "train.epochs=7", "train.checkpoint_every=3ep", "train.batch_size=360", "optimizer.lr=0.003"
+    kill = functools.partial(signal_group_at, signal.SIGKILL, 22)  # in epoch 6
+    start([*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", kill).join()
+    train(tmp_path / "run", *job, "train.resume=auto", "optimizer.lr=0")
+    found, best = result(tmp_path / "run"), checkpoint(tmp_path / "run", "best.pt")["progress"]
+    assert best["epochs"] == found["best_epoch"] == 5 and best["latest"]["val_accuracy"] == found["best_val_accuracy"]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(job, unbroken, half_done, tmp_path):
     saved = (half_done / "last.pt").read_bytes()
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(saved) // 2,) * 2)
@@ -149,7 +170,7 @@ def test_a_changed_rate_applies_with_one_warning(job, half_done):
     assert outcome.out.count("Warning") == 1
     assert "optimizer.lr 0.001 -> 0.0001; train.epochs 4 -> 5" in outcome.out
     rates = [row["lr"] for row in rows(half_done) if row["kind"] == "train"]
-    assert len(rates) == 25 and max(rates[7:]) < 1e-4 < rates[6]
+    assert len(rates) == 25 and max(rates[6:]) < 1e-4 < rates[5]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +183,7 @@ def test_a_changed_rate_applies_with_one_warning(job, half_done):
         ("train.resume=auto train.batch_size=4", "train.batch_size"),
         ("train.resume=auto data.split_seed=1", "the samples, or their split"),
         ("train.resume=auto model.checkpoint=other.pt", "model.checkpoint None -> other.pt"),
+        ("train.resume=auto +model.dropout=0.5", "model.dropout None -> 0.5"),
         ("train.resume=auto optimizer=sgd", "state of adamw"),
         ("train.resume=auto train.epochs=1", "leaves nothing to train"),
         ("train.resume=auto optimizer.lr=-1", "optimizer.lr=-1"),

@@ -166,11 +166,13 @@ def test_pretrained_resnet18_fine_tunes_on_a_folder(tmp_path):
 
 def test_tensorboard_gets_the_metrics(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    train(tmp_path, *TINY, "train.tensorboard=true")
+    train(tmp_path, *TINY, "train.tensorboard=true", "grouping=backbone_head")
     found = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("epoch/val_accuracy")
     assert [(event.step, event.value) for event in found] == [
         (r["update"], pytest.approx(r["val_accuracy"])) for r in rows(tmp_path)
     ]
+    found = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("group_lr/backbone")
+    assert [event.value for event in found] == pytest.approx([0.1 * row["lr"] for row in rows(tmp_path)])
 
 
 def test_a_terminal_gets_a_bar_and_the_log_does_not(tmp_path):
@@ -202,6 +204,10 @@ def test_a_terminal_gets_a_bar_and_the_log_does_not(tmp_path):
         ("model=resnet81", "Did you mean resnet18"),
         ("model=timm model.name=resnet81", "model.name=resnet81 is not in timm. Did you mean"),
         ("model=timm model.name=resnet18.nope", "unknown tag"),
+        ("model=timm model.name=facebook/dinov2-small", "+model.pretrained_model_name_or_path=facebook/dinov2-small"),
+        ("grouping.layer_decay=0.8", "an option that does: grouping=layer_decay"),
+        ("train.test=true", "no test split"),
+        ("train.device=mps", "needs an Apple GPU"),
         ("model=timm", "model.name has no value"),
         ("model._target_=tests.helpers.Tiny", "Add model=custom"),
         ("model=custom model._target_=tests.helpers.Nope", "can't be imported"),
