@@ -44,9 +44,10 @@ class PerGroupKeys(Settings):
     Declaring a key here is enough: rules must agree on it, it splits groups, and the plan shows and stores it.
     """
 
-    start: Duration | None = key(None, _duration, "When it starts to train; until then it is as if frozen.")
-    stop: Duration | None = key(None, _duration, "When it stops training.")
-    warmup: Duration | None = key(None, _duration, "A linear warm-up from its `start`, on top of the schedule.")
+    # Not `Duration`: OmegaConf 2.3 fails on a union inside a mapping of dataclasses.
+    start: Any = key(None, _duration, "When it starts to train; until then it is as if frozen.")
+    stop: Any = key(None, _duration, "When it stops training.")
+    warmup: Any = key(None, _duration, "A linear warm-up from its `start`, on top of the schedule.")
 
 
 @dataclass

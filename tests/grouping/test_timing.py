@@ -93,3 +93,12 @@ def test_a_rule_can_be_added_and_changed_key_by_key():
     changed = tensors(small_vit(), "+grouping.rules={head:{match:head.*}}", "grouping.rules.head.lr_mult=10")
     assert dotted == changed
     assert dotted["head.weight"]["lr"] == 1e-2
+
+
+def test_rules_compose_from_a_file(tmp_path):
+    (tmp_path / "grouping").mkdir()
+    (tmp_path / "grouping/mine.yaml").write_text(
+        "defaults: [no_decay, _self_]\nrules:\n  a: {match: blocks, start: 2ep}\n"
+    )
+    overrides = f"hydra.searchpath=['file://{tmp_path}']", "grouping=mine", "grouping.rules.a.stop=500"
+    assert timings(plan_with(*overrides))["blocks.0.norm1.bias"] == Timing(start="2ep", stop=500)
