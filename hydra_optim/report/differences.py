@@ -33,11 +33,11 @@ def find_differences(jobs: list[Job]) -> Differences:
 
     edited = _in_first_order(_differing_keys(alike) for alike in _split(jobs, varied_groups))
     swept_values = [key for key in swept if key not in config_groups]
-    edited = [key for key in edited if not _lies_under(key, swept_values)]
+    edited = [key for key in edited if not records.is_under(key, swept_values)]
 
     explained = [*swept, *edited, *map(_package, varied_groups)]
     across_options = _differing_keys(jobs) if varied_groups else []
-    side_effects = [key for key in across_options if not _lies_under(key, explained)]
+    side_effects = [key for key in across_options if not records.is_under(key, explained)]
     return Differences(swept, [*edited_groups, *edited], side_effects)
 
 
@@ -50,7 +50,7 @@ def _swept_keys(jobs: list[Job]) -> list[str]:
             continue
         # A key such as the device can differ between launches without making a new setting, unless it names jobs.
         names_jobs = any(f"{key}=" in job.folder.name for job in jobs)
-        if names_jobs or not _lies_under(key, ignored):
+        if names_jobs or not records.is_under(key, ignored):
             swept.append(key)
     return swept
 
@@ -84,10 +84,6 @@ def _split(jobs: list[Job], keys: list[str]) -> list[list[Job]]:
 def _package(config_group: str) -> str:
     """Where a config group is mounted: `a/b` at `a.b`, and `optimizer@generator.optimizer` after the `@`."""
     return config_group.rpartition("@")[2].replace("/", ".")
-
-
-def _lies_under(key: str, parents: list[str]) -> bool:
-    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
 def _in_first_order(lists: Iterable[Iterable[str]]) -> list[str]:

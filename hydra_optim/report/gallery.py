@@ -33,7 +33,9 @@ def _against_keys(ranking: Ranking) -> Section:
     for key in keys:
         if len({setting.values[key] for setting in ranking.ranked}) > 1:
             pictures[f"{ranking.metric} against {key}"] = key_plots.draw_metric(ranking, key)
-    caption = "A line joins settings that differ in one key alone. Bars are the spread over seeds. A star is the best."
+    caption = "The best setting has a frame or a star."
+    if len(pictures) > len(pairs):
+        caption += " A line joins settings that differ in one key alone. Bars are the spread over seeds."
     if len(keys) > 2:
         caption += " A picture of two keys shows the best setting of the others."
     return Section(f"{ranking.metric} against the swept keys", caption, pictures)

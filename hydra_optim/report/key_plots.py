@@ -127,10 +127,14 @@ def _colour_scale(ranking: Ranking, means: list[float]) -> tuple[ScalarMappable,
     poor = means[-1 - len(means) // 5]
     if poor == best:
         poor = means[-1]
+    is_cut_off = poor != means[-1]
+    if poor == best:  # halving may leave one setting, which should still be bright
+        width = abs(best) or 1
+        poor = best + width if ranking.lowest_wins else best - width
     norm = Normalize(min(best, poor), max(best, poor))
     colours = matplotlib.colormaps["viridis_r" if ranking.lowest_wins else "viridis"]
     bad_end = "max" if ranking.lowest_wins else "min"
-    return ScalarMappable(norm, colours), "neither" if poor == means[-1] else bad_end
+    return ScalarMappable(norm, colours), bad_end if is_cut_off else "neither"
 
 
 def _draw_cells(
