@@ -102,7 +102,7 @@ def test_lines_join_only_settings_that_differ_in_one_key(tmp_path):
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_halvings_one_survivor_is_bright_among_the_stopped(mode, tmp_path):
     write_job(tmp_path, 0.5, {"x": 1, "y": 1}, mode=mode)
-    write_job(tmp_path, 0.4, {"x": 2, "y": 1}, mode=mode, status="stopped", share_done=0.25)
+    write_job(tmp_path, 0.4, {"x": 2, "y": 2}, mode=mode, status="stopped", share_done=0.25)
     (axes,) = figure_of(key_plots.draw_pair, ranking_of(tmp_path), "x", "y").axes
     assert texts(axes.texts) == ["0.5000", "stopped\nat 25%"]
     assert sum(axes.patches[0].get_facecolor()[:2]) > 1.8  # yellow
