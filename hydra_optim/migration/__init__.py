@@ -1,0 +1,1 @@
+"""Moving from another builder: importing its config, and comparing its optimizer with ours."""

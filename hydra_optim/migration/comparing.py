@@ -1,0 +1,100 @@
+"""Proving that a config gives the optimizer and the schedule that a user has today."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.errors import ConfigError
+from hydra_optim.migration.comparison.differences import SCHEDULE, find_differences
+from hydra_optim.migration.comparison.new_run import NewRuns
+from hydra_optim.migration.comparison.old_run import play_old
+from hydra_optim.migration.comparison.result import Comparison
+from hydra_optim.migration.comparison.suggestions import suggest_overrides
+from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.options import Constant, Plateau
+
+
+def compare(
+    cfg: Mapping[Any, Any],
+    model: nn.Module,
+    old_optimizer: Any,
+    old_scheduler: Any = None,
+    *,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    batch_size: int | None = None,
+    example_inputs: Any = None,
+    old_interval: str | None = None,
+) -> Comparison:
+    """Compare what `build` would make with the optimizer and the scheduler that you have. This changes nothing.
+
+    For each parameter it compares whether it trains, the algorithm and its options, and the learning rate, weight
+    decay and momentum at every update of the run, to a relative 1e-6.
+
+    Args:
+        cfg: As for `build`.
+        model: The model whose parameters `old_optimizer` holds. It may be on the meta device.
+        old_optimizer: Any torch optimizer.
+        old_scheduler: Its torch or timm scheduler, at any point of the run; or a function `(optimizer, update)` that
+            sets the learning rates; or None if they are constant.
+        total_steps: As for `build`.
+        steps_per_epoch: As for `build`.
+        batch_size: As for `build`.
+        example_inputs: As for `build`.
+        old_interval: `epoch` if your loop calls a torch scheduler, or the function, once an epoch. By default it is
+            called once an update. A timm scheduler knows which it counts.
+
+    Returns:
+        The comparison. `same` is True or False, and printing it gives a table of the differences. `overrides` has
+        those that would remove some.
+
+    >>> import torch, hydra_optim
+    >>> model = nn.Linear(4, 2)
+    >>> old = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.05)
+    >>> result = compare(hydra_optim.compose(["schedule=constant"]), model, old)
+    >>> result.same, result.overrides
+    (False, ['grouping.exempt_1d=false'])
+    """
+    groups = ConfigGroups.read(cfg)
+    clock = Clock(total_steps, steps_per_epoch)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"compare needs the model, an nn.Module, but got a {type(model).__name__}.")
+    if old_interval not in (None, "step", "epoch"):
+        raise ConfigError(f"old_interval={old_interval!r} must be 'step' or 'epoch'.")
+    if old_scheduler is not None or not isinstance(groups.schedule.settings, Constant | Plateau):
+        clock.total("Comparing schedules")
+
+    old = play_old(old_optimizer, old_scheduler, clock, old_interval)
+    if old.run.groups.keys().isdisjoint(map(id, model.parameters())):
+        raise ConfigError("old_optimizer trains none of this model's parameters. Pass the model that it was built on.")
+    config = {group: node.config for group, node in vars(groups).items()}
+    config["optimizer"].pop("ema_decay", None)  # the average changes no update, and would copy the weights
+    runs = NewRuns(model, clock, batch_size, example_inputs)
+    differences = find_differences(model, old.run, runs.play(config, old.run.updates))
+    suggestions = suggest_overrides(config, runs, old, differences)
+
+    unexplained = {difference.setting for difference in differences}
+    unexplained -= {setting for suggestion in suggestions for setting in suggestion.settings}
+    notes = list(old.notes)
+    if old.interval_is_assumed and SCHEDULE in unexplained:
+        notes.append("If your loop steps the old scheduler once an epoch, pass old_interval='epoch'.")
+    notes.append(_note_on_gradients(groups))
+    return Comparison(
+        differences,
+        suggestions,
+        notes,
+        parameter_count=len(list(model.parameters())),
+        update_count=len(old.run.updates),
+    )
+
+
+def _note_on_gradients(groups: ConfigGroups) -> str:
+    """An old clip or penalty is in the user's loop, where we can't see it."""
+    described = []
+    for node in (groups.clip, groups.penalty):
+        option = node.config["_target_"] if node.settings is None else node.settings.option
+        keys = "".join(f", {key}={value}" for key, value in node.keys.items())
+        described.append(f"{node.group}={option}{keys}")
+    return f"Not compared, so check them against your loop: {'; '.join(described)}."

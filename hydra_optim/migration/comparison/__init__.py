@@ -1,0 +1,1 @@
+"""The parts of `compare`: playing both optimizers through the run, and finding and explaining differences."""

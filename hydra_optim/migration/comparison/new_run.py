@@ -1,0 +1,91 @@
+"""Playing a config through the run, on an optimizer that never steps and leaves the model as it was."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from hydra_optim.api import Builder
+from hydra_optim.batch_scaling import scale_to_batch
+from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.migration.comparison import algorithms
+from hydra_optim.migration.comparison.old_run import PLATEAU_KEYS, plateau_settings
+from hydra_optim.migration.comparison.recording import GroupRun, OptimizerRun, record, stated_peak_lr
+from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.options import Plateau
+from hydra_optim.schedules.scheduler import Scheduler
+
+Config = dict[str, dict[str, Any]]  # the five config groups, resolved
+
+
+@dataclass
+class NewRuns:
+    """Plays configs on one model."""
+
+    model: nn.Module
+    clock: Clock
+    batch_size: int | None
+    example_inputs: Any
+    _builders: dict[str, Builder] = field(default_factory=dict)
+
+    def play(self, config: Config, updates: Sequence[int]) -> OptimizerRun:
+        builder = self._builder_for(config)
+        with _keeping_gradients(self.model), builder.trial_optimizer(self.model) as optimizer:
+            scheduler = builder.build_scheduler(optimizer, self.clock.total_steps, self.clock.steps_per_epoch)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
+                curves = record(optimizer.param_groups, _mover(scheduler), updates)
+
+        algorithm, groups = optimizer.algorithm, {}
+        for group, group_curves in zip(optimizer.param_groups, curves, strict=True):
+            name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
+            peak_lr = stated_peak_lr(group) or float(group["lr"])
+            groups.update(dict.fromkeys(map(id, group["params"]), GroupRun(name, options, peak_lr, group_curves)))
+
+        settings = builder.groups.schedule.settings
+        if isinstance(settings, Plateau):
+            plateau = {key: getattr(settings, key) for key in (*PLATEAU_KEYS, "min_lr")}
+        else:
+            plateau = plateau_settings(scheduler)
+        return OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau)
+
+    def _builder_for(self, config: Config) -> Builder:
+        """Configs that differ only in their schedule share a plan, since planning may run the model."""
+        groups = ConfigGroups.read(config)
+        key = repr((config["optimizer"], config["grouping"]))
+        if key not in self._builders:
+            self._builders[key] = Builder(groups, self.model, self.example_inputs, self.batch_size)
+            return self._builders[key]
+        builder = copy.copy(self._builders[key])
+        builder.groups, _ = scale_to_batch(groups, self.batch_size)
+        return builder
+
+
+@contextmanager
+def _keeping_gradients(model: nn.Module) -> Iterator[None]:
+    """Freezing a parameter drops its gradient."""
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def _mover(scheduler: LRScheduler) -> Callable[[int], None]:
+    if isinstance(scheduler, Scheduler):
+        return scheduler.seek
+    taken = 0
+
+    def step_until(update: int) -> None:
+        nonlocal taken
+        while taken < update and not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+            taken += 1
+
+    return step_until

@@ -1,0 +1,257 @@
+"""Playing the user's optimizer and scheduler through the whole run, on copies."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from hydra_optim.errors import ConfigError
+from hydra_optim.migration.comparison import algorithms
+from hydra_optim.migration.comparison.recording import Curves, Group, GroupRun, OptimizerRun, record, stated_peak_lr
+from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.scheduler import Scheduler
+
+PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")
+
+
+@dataclass
+class OldRun:
+    run: OptimizerRun
+    schedule_keys: dict[str, Any]  # what the scheduler tells of itself, as keys of our schedules
+    notes: list[str]
+    interval_is_assumed: bool
+
+
+@dataclass
+class _Player:
+    """Writes each update's settings into the copied groups, from `first_update` on."""
+
+    move_to: Callable[[int], None]
+    first_update: int = 0
+    schedule_keys: dict[str, Any] = field(default_factory=dict)
+
+
+def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None) -> OldRun:
+    """`interval` is how often the user's loop steps a torch scheduler."""
+    if type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    if type(scheduler).__name__ == "AcceleratedScheduler":
+        scheduler = scheduler.scheduler
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"old_optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
+    if getattr(scheduler, "optimizer", optimizer).param_groups is not optimizer.param_groups:
+        raise ConfigError("old_scheduler belongs to another optimizer than old_optimizer.")
+
+    stand_in = _stand_in_for(optimizer)
+    player = _make_player(scheduler, stand_in, clock, interval)
+    total = clock.total_steps or 1
+    updates = range(min(player.first_update, total - 1), total)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
+        curves = record(stand_in.param_groups, player.move_to, updates)
+
+    algorithm = optimizer.algorithm if isinstance(optimizer, Optimizer) else optimizer
+    groups = {}
+    for group, group_curves in zip(optimizer.param_groups, curves, strict=True):
+        name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
+        group_run = GroupRun(name, options, _peak_lr(group, scheduler, group_curves), group_curves)
+        groups.update({id(parameter): group_run for parameter in group["params"] if parameter.requires_grad})
+    run = OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau_settings(scheduler))
+
+    notes = []
+    if player.first_update:
+        notes.append(
+            f"The old scheduler can't be replayed from the start, so the run is compared from update {updates[0]}."
+        )
+    base = algorithms.algorithm_class(algorithm)
+    if type(algorithm) is not base and not isinstance(optimizer, Optimizer):
+        notes.append(f"{type(algorithm).__name__} is taken as {base.__name__}. What the subclass adds isn't compared.")
+    is_torchs = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, Scheduler)
+    return OldRun(run, player.schedule_keys, notes, interval_is_assumed=is_torchs and interval is None)
+
+
+def plateau_settings(scheduler: Any) -> dict[str, Any]:
+    """Such a scheduler has no curve to replay, so its settings are compared."""
+    scheduler = getattr(scheduler, "lr_scheduler", scheduler)  # timm's holds one of torch's
+    if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return {}
+    return {key: getattr(scheduler, key) for key in PLATEAU_KEYS} | {"min_lr": max(scheduler.min_lrs)}
+
+
+def _stand_in_for(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """An optimizer with copies of the groups, and no state, for a scheduler to write to."""
+    groups = []
+    for group in optimizer.param_groups:
+        if group.get("lr") is None:
+            raise ConfigError("old_optimizer has no learning rate to compare: it chooses its own.")
+        groups.append({key: _detached(value) for key, value in group.items() if key != "param_names"})
+    return torch.optim.Optimizer(groups, dict(optimizer.defaults))
+
+
+def _detached(value: Any) -> Any:
+    """A scheduler writes into a learning rate that is a tensor."""
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else copy.copy(value)
+
+
+def _copy_scheduler(value: Any, stand_in: torch.optim.Optimizer) -> Any:
+    """Copies the scheduler and those inside it. A deep copy could reach a whole trainer through a bound method."""
+    if isinstance(value, torch.optim.Optimizer):
+        return stand_in
+    if type(value) in (list, tuple):
+        return type(value)(_copy_scheduler(item, stand_in) for item in value)
+    if isinstance(value, torch.Tensor | dict):
+        return _detached(value)
+    if isinstance(value, LRScheduler) or _is_timms(value):
+        copied = object.__new__(type(value))
+        vars(copied).update({name: _copy_scheduler(item, stand_in) for name, item in vars(value).items()})
+        return copied
+    return value
+
+
+def _is_timms(scheduler: Any) -> bool:
+    """By its methods, since projects carry their own copies of timm's base class."""
+    return hasattr(scheduler, "step_update") and hasattr(scheduler, "base_values")
+
+
+def _make_player(scheduler: Any, stand_in: torch.optim.Optimizer, clock: Clock, interval: str | None) -> _Player:
+    if isinstance(scheduler, Scheduler):
+        return _own_player(scheduler, stand_in.param_groups)
+    if scheduler is None or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return _Player(lambda update: None)
+    if _is_timms(scheduler):
+        return _timm_player(_copy_scheduler(scheduler, stand_in), clock)
+    hold = clock.epoch("old_interval='epoch'") if interval == "epoch" else 1
+    if isinstance(scheduler, LRScheduler):
+        return _torch_player(scheduler, stand_in, hold)
+    if callable(scheduler):
+        return _Player(lambda update: scheduler(stand_in, update // hold))
+    raise ConfigError(
+        f"old_scheduler is a {type(scheduler).__name__}. Pass a torch or timm scheduler, a function "
+        "(optimizer, update) that sets the learning rates, or None."
+    )
+
+
+def _own_player(scheduler: Scheduler, groups: list[Group]) -> _Player:
+    """For comparing two configs. Our scheduler tells its curves without moving."""
+    cycles_momentum = "initial_momentum" in groups[0] or "initial_betas" in groups[0]
+    if cycles_momentum or scheduler.has_stages or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise ConfigError(
+            "old_scheduler is hydra_optim's own, with stages, a momentum cycle or a plateau, which compare can't "
+            "replay. Print the plan of each config instead."
+        )
+
+    def move_to(update: int) -> None:
+        lrs, weight_decays = scheduler.lrs_at(update), scheduler.weight_decays_at(update)
+        for group, lr, weight_decay in zip(groups, lrs, weight_decays, strict=True):
+            group.update(lr=lr, weight_decay=weight_decay)
+
+    return _Player(move_to)
+
+
+def _timm_player(scheduler: Any, clock: Clock) -> _Player:
+    """timm's schedulers are told the time, and keep no position."""
+    per_epoch = getattr(scheduler, "t_in_epochs", True)
+    hold = clock.epoch("A timm scheduler that counts epochs") if per_epoch else 1
+    set_time = scheduler.step if per_epoch else scheduler.step_update
+    warmup = getattr(scheduler, "warmup_t", 0)
+
+    def move_to(update: int) -> None:
+        if update == 0 and not warmup:
+            scheduler.update_groups(scheduler.base_values)
+        elif update % hold == 0:
+            set_time(update // hold)
+
+    keys = {
+        "interval": "epoch" if per_epoch else "step",
+        "warmup": warmup * hold,
+        "min_lr": getattr(scheduler, "lr_min", 0.0),
+    }
+    return _Player(move_to, schedule_keys=keys)
+
+
+def _torch_player(original: LRScheduler, stand_in: torch.optim.Optimizer, hold: int) -> _Player:
+    """Many of torch's schedulers work from the last learning rate, so they must pass through every step."""
+    taken = _steps_taken(original)
+    can_restart = taken > 0 and _replays_faithfully(original, taken)
+    scheduler = _copy_scheduler(original, stand_in)
+    if can_restart:
+        _restart(scheduler)
+        taken = 0
+
+    def move_to(update: int) -> None:
+        nonlocal taken
+        while taken < update // hold:
+            try:
+                scheduler.step()
+            except (ValueError, IndexError) as error:
+                raise ConfigError(f"The old scheduler fails at update {update}: {error}") from error
+            taken += 1
+
+    keys = {"interval": "epoch" if hold > 1 else "step", "min_lr": getattr(scheduler, "eta_min", 0.0)}
+    if hasattr(scheduler, "gamma"):
+        keys["gamma"] = scheduler.gamma
+    return _Player(move_to, first_update=taken * hold, schedule_keys=keys)
+
+
+def _replays_faithfully(original: LRScheduler, steps: int) -> bool:
+    """Whether a restarted copy arrives at today's learning rates. A user's own class may hold state that we miss."""
+    stand_in = _stand_in_for(original.optimizer)
+    scheduler = _copy_scheduler(original, stand_in)
+    if not all("initial_lr" in group for group in stand_in.param_groups):
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _restart(scheduler)
+        for _ in range(steps):
+            scheduler.step()
+    pairs = zip(stand_in.param_groups, original.optimizer.param_groups, strict=True)
+    return all(math.isclose(replayed["lr"], real["lr"], rel_tol=1e-6, abs_tol=1e-15) for replayed, real in pairs)
+
+
+def _parts(scheduler: LRScheduler) -> list[LRScheduler]:
+    """The schedulers inside a `SequentialLR` or a `ChainedScheduler`."""
+    lists = [value for value in vars(scheduler).values() if isinstance(value, list | tuple)]
+    return [item for items in lists for item in items if isinstance(item, LRScheduler)]
+
+
+def _steps_taken(scheduler: LRScheduler) -> int:
+    if isinstance(scheduler, lr_scheduler.ChainedScheduler):
+        return _steps_taken(_parts(scheduler)[0])
+    return int(scheduler.last_epoch)
+
+
+def _restart(scheduler: LRScheduler, *, from_initial_lr: bool = True) -> None:
+    """Put a scheduler, and its groups, where its constructor left them."""
+    if from_initial_lr:
+        for group in scheduler.optimizer.param_groups:
+            group["lr"] = group["initial_lr"]
+    if isinstance(scheduler, lr_scheduler.ChainedScheduler):
+        for part in _parts(scheduler):
+            _restart(part, from_initial_lr=False)
+    elif isinstance(scheduler, lr_scheduler.SequentialLR):
+        for part in reversed(_parts(scheduler)):  # the first part has the last word
+            _restart(part)
+        scheduler.last_epoch = 0
+    else:
+        if isinstance(scheduler, lr_scheduler.CosineAnnealingWarmRestarts):
+            scheduler.T_cur, scheduler.T_i = -1, scheduler.T_0
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            LRScheduler.__init__(scheduler, scheduler.optimizer)
+
+
+def _peak_lr(group: Group, scheduler: Any, curves: Curves) -> float:
+    """The learning rate that the group was given, which a warm-up may keep it from reaching."""
+    highest = float(curves.lr.max())
+    if _is_timms(scheduler) and "initial_lr" in group:
+        return float(group["initial_lr"]) * group.get("lr_scale", 1)
+    if isinstance(scheduler, LRScheduler):
+        return max(stated_peak_lr(group), highest)
+    return highest

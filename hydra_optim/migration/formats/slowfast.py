@@ -1,0 +1,130 @@
+"""SlowFast (PySlowFast), and its fork UniFormerV2."""
+
+from hydra_optim.config import checks
+from hydra_optim.migration.formats import common
+from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import Section
+
+_FORK_KEYS = ("UNIFORMERV2", "SOLVER.BACKBONE_LR_RATIO", "SOLVER.CLIP_GRADIENT", "SOLVER.SPECIAL_LIST")
+
+
+def could_be(file: Section) -> bool:
+    return file.has("SOLVER", "NUM_SHARDS")
+
+
+def is_certain(file: Section) -> bool:
+    return file.has("SOLVER.MAX_EPOCH", "SOLVER.LR_POLICY", "SOLVER.OPTIMIZING_METHOD", "NUM_SHARDS")
+
+
+def read(file: Section, launch: Launch) -> Recipe:
+    multigrid = file.section("MULTIGRID")
+    for key in ("LONG_CYCLE", "SHORT_CYCLE"):
+        if multigrid.flag(key, False):
+            multigrid.refuse(key, "can't be expressed: multigrid changes the batch and the schedule during the run.")
+
+    solver = file.section("SOLVER")
+    machines = launch.machines or file.count("NUM_SHARDS", 1)
+    batch_per_machine = file.section("TRAIN").count("BATCH_SIZE", 64)
+    recipe = Recipe(epochs=solver.count("MAX_EPOCH", 300), batch_size=batch_per_machine * machines)
+    scales_by_machines = solver.flag("BASE_LR_SCALE_NUM_SHARDS", False)
+    scale = machines if scales_by_machines else 1
+    if scales_by_machines and launch.machines is None:
+        recipe.notes.append(
+            f"Learning rates are scaled by the number of machines, taken as NUM_SHARDS={machines}. If the run's "
+            "command line set another, give machines (--machines)."
+        )
+
+    recipe.optimizer = _optimizer(solver, scale)
+    recipe.grouping = _grouping(file, solver)
+    if solver.flag("LARS_ON", False):
+        _wrap_in_lars(solver, recipe)
+    recipe.schedule = _schedule(solver, scale, recipe)
+    recipe.clip = _clip(solver)
+    if file.has(*_FORK_KEYS):
+        _read_fork(solver, recipe)
+    _note_model_code(file.section("MODEL"), recipe)
+    solver.ignore("WARMUP_FACTOR", "STEP_SIZE", "GAMMA")  # the project reads these only for multigrid, or never
+    solver.refuse_unread()
+    return recipe
+
+
+def _optimizer(solver: Section, scale: int) -> Choice:
+    name = solver.choice("OPTIMIZING_METHOD", "sgd", "sgd", "adam", "adamw", "mt_adamw")
+    shared = {"lr": solver.number("BASE_LR", 0.1) * scale, "weight_decay": solver.number("WEIGHT_DECAY", 1e-4)}
+    betas = solver.get("BETAS", (0.9, 0.999), checks.BETAS)
+    sgd_keys = {
+        "momentum": solver.number("MOMENTUM", 0.9),
+        "dampening": solver.number("DAMPENING", 0),
+        "nesterov": solver.flag("NESTEROV", True),
+    }
+    if name == "sgd":
+        return Choice("sgd", **shared, **sgd_keys)
+    return Choice(name.removeprefix("mt_"), **shared, betas=betas)
+
+
+def _grouping(file: Section, solver: Section) -> Choice:
+    exempt_1d = solver.flag("ZERO_WD_1D_PARAM", False)
+    layer_decay = solver.get("LAYER_DECAY", 1.0, checks.DECAY)
+    if layer_decay != 1:  # the project allows no BatchNorm then
+        return Choice("vit_layer_decay", layer_decay=layer_decay, exempt_1d=exempt_1d)
+
+    # The project matches a model's hints as substrings, which matters for MViT's `rel_pos_h` and the like.
+    mvit = file.section("MVIT")
+    has_relative_positions = mvit.flag("REL_POS_SPATIAL", False) or mvit.flag("REL_POS_TEMPORAL", False)
+    keywords = "rel_pos_" if has_relative_positions and mvit.flag("ZERO_DECAY_POS_CLS", True) else None
+    bn_weight_decay = file.section("BN").number("WEIGHT_DECAY", 0)
+    return Choice("no_decay", exempt_1d=exempt_1d, exempt_keywords=keywords, bn_weight_decay=bn_weight_decay)
+
+
+def _wrap_in_lars(solver: Section, recipe: Recipe) -> None:
+    """The project's LARS adapts every matrix, and gives vectors neither a trust ratio nor weight decay."""
+    if recipe.optimizer.option != "sgd":
+        solver.refuse("LARS_ON", "can be expressed only around SGD.")
+    if recipe.grouping.keys.get("bn_weight_decay"):
+        solver.refuse("LARS_ON", "can't be expressed with a BN.WEIGHT_DECAY: our LARS adapts whatever it decays.")
+    recipe.optimizer.option = "lars"
+    recipe.grouping.keys["exempt_1d"] = True
+    recipe.grouping.keys["rules"] = {"matrices": {"ndim": [2, 3, 4, 5], "options": {"always_adapt": True}}}
+
+
+def _schedule(solver: Section, scale: int, recipe: Recipe) -> Choice:
+    policy = solver.choice("LR_POLICY", "cosine", "cosine", "steps_with_relative_lrs")
+    length, start = solver.number("WARMUP_EPOCHS", 0), solver.number("WARMUP_START_LR", 0.01) * scale
+    min_lr = solver.number("COSINE_END_LR", 0) * scale
+    mode: str | None = "before" if solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
+    if policy == "cosine":
+        solver.ignore("STEPS", "LRS")
+        warmup = common.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
+        return Choice("cosine", **warmup, min_lr=min_lr)
+
+    first_factor, table = common.relative_steps(solver, "STEPS", "LRS")
+    recipe.optimizer.keys["lr"] *= first_factor
+    mode = common.mode_for_table(table, length, "inside")
+    warmup = common.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
+    return common.stepwise(recipe, table, "epoch", **warmup)
+
+
+def _clip(solver: Section) -> Choice:
+    max_value, max_norm = solver.number("CLIP_GRAD_VAL", None), solver.number("CLIP_GRAD_L2NORM", None)
+    return Choice("value", max_value=max_value) if max_value else common.global_clip(max_norm)
+
+
+def _read_fork(solver: Section, recipe: Recipe) -> None:
+    recipe.clip = common.global_clip(solver.number("CLIP_GRADIENT", 20))
+    special_ratio = solver.number("SPECIAL_RATIO", 1)
+    if solver.get("SPECIAL_LIST", [], checks.PATTERNS) and special_ratio != 1:
+        solver.refuse("SPECIAL_RATIO", "can't be imported. Remove it, and add a rule with lr_mult to the recipe.")
+    ratio = solver.number("BACKBONE_LR_RATIO", 0.1)
+    recipe.notes += [
+        "This is read as UniFormerV2's fork, which clips the global norm at SOLVER.CLIP_GRADIENT. Its run.sh "
+        "overrides values of SOLVER: copy those into the file.",
+        "The fork's training script never applies SOLVER.BACKBONE_LR_RATIO: left out. To apply it, set "
+        f"grouping=backbone_head grouping.backbone_lr_mult={ratio:g}.",
+    ]
+
+
+def _note_model_code(model: Section, recipe: Recipe) -> None:
+    if model.flag("DETACH_FINAL_FC", False):
+        recipe.notes.append("MODEL.DETACH_FINAL_FC is the model's job. With another model, set grouping.freeze.")
+    if model.flag("FROZEN_BN", False):
+        recipe.notes.append("MODEL.FROZEN_BN is the loop's job: keep the BatchNorm layers in eval mode there.")

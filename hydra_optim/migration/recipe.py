@@ -1,0 +1,100 @@
+"""What a reader makes of a file: an option and its keys for each config group, and notes on the rest."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra_optim import registration  # noqa: F401  (declares every option)
+from hydra_optim.config.nodes import GROUPS
+from hydra_optim.config.schema import SCHEMAS, Settings, parse, values_of
+from hydra_optim.errors import ConfigError
+
+_ALWAYS_STATED = ("lr", "weight_decay", "layer_decay", "max_norm", "max_value", "coeff")  # readers look for these
+
+
+class Choice:
+    """An option of a config group, and its keys. A key that is None keeps its default."""
+
+    def __init__(self, option: str, /, **keys: Any):
+        self.option = option
+        self.keys = keys
+
+
+@dataclass
+class Launch:
+    """What was set on the old run's command line, and so isn't in its file."""
+
+    batch_size: int | None = None
+    machines: int | None = None
+
+
+@dataclass
+class Recipe:
+    """A reader fills this in. The run's length is in `epochs`, in `updates`, or in both."""
+
+    optimizer: Choice = field(default_factory=lambda: Choice("sgd"))
+    grouping: Choice = field(default_factory=lambda: Choice("none"))
+    schedule: Choice = field(default_factory=lambda: Choice("constant"))
+    clip: Choice = field(default_factory=lambda: Choice("none"))
+    penalty: Choice = field(default_factory=lambda: Choice("none"))
+    epochs: float | None = None
+    updates: int | None = None
+    batch_size: int | None = None  # over all devices
+    batch_per_device: int | None = None  # where the file doesn't say how many devices there were
+    notes: list[str] = field(default_factory=list)  # how this differs from the old run
+    format: str = ""  # of the file that it came from
+
+    def choices(self) -> dict[str, Choice]:
+        """Each config group's choice in its short form, as it is written to a file."""
+        choices = {group: getattr(self, group) for group in GROUPS}
+        choices["optimizer"] = Choice(self.optimizer.option, **self.optimizer.keys, base_batch_size=self.batch_size)
+        return {group: _shorten(group, choice) for group, choice in choices.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """Each config group's checked settings."""
+        return {group: parse(schema_of(group, choice.option), choice.keys) for group, choice in self.choices().items()}
+
+    def describe_run(self) -> str:
+        lengths = []
+        if self.epochs is not None:
+            lengths.append(f"{self.epochs:,g} epochs")
+        if self.updates is not None:
+            lengths.append(f"{self.updates:,} updates")
+        if self.batch_size is not None:
+            batch = f"a batch of {self.batch_size} over all devices"
+        elif self.batch_per_device is not None:
+            batch = f"a batch of {self.batch_per_device} on each device"
+        else:
+            batch = "a batch that the file doesn't state"
+        return f"The run lasts {' or '.join(lengths)}, with {batch}."
+
+
+def target_of(group: str, option: str) -> str:
+    """The `_target_` of one of our options."""
+    return next(target for target, schema in SCHEMAS.items() if (schema.group, schema.option) == (group, option))
+
+
+def schema_of(group: str, option: str) -> type[Settings]:
+    return SCHEMAS[target_of(group, option)]
+
+
+def _shorten(group: str, choice: Choice) -> Choice:
+    defaults = values_of(schema_of(group, choice.option)())
+    keys = {}
+    for key, value in _tidy(choice.keys).items():
+        is_default = value is None or value == defaults[key]
+        if key in _ALWAYS_STATED or not is_default:
+            keys[key] = value
+    return Choice(choice.option, **keys)
+
+
+def _tidy(value: Any) -> Any:
+    """Plain lists and mappings, without the last digits that multiplying leaves in a float."""
+    if isinstance(value, dict):
+        return {key: _tidy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tidy(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.12g}")
+    if isinstance(value, str) and "${" in value:
+        raise ConfigError(f"The text {value!r} can't be imported: Hydra would evaluate it as an interpolation.")
+    return value

@@ -1,0 +1,97 @@
+"""Writing an imported recipe into a user's config folder.
+
+A recipe only selects options, so that swapping a config group drops that group's keys. Each config group with keys
+therefore gets a small option file of its own.
+"""
+
+import math
+import re
+import textwrap
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.migration.recipe import Choice, Recipe
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_NOT_TEXT_TO_HYDRA = ("null", "true", "false", "nan", "inf")
+_COMMENT_WIDTH = 110
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes lists on one line, and no anchors."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+
+
+def choose_name(source: Path, asked: str | None) -> str:
+    """The recipe's name: the one asked for, or else the source file's."""
+    if asked is None:
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", source.stem)
+        return name if _is_usable(name) else f"my_{name}"
+    if not _is_usable(asked):
+        raise ConfigError(
+            f"--name {asked} can't be used. Start with a letter, go on with letters, digits, _ or -, and avoid the "
+            "names of hydra_optim's own recipes."
+        )
+    return asked
+
+
+def _is_usable(name: str) -> bool:
+    """Of two recipes with one name, Hydra takes one in silence."""
+    if not _NAME.fullmatch(name) or name.lower() in _NOT_TEXT_TO_HYDRA:
+        return False
+    return not (resources.files("hydra_optim.conf") / "recipe" / f"{name}.yaml").is_file()
+
+
+def render(recipe: Recipe, name: str, source: Path) -> dict[Path, str]:
+    """The text of each file, by its path inside the config folder."""
+    part_name = f"imported_{name}"
+    parts, selections = {}, []
+    for group, choice in recipe.choices().items():
+        if choice.keys:
+            parts[Path(group, f"{part_name}.yaml")] = _render_part(choice, name)
+        selections.append(f"  - override /{group}: {part_name if choice.keys else choice.option}")
+
+    header = _comment(f"Imported from {source.name} ({recipe.format}). {recipe.describe_run()}")
+    notes = [_comment(note, bullet="- ") for note in recipe.notes]
+    lines = ["# @package _global_", header, *notes, "defaults:", *selections]
+    return {Path("recipe", f"{name}.yaml"): "\n".join(lines) + "\n", **parts}
+
+
+def _render_part(choice: Choice, name: str) -> str:
+    keys = yaml.dump(choice.keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    return f"# Part of recipe={name}.\ndefaults:\n  - {choice.option}\n  - _self_\n\n{keys}"
+
+
+def _comment(text: str, bullet: str = "") -> str:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    first, later = f"# {bullet}", f"# {' ' * len(bullet)}"
+    return textwrap.fill(
+        printable,
+        _COMMENT_WIDTH,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def write(texts: dict[Path, str], folder: Path, *, force: bool) -> list[Path]:
+    """Write all of the files, or none if one exists already."""
+    paths = [folder / relative for relative in texts]
+    existing = [path for path in paths if path.exists()]
+    if existing and not force:
+        raise ConfigError(f"This would overwrite {some(existing, 1)}. Pass --force, or choose another --name.")
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, text in zip(paths, texts.values(), strict=True):
+        path.write_text(text, encoding="utf-8")
+    return paths
