@@ -6,3 +6,4 @@ defaults:
 lr: 0.01
 nesterov: true
 weight_decay: 1.0e-4
+base_batch_size: 48

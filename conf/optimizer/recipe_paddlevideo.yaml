@@ -5,3 +5,4 @@ defaults:
 
 lr: 0.02
 master_weights: true
+base_batch_size: 128

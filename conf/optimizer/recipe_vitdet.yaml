@@ -5,3 +5,4 @@ defaults:
 
 lr: 1.0e-4
 weight_decay: 0.1
+base_batch_size: 64

@@ -1,8 +1,9 @@
 # @package _global_
-# GRiT and Detic on detectron2: layer decay with every tensor decayed. The rate is for batch 64.
+# GRiT's ViT-B detector: layer decay, with every parameter decayed. For a batch of 64.
+# From JialianW/GRiT, configs/GRiT_B_ObjectDet.yaml.
 defaults:
   - override /optimizer: recipe_grit
   - override /grouping: recipe_grit
   - override /schedule: recipe_grit
-  - override /clip: global_norm
+  - override /clip: value
   - override /penalty: none

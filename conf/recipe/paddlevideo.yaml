@@ -1,5 +1,6 @@
 # @package _global_
-# PaddleVideo's builder: Momentum, an L2 penalty and a global clip. The rate is for batch 128.
+# PaddleVideo's TSM: Momentum, an L2 penalty, a faster head and a global clip. For a batch of 128.
+# From PaddlePaddle/PaddleVideo, configs/recognition/tsm/tsm_k400_frames.yaml, and TSM's model code.
 defaults:
   - override /optimizer: recipe_paddlevideo
   - override /grouping: recipe_paddlevideo

@@ -1,5 +1,6 @@
 # @package _global_
-# SimMIM's pre-training of Swin-B. The rate is for batch 2048.
+# SimMIM's 800-epoch pre-training of Swin-B. For a batch of 2048.
+# From microsoft/Swin-Transformer, configs/simmim/simmim_pretrain__swin_base__img192_window6__800ep.yaml.
 defaults:
   - override /optimizer: recipe_simmim_pretrain
   - override /grouping: no_decay

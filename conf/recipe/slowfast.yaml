@@ -1,5 +1,6 @@
 # @package _global_
-# SlowFast's builder, with a slower backbone and no decay on BatchNorm. The rate is for batch 64.
+# SlowFast 8x8 R50 on Kinetics, with no weight decay on BatchNorm. For a batch of 64.
+# From facebookresearch/SlowFast, configs/Kinetics/SLOWFAST_8x8_R50.yaml.
 defaults:
   - override /optimizer: recipe_slowfast
   - override /grouping: recipe_slowfast

@@ -1,5 +1,6 @@
 # @package _global_
-# ViTDet-B as published. The rate is for batch 64.
+# ViTDet-B with Mask R-CNN. For a batch of 64.
+# From facebookresearch/detectron2, projects/ViTDet/configs/COCO/mask_rcnn_vitdet_b_100ep.py.
 defaults:
   - override /optimizer: recipe_vitdet
   - override /grouping: recipe_vitdet

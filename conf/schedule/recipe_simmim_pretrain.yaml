@@ -1,8 +1,8 @@
 # Part of recipe=simmim_pretrain.
 defaults:
-  - cosine
+  - multistep
   - _self_
 
-warmup: 10%
-warmup_lr: 4.0e-6
-min_lr: 4.0e-5
+warmup: 1.25%  # 10 of 800 epochs
+warmup_lr: 2.0e-6
+milestones: [87.5%]  # epoch 700
