@@ -16,7 +16,11 @@ class _Loader(yaml.SafeLoader):
     """Builds plain data only. detectron2 tags the tuples in the configs that it saves."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+def _tuple_as_list(loader: _Loader, node: Any) -> list[Any]:
+    return loader.construct_sequence(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple_as_list)
 
 
 def load(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:

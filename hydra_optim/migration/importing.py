@@ -6,7 +6,7 @@ import os
 import warnings
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, open_dict
 
 from hydra_optim.batch_scaling import check_count
 from hydra_optim.errors import ConfigError, ConfigWarning
@@ -54,9 +54,8 @@ def import_config(
     recipe = read_recipe(Path(path), format, batch_size, machines)
     choices = recipe.choices()
     cfg = compose([f"{group}={choice.option}" for group, choice in choices.items()])
-    for group, choice in choices.items():
-        for key, value in choice.keys.items():
-            OmegaConf.update(cfg, f"{group}.{key}", value, merge=False)
+    with open_dict(cfg):  # for the names of rules, and timm's arguments
+        cfg.merge_with({group: choice.keys for group, choice in choices.items()})
     for note in recipe.notes:
         logging.getLogger("hydra_optim").warning("%s: %s", Path(path).name, note)
     return cfg
