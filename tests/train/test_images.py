@@ -122,7 +122,7 @@ def test_validation_uses_timms_transform_for_the_model(tmp_path):
 def test_splits_under_other_names_are_not_taken_for_classes(tmp_path):
     for split in ("training_set", "test_set"):
         write_images(tmp_path / split, ["cat", "dog"], count=2)
-    with pytest.raises(ConfigError, match="data.train_folder=training_set data.val_folder=test_set"):
+    with pytest.raises(ConfigError, match=r"data\.train_folder=training_set data\.val_folder=test_set"):
         data.folder(root=str(tmp_path))
     found = data.folder(root=str(tmp_path), train_folder="training_set", val_folder="test_set")
     assert found.classes == ["cat", "dog"] and all("/test_set/" in path for path, _ in found.val)

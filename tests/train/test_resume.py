@@ -133,9 +133,7 @@ def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done,
     assert contents(half_done) == before
 
 
-def test_killed_before_its_first_save_in_a_new_folder_it_still_goes_on_from_the_first(
-    job, unbroken, half_done, tmp_path
-):
+def test_a_new_folder_killed_before_its_first_save_goes_on_from_the_old(job, unbroken, half_done, tmp_path):
     arguments = [*job, f"train.resume={half_done}/last.pt", f"hydra.run.dir={tmp_path}/new"]
     start(arguments, tmp_path / "log", functools.partial(signal_group_at, signal.SIGKILL, 7)).join()
     assert len(rows(tmp_path / "new")) >= 7 and not (tmp_path / "new" / "last.pt").exists()
