@@ -143,6 +143,12 @@ def _own_singletons() -> Iterator[None]:
 def compose(overrides: Sequence[str] = ()) -> DictConfig:
     """Compose our groups from command-line overrides, inside or outside a running Hydra app.
 
+    Args:
+        overrides: As on a command line, such as `["optimizer=sgd", "optimizer.lr=0.5"]`.
+
+    Returns:
+        The config, with the keys `optimizer`, `grouping`, `schedule`, `clip` and `penalty`.
+
     >>> compose(["optimizer=sgd", "optimizer.lr=0.5"]).optimizer.lr
     0.5
     """

@@ -9,32 +9,39 @@ from collections.abc import Callable
 
 import benchmarks
 import timm
-import timm.optim
 import torch
 
+_ON_EVERY_DEVICE = "benchmarks.step"
 
-def find_parts() -> dict[str, Callable[[argparse.Namespace], None]]:
+
+def find_parts(listed_in: str) -> dict[str, Callable[[argparse.Namespace], None]]:
     parts = {}
     for found in pkgutil.iter_modules(benchmarks.__path__):
         module = importlib.import_module(f"benchmarks.{found.name}")
-        parts.update({part.__name__: part for part in getattr(module, "PARTS", ())})
+        parts.update({part.__name__: part for part in getattr(module, listed_in, ())})
     return parts
 
 
 def main() -> None:
-    parts = find_parts()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them, if none is named")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="for step and memory; all there are by default")
+    usual, slow = find_parts("PARTS"), find_parts("PARTS_BY_NAME_ONLY")
+    parts = {**usual, **slow}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"by default {', '.join(usual)}; only by name: {', '.join(slow)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="for the optimizer's step; by default all there are")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--folder", help="keep the sweeps of `halving` here, so that it can go on after a break")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
-    devices = [args.device] if args.device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    if args.device:
+        devices = [args.device]
+    else:
+        devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
     print(f"torch {torch.__version__}, timm {timm.__version__}, {platform.machine()}, {os.cpu_count()} cores")
-    for name in args.parts or parts:
-        for args.device in devices if name in ("step", "memory") else ["cpu"]:
-            print(f"\n== {name} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}")
+    for name in args.parts or usual:
+        for args.device in devices if parts[name].__module__ == _ON_EVERY_DEVICE else ["cpu"]:
+            print(f"\n== {name} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}", flush=True)
             parts[name](args)
 
 

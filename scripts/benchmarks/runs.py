@@ -1,84 +1,116 @@
-"""Runs and sweeps: a job's overhead, and memory."""
+"""Runs and sweeps: what `hydra_optim.main` adds to a job, and the trainer's memory."""
 
 import argparse
-import json
-import shutil
+import contextlib
+import io
+import itertools
+import logging
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
+import hydra
 import psutil
+import torch
+
+import hydra_optim
+from benchmarks.timing import medians, show
+from hydra_optim.config import compat
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py")]
+_JOBS = 10
 
 
-def _watch(overrides: list[str], marker: str) -> tuple[list[float], list[float], float]:
-    """Run the trainer. Gives the time and its memory (MB) at each line with `marker`, and its peak memory."""
-    times, sizes = [], []
+def _one_update(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> float:
+    loss = model(torch.ones(8)).sum()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def _plain_job(cfg: Any) -> float:
+    model = torch.nn.Linear(8, 8)
+    return _one_update(hydra_optim.build(cfg, model, total_steps=1)[0], model)
+
+
+def _our_job(cfg: Any, run: Any) -> None:
+    model = torch.nn.Linear(8, 8)
+    optimizer, _ = run.build(model, total_steps=1)
+    for _ in run.epochs(1):
+        run.log(loss=_one_update(optimizer, model))
+
+
+def overhead(args: argparse.Namespace) -> None:
+    """Ours includes writing its checkpoints. The ranking at the sweep's end is timed by the part `report`."""
+    hydra_optim.register()
+    plain = hydra.main(None, "hydra_optim", **compat.main_arguments())(_plain_job)
+    ours = hydra_optim.main(None, "hydra_optim", metric="loss", mode="min", seed="seed")(_our_job)
+    numbers = itertools.count()
+    with tempfile.TemporaryDirectory() as scratch, mock.patch("hydra_optim.report.summary.summarise"):
+
+        def sweep_with(app: Callable[[], Any]) -> Callable[[], None]:
+            def launch() -> None:
+                words = ["app.py", "-m", f"+seed=range({_JOBS})", f"hydra.sweep.dir={scratch}/{next(numbers)}"]
+                with mock.patch.object(sys, "argv", words), contextlib.redirect_stdout(io.StringIO()):
+                    app()
+
+            return launch
+
+        seconds = medians({"hydra.main and build": sweep_with(plain), "ours": sweep_with(ours)}, 5)
+    logging.getLogger().handlers.clear()
+    per_job = {name: total / _JOBS for name, total in seconds.items()}
+    show(f"A job of one update, in a sweep of {_JOBS}", per_job)
+    print(f"  hydra_optim.main adds {per_job['ours'] - per_job['hydra.main and build']:.3f} s")
+
+
+def _memory_at(marker: str, overrides: list[str]) -> list[float]:
+    """Run the trainer. Gives its memory (MB) at each line of its output that has `marker`."""
+    sizes = []
     with subprocess.Popen([*TRAIN, *overrides], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             if marker in line:
-                times.append(time.perf_counter())
                 sizes.append(psutil.Process(process.pid).memory_info().rss / 1e6)
     if process.returncode:
         raise SystemExit(f"The trainer failed with {overrides}")
-    return times, sizes, max(sizes)
-
-
-def sweep(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        # One update on the fewest samples leaves a job almost nothing but its overhead.
-        _write_images(Path(scratch, "images"), 4, 16)
-        tiny = [
-            "data=folder",
-            f"data.root={scratch}/images",
-            "data.workers=0",
-            "train.epochs=1",
-            "grouping=layer_decay",
-        ]
-        swept = [
-            "grouping.layer_decay=0.5,0.6,0.7,0.8,0.9",
-            "train.seed=range(10)",
-            f"hydra.sweep.dir={scratch}/50",
-        ]
-        times, sizes, _ = _watch(["-m", *tiny, *swept], "Finished")
-        print(f"\nA sweep of 50 jobs of one update\n  a job: {(times[-1] - times[0]) / 49:.2f} s")
-        print(f"  memory after jobs 5, 25 and 50: {sizes[4]:.0f}, {sizes[24]:.0f} and {sizes[49]:.0f} MB")
-
-        for copy in range(10):
-            for job in Path(scratch, "50").glob("*/result.json"):
-                folder = Path(scratch, "500", f"{job.parent.name},{copy}")
-                shutil.copytree(job.parent, folder, ignore=shutil.ignore_patterns("*.pt"))
-                result = json.loads(job.read_text())
-                result["config"]["optimizer"]["lr"] = lr = 1e-4 * 2**copy
-                result["overrides"].append(f"optimizer.lr={lr}")
-                (folder / job.name).write_text(json.dumps(result))
-        start = time.perf_counter()
-        command = [sys.executable, "-c", "from hydra_optim.cli import report; report()", f"{scratch}/500"]
-        subprocess.run(command, check=True, capture_output=True)
-        print(f"  hydra-optim-report on 500 jobs, start to end: {time.perf_counter() - start:.1f} s")
+    return sizes
 
 
 def _write_images(root: Path, count: int, side: int) -> None:
     from PIL import Image
 
+    image = Image.effect_noise((side, side), 40).convert("RGB")
     for at in range(count):
         (root / str(at % 2)).mkdir(parents=True, exist_ok=True)
-        Image.effect_noise((side, side), 40).convert("RGB").save(root / str(at % 2) / f"{at}.jpg")
+        image.save(root / str(at % 2) / f"{at}.jpg")
 
 
-def data(args: argparse.Namespace) -> None:
+def trainer(args: argparse.Namespace) -> None:
     print("\nThe trainer's memory")
     with tempfile.TemporaryDirectory() as scratch:
-        _, sizes, _ = _watch(["train.epochs=200", f"hydra.run.dir={scratch}/long"], "val_accuracy")
-        print(f"  the digits after 20 and 200 epochs: {sizes[19]:.0f} and {sizes[199]:.0f} MB")
-        for count in (2_000, 20_000):
-            _write_images(Path(scratch, str(count)), count, 256)
-            folder = ["data=folder", f"data.root={scratch}/{count}", "data.workers=0", "train.epochs=1"]
-            peak = _watch([*folder, f"hydra.run.dir={scratch}/run{count}"], "epoch 1/1")[2]
-            print(f"  an epoch of {count:,} images ({count * 256**2 * 3 / 1e6:,.0f} MB decoded): {peak:.0f} MB")
+
+        def on_images(count: int, side: int) -> list[str]:
+            _write_images(Path(scratch, str(count)), count, side)
+            return ["data=folder", f"data.root={scratch}/{count}", "data.workers=0"]
+
+        few = on_images(4, 16)
+        start = time.perf_counter()
+        swept = ["-m", "train.epochs=1", "train.seed=range(30)", f"hydra.sweep.dir={scratch}/sweep"]
+        sizes = _memory_at("Finished", [*few, *swept])
+        print(f"  after jobs 5 and 30 of a sweep: {sizes[4]:.0f} and {sizes[29]:.0f} MB")
+        print(f"  (the sweep took {time.perf_counter() - start:.0f} s)")
+        sizes = _memory_at(
+            "epoch ", [*few, "train.epochs=100", "train.log_every=1000", f"hydra.run.dir={scratch}/long"]
+        )
+        print(f"  after 10 and 100 epochs: {sizes[9]:.0f} and {sizes[99]:.0f} MB")
+        for count in (500, 5_000):
+            one_epoch = [*on_images(count, 256), "train.epochs=1", f"hydra.run.dir={scratch}/run{count}"]
+            peak = max(_memory_at("epoch 1/1", one_epoch))
+            print(f"  in an epoch of {count:,} images ({count * 256**2 * 3 / 1e6:,.0f} MB decoded): {peak:.0f} MB")
 
 
-PARTS = [sweep, data]
+PARTS = [overhead, trainer]

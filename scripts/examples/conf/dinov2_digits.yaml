@@ -1,4 +1,4 @@
-# A config for hydra-optim-train: DINOv2-small, fine-tuned on 318 of the digits. It needs transformers.
+# A config for hydra-optim-train: DINOv2-small, fine-tuned on 317 of the digits. It needs transformers.
 defaults:
   - train
   - override model: custom
