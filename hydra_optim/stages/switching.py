@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.optimizers.layout import is_sharded
+from hydra_optim.optimizers.layout import is_sharded, local
 from hydra_optim.schedules.stage import Stage
 from hydra_optim.stages.norm_stats import NormStats
 from hydra_optim.stages.pausing import mark_staged, set_zeroed
@@ -96,9 +96,19 @@ class StageSwitch:
                 "The grouping has stages, and build was called before the process group was started, so DDP won't "
                 "average the gradients of parameters that start late. Call build after init_process_group."
             )
+        if _only_creates_state(optimizer):
+            self._skip_groups_that_start_now(optimizer)
+            return
         self._needs_check = False
         self._switch(optimizer, self._position)  # Accelerate may have swapped the groups' parameters for shards
         self._warn_of_missing_state(optimizer, self._position)
+
+    def _skip_groups_that_start_now(self, optimizer: torch.optim.Optimizer) -> None:
+        """They have had no update yet, so a checkpoint from this position has no state for them."""
+        for group, stage in self._timed_groups(optimizer):
+            if stage.start and stage.start == self._position:
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     def _warn_of_missing_state(self, optimizer: torch.optim.Optimizer, t: int) -> None:
         def has_state(group: dict[str, Any]) -> bool:
@@ -122,6 +132,15 @@ def ddp_allows_unused(model: nn.Module) -> bool | None:
     if not wrappers:
         return None
     return all(wrapper.find_unused_parameters and not wrapper.static_graph for wrapper in wrappers)
+
+
+def _only_creates_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this is the step on zeros by which `torch.distributed.checkpoint` learns what state to load."""
+    groups = optimizer.param_groups
+    if any(group["lr"] for group in groups):
+        return False
+    gradients = [parameter.grad for group in groups for parameter in group["params"] if parameter.grad is not None]
+    return bool(gradients) and not any(local(gradient).any() for gradient in gradients)
 
 
 def _has_ranks() -> bool:

@@ -2,18 +2,25 @@
 
 import copy
 import csv
+import itertools
+import types
 
+import accelerate
 import lightning
 import pytest
 import timm.optim
 import torch
 import transformers
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
+import hydra_optim
+from hydra_optim import ConfigError
+from hydra_optim.frameworks.lightning import configure_optimizers
 from tests import manual
-from tests.helpers import EXACT, assert_same_weights
+from tests.helpers import EXACT, assert_same_weights, config
+from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, batch, loss_of, train, train_by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")
 
@@ -88,7 +95,7 @@ def test_lightning_resumes_exactly_in_any_precision(precision):
 def test_the_templates_partials():
     twin = copy.deepcopy(module := manual.run("frameworks.md", "lightning", "template")["module"])
     fit(module)
-    losses = [lambda batch=batch: twin.training_step(batch) for batch in batches() * 3]
+    losses = [lambda one=one: twin.training_step(one) for one in batches() * 3]
     plain_loop(twin, timm.optim.Lamb(twin.parameters()), [1 - t / 12 for t in range(12)], losses, clip=False)
     torch.testing.assert_close(module.net(batches()[0][0]), twin.net(batches()[0][0]), rtol=1e-3, atol=1e-4)
 
@@ -119,10 +126,10 @@ def test_fine_tuning_a_pretrained_bert(block):
         [1 - t / 8 for t in range(8)],
         [lambda b=b: twin(**b).loss for b in seen[:8]],
     )
-    batch = transformers.DataCollatorWithPadding(made["tokenizer"])(made["data"])
-    logits = model.cpu().eval()(**batch).logits
-    torch.testing.assert_close(logits, twin(**batch).logits, rtol=1e-3, atol=1e-4)
-    assert torch.equal(logits.argmax(1), batch["labels"])
+    inputs = transformers.DataCollatorWithPadding(made["tokenizer"])(made["data"])
+    logits = model.cpu().eval()(**inputs).logits
+    torch.testing.assert_close(logits, twin(**inputs).logits, rtol=1e-3, atol=1e-4)
+    assert torch.equal(logits.argmax(1), inputs["labels"])
     if block == "trainer":
         logged = [row["learning_rate"] for row in made["trainer"].state.log_history[:8]]
         assert logged == pytest.approx([5e-4 * (1 - t / 8) for t in range(8)])
@@ -137,3 +144,178 @@ def test_fine_tuning_a_pretrained_bert(block):
         )
         again.train(resume_from_checkpoint=True)
         assert optimizers[1].last_epoch == optimizers[0].state[fresh.classifier.weight]["step"] == 8
+
+
+# The rest uses a tiny model, on which stages have a hand-written loop to equal.
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-6}
+LENGTHS = {"total_steps": TOTAL, "steps_per_epoch": PER_EPOCH}
+PLATEAU = "optimizer.lr=0.01", "schedule=plateau", "schedule.patience=0", "schedule.factor=0.5"
+
+
+class Small(lightning.LightningModule):
+    """Its validation loss never improves."""
+
+    def __init__(self, cfg, **keys):
+        super().__init__()
+        self.cfg, self.keys, self.net, self.lrs = cfg, keys, Net(), []
+
+    def training_step(self, _batch):
+        self.lrs.append(self.optimizers().param_groups[0]["lr"])
+        self.log("flat", 1.0, batch_size=1)
+        return loss_of(self.net, self.global_step)
+
+    def validation_step(self, _batch):
+        self.net(batch(0)[0])
+        self.log("val_loss", 1.0, batch_size=1)
+
+    def configure_optimizers(self):
+        return configure_optimizers(self.cfg, self, model=self.net, **self.keys)
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(10**9))
+
+
+def fit_small(module, data=range(PER_EPOCH), *, validate=True, ckpt_path=None, **keys):
+    keys = {"max_epochs": 3, "enable_checkpointing": "callbacks" in keys, **keys}
+    trainer = lightning.Trainer(
+        accelerator="cpu", logger=False, enable_progress_bar=False, enable_model_summary=False, **keys
+    )
+    validation = torch.utils.data.DataLoader([0]) if validate else None
+    trainer.fit(module, torch.utils.data.DataLoader(data), validation, ckpt_path=ckpt_path)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("data", "keys", "total", "per_epoch"),
+    [
+        (range(5), {"max_steps": 20, "max_epochs": 10}, 20, 5),
+        (range(5), {"max_steps": 7, "max_epochs": -1}, 7, 5),
+        (range(9), {"accumulate_grad_batches": 2, "limit_train_batches": 5}, 9, 3),
+        (Endless(), {"max_steps": 6}, 6, None),
+    ],
+)
+def test_lightning_lengths(data, keys, total, per_epoch):
+    cfg = config("schedule=linear")
+    cfg["schedule"].update(warmup="1ep" if per_epoch else 2, warmup_lr=0)
+    warmup = per_epoch or 2
+    expected = [1e-3 * min(t / warmup, (total - t) / (total - warmup)) for t in range(total)]
+    lrs = fit_small(Small(cfg), data, **keys).lrs
+    assert [lr for lr, _ in itertools.groupby(lrs)] == pytest.approx(expected)  # accumulation repeats each
+
+
+def test_lightning_gives_the_batch_size():
+    cfg = config("schedule=constant", "optimizer.base_batch_size=1", "optimizer.batch_scaling=linear")
+    assert fit_small(Small(cfg), max_epochs=1, accumulate_grad_batches=4).lrs == [4e-3] * 4
+
+
+def test_lightning_stages_equal_the_loop_and_resume_exactly():
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    unbroken = fit_small(Small(config(*OVERRIDES)), callbacks=[saver])
+    assert_same_weights(unbroken.net, train_by_hand(Net()), **CLOSE)
+    for epoch in (0, 1):  # at the transition, and after it
+        resumed = fit_small(Small(config(*OVERRIDES)), ckpt_path=f"saved/epoch={epoch}.ckpt")
+        assert_same_weights(resumed, unbroken, **EXACT)
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_lightning_plateau_warms_up_falls_and_resumes(validate):
+    def make():
+        return Small(config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0"), monitor="val_loss" if validate else "flat")
+
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    lrs = fit_small(make(), validate=validate, callbacks=[saver]).lrs
+    assert lrs == pytest.approx([0, 0.005] + [0.01] * 6 + [0.005] * 4)
+    assert fit_small(make(), validate=validate, ckpt_path="saved/epoch=1.ckpt").lrs == lrs[8:]
+
+
+def test_plateau_falls_under_lightnings_own_monitor():
+    class ByHand(Small):
+        def configure_optimizers(self):
+            optimizer, scheduler = hydra_optim.build(self.cfg, self)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+    assert fit_small(ByHand(config(*PLATEAU))).lrs == pytest.approx([0.01] * 8 + [0.005] * 4)
+
+
+def test_lightning_mistakes_are_named():
+    with pytest.raises(ConfigError, match=r"watches 'val_los'.*Did you mean val_loss"):
+        fit_small(Small(config(*PLATEAU), monitor="val_los"))
+    with pytest.raises(ConfigError, match="GradientAccumulationScheduler"):
+        fit_small(Small(config()), callbacks=[GradientAccumulationScheduler({1: 2})])
+    with pytest.raises(ConfigError, match="has none yet"):
+        Small(config()).configure_optimizers()
+    with pytest.raises(ConfigError, match="needs a LightningModule, but got a Net"):
+        configure_optimizers(config(), Net())
+
+
+class ForTrainer(Net):
+    """Update t trains on `batch(t)`, whatever the Trainer's sampler draws. Its validation loss never improves."""
+
+    first_update = 0
+
+    def forward(self, x, labels=None):
+        if labels is None:
+            return super().forward(x)
+        if not self.training:
+            return {"loss": torch.ones(())}
+        self.first_update += 1
+        return {"loss": loss_of(self, self.first_update - 1)}
+
+
+def run_trainer(cfg, *, resume=None, callbacks=None, **keys):
+    model = ForTrainer()
+    model.first_update = resume or 0
+    data = [{"x": torch.zeros(4), "labels": 0}] * PER_EPOCH
+    args = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=1, max_grad_norm=0, report_to="none", disable_tqdm=True, use_cpu=True, **keys
+    )
+    optimizers = hydra_optim.build(cfg, model, **LENGTHS)
+    trainer = transformers.Trainer(
+        model, args, train_dataset=data, eval_dataset=data[:1], optimizers=optimizers, callbacks=callbacks
+    )
+    trainer.train(resume_from_checkpoint=resume and f"out/checkpoint-{resume}")
+    return model, *optimizers
+
+
+def test_trainer_stages_equal_the_loop_and_resume_exactly():
+    unbroken = run_trainer(config(*OVERRIDES), save_steps=1)[0]
+    assert_same_weights(unbroken, train_by_hand(Net()), **CLOSE)
+    for update in (3, 4, 10):
+        assert_same_weights(run_trainer(config(*OVERRIDES), resume=update, save_strategy="no")[0], unbroken, **EXACT)
+
+
+def test_plateau_under_the_trainer_falls_or_is_refused_at_the_start():
+    keys = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "save_strategy": "no"}
+    assert run_trainer(config(*PLATEAU), **keys)[1].param_groups[0]["lr"] == pytest.approx(0.0025)
+    with_warmup = config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0")
+    with pytest.raises(ConfigError, match=r"2 updates without a scheduler.step.*on_step_end"):
+        run_trainer(with_warmup, **keys)
+    exec(manual.blocks("frameworks.md", "name")["counter"], made := {"transformers": transformers})
+    optimizer = run_trainer(with_warmup, callbacks=[made["CountUpdates"]()], **keys)[1]
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.0025)
+
+
+def test_the_accelerate_example_ends_at_the_floor_when_it_accumulates():
+    code = manual.blocks("frameworks.md", "name")["accelerate"].replace("accumulation_steps=1", "accumulation_steps=2")
+    sizes = {"vocab_size": 4, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=2, **sizes))
+    stack = types.SimpleNamespace(DataCollatorWithPadding=lambda _: transformers.default_data_collator)
+    data = [{"input_ids": [1, 2], "labels": 0}] * 12  # three batches: the last update of an epoch has only one
+    exec(code, made := {"model": model, "data": data, "tokenizer": None, "transformers": stack})
+    assert (made["scheduler"].state_dict()["last_epoch"], made["scheduler"].get_last_lr()[0]) == (8, 0)
+
+
+def test_accelerate_stages_equal_the_loop_and_resume_exactly():
+    def start():
+        accelerator, model = accelerate.Accelerator(step_scheduler_with_optimizer=False), Net()
+        return accelerator, accelerator.prepare(model, *hydra_optim.build(config(*OVERRIDES), model, **LENGTHS))
+
+    (first, unbroken), (second, resumed) = start(), start()
+    train(*unbroken, range(5))
+    first.save_state("saved"), second.load_state("saved")
+    train(*unbroken, range(5, TOTAL)), train(*resumed, range(5, TOTAL))
+    assert_same_weights(unbroken[0], train_by_hand(Net()), **CLOSE)
+    assert_same_weights(resumed[0], unbroken[0], **EXACT)

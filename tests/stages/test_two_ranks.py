@@ -1,5 +1,6 @@
 """Stages on two ranks equal one process. `two_ranks.py` runs all cases in one launch."""
 
+import os
 import subprocess
 import sys
 
@@ -18,7 +19,8 @@ FSDP2_SKIPS_BACKWARD = torch.__version__ >= "2.14"
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
     command = [sys.executable, "-m", "tests.stages.two_ranks", folder]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    without_gpus = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=without_gpus, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-5000:]
     return [torch.load(folder / f"rank_{rank}.pt") for rank in range(2)]
 

@@ -1,6 +1,7 @@
 """Trains in stages on two ranks under each wrapper, and saves the weights. Run as `python -m`, with a folder."""
 
 import os
+import socket
 import sys
 import warnings
 from pathlib import Path
@@ -133,7 +134,7 @@ def under_lightning():
 
 def main(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", MASTER_ADDR="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), MASTER_ADDR="127.0.0.1")
     os.environ["MASTER_PORT"] = "0"  # never used: the frameworks find the process group started
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     results = {wrapper: unbroken(wrapper) for wrapper in WRAPPERS}
