@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from operator import is_, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,6 @@ from hydra_optim.torch_private import write_count
 
 Group = dict[str, Any]
 
-_lr_of = itemgetter("lr")
 _FLOAT32_ROUNDING = 1e-6  # a learning rate in a tensor comes back rounded
 
 
@@ -29,19 +27,28 @@ class WrittenLrs:
     def __init__(self, groups: list[Group], lrs: list[float], overwritten: Iterable[int] = ()):
         """The groups hold `lrs`, except those at the indices `overwritten`."""
         self.lrs = lrs
-        self._objects: list[Any] = list(map(_lr_of, groups))
+        self._objects: list[Any] = [group["lr"] for group in groups]
         self._write_counts = {at: write_count(lr) for at, lr in enumerate(self._objects) if isinstance(lr, Tensor)}
         for at in overwritten:
             self._objects[at] = None
 
     def rewrite_untouched(self, groups: list[Group], lrs: list[float]) -> bool:
         """The usual step: write `lrs` if the groups still hold the very floats that we wrote. Says whether it did."""
-        if self._write_counts or len(groups) != len(lrs) or not all(map(is_, map(_lr_of, groups), self._objects)):
+        if self._write_counts or len(groups) != len(lrs):
             return False
-        for group, lr in zip(groups, lrs, strict=False):
+        for group, before, lr in zip(groups, self._objects, lrs):  # noqa: B905  (a keyword slows the step)
+            if group["lr"] is not before:
+                self._take_back(groups, until=group)
+                return False
             group["lr"] = lr
         self.lrs = self._objects = lrs
         return True
+
+    def _take_back(self, groups: list[Group], until: Group) -> None:
+        for group, before in zip(groups, self._objects, strict=True):
+            if group is until:
+                return
+            group["lr"] = before
 
     def overwritten(self, groups: list[Group]) -> dict[int, float]:
         """The learning rates that someone else has set since, by the index of their group."""

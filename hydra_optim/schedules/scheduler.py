@@ -15,7 +15,7 @@ from hydra_optim.schedules.stage import THROUGHOUT, Stage
 from hydra_optim.schedules.timeline import Timeline
 from hydra_optim.schedules.uncounted import UncountedUpdates
 
-StageSwitch = Callable[[torch.optim.Optimizer, int], None]  # makes the right groups train after that many updates
+SwitchStages = Callable[[torch.optim.Optimizer, int], None]  # makes the right groups train after that many updates
 
 
 class Scheduler(torch.optim.lr_scheduler.LRScheduler):
@@ -32,29 +32,31 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         # fused optimizers and skipped updates trip.
         self.optimizer, self._settings, self._clock = optimizer, settings, clock
         self.stages = list(stages)
-        self._switch_stages: StageSwitch | None = None
+        self._switch_stages: SwitchStages | None = None
         self.has_stages = any(stage != THROUGHOUT for stage in stages)
         self.last_epoch, self._step_count = 0, 1
         self.base_lrs: list[Any] = []
         self._timeline = self._make_timeline()
         self._moves_decay = settings.final_weight_decay is not None
         self._momentum_key = None
+        self._moved_keys = ["weight_decay"] if self._moves_decay else []  # a group's keys that we write, besides `lr`
         if isinstance(settings, MomentumCycle) and settings.cycle_momentum:
             self._momentum_key = "momentum" if "momentum" in optimizer.defaults else "betas"
+            self._moved_keys.append(self._momentum_key)
         self._check_fit()
         self._timeline.warn_if_never_near_peak()
 
         # `build` always gives a scheduler. One that the user sets aside for their own must leave the groups alone.
         self._in_use = self.has_stages
         self._rewrites_after_load = False
-        self._bases_are_stale = False
+        self._bases_are_stale = False  # the optimizer was loaded, and we haven't read its groups since
         self._saved_by_hand: dict[int, list[float]] = {}  # from a loaded state, until the next update
         self._uncounted = self._watch_for_uncounted_updates()
         self._register_hooks()
         self._read_bases()
         self._write_groups()
 
-    def drive(self, switch_stages: StageSwitch) -> None:
+    def drive(self, switch_stages: SwitchStages) -> None:
         """Have `switch_stages` called now and after every move. Without it, stages act on learning rates alone."""
         self._switch_stages = switch_stages
         switch_stages(self.optimizer, self.last_epoch)
@@ -125,12 +127,11 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._move_to(updates, by_step=False)
 
     def _move_to(self, t: int, *, by_step: bool) -> None:
-        nothing_pending = not (self._bases_are_stale or self._saved_by_hand)
-        if nothing_pending and self._written.rewrite_untouched(
-            self.optimizer.param_groups, self._lrs(self.base_lrs, t)
-        ):
+        groups, just_loaded = self.optimizer.param_groups, self._bases_are_stale or self._saved_by_hand
+        if not just_loaded and self._written.rewrite_untouched(groups, self._lrs(self.base_lrs, t)):
             self.last_epoch = t
-            self._write_decay_and_momentum()
+            if self._moved_keys:
+                self._write_decay_and_momentum()
         else:
             self._catch_up_with_groups()
             self.last_epoch = t
@@ -174,12 +175,11 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def _read_bases(self) -> None:
         """Note each group's base values, and put back those that only an earlier schedule moved."""
         groups = self.optimizer.param_groups
-        moved = {self._momentum_key, "weight_decay" if self._moves_decay else None}
         for group in groups:
             if "initial_lr" not in group:
                 group["initial_lr"] = float(group["lr"])
             for key in ("weight_decay", "momentum", "betas"):
-                if key in moved:
+                if key in self._moved_keys:
                     group.setdefault(f"initial_{key}", group[key])
                 elif f"initial_{key}" in group:
                     group[key] = group.pop(f"initial_{key}")
@@ -193,16 +193,28 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         by_hand = self._written.overwritten(groups)
         if self._bases_are_stale or len(groups) != len(self.base_lrs):
             self._read_bases()
-        if pinned := [at for at in by_hand if not self._lr_per_base(at)]:
-            warn(
-                f"The learning rate of group {groups[pinned[0]].get('name', pinned[0])} was set by hand at update "
-                f"{self.last_epoch}, where the schedule doesn't depend on the group's peak, so it can't stand. "
-                f"{by_hand[pinned[0]]:g} is taken as the new peak."
-            )
-        self.base_lrs = self._bases_with(by_hand)
+        bases = self._bases_with(by_hand)
+        self._warn_of_surprising_peak(by_hand, bases)
+        self.base_lrs = bases
         for at in by_hand:
             groups[at]["initial_lr"] = self.base_lrs[at]
         self._saved_by_hand = {}
+
+    def _warn_of_surprising_peak(self, by_hand: dict[int, float], new_bases: list[float]) -> None:
+        t = self.last_epoch
+        for at, lr in by_hand.items():
+            warming_up = t < self._timeline.warmup or 0 < self.stages[at].factor(t) < 1
+            if not self._lr_per_base(at):
+                effect = f"The schedule doesn't depend on the peak there, so {lr:g} is taken as the new peak."
+            elif warming_up and new_bases[at] > self.base_lrs[at]:
+                effect = (
+                    f"The warm-up goes on from there, to a peak of {new_bases[at]:g} in place of {self.base_lrs[at]:g}."
+                )
+            else:
+                continue
+            group = self.optimizer.param_groups[at].get("name", at)
+            warn(f"The learning rate of group {group} was set to {lr:g} by hand at update {t}. {effect}")
+            return
 
     def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
         """The base values with which the curve passes through the learning rates `by_hand` now."""
@@ -251,11 +263,10 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             self.stages.append(THROUGHOUT)
             lrs.append(self._curve_lr(self.base_lrs[-1], self.last_epoch))
             set_lr(group, lrs[-1])
-            for key in filter(None, [self._momentum_key, self._moves_decay and "weight_decay"]):
+            for key in self._moved_keys:
                 group.setdefault(f"initial_{key}", group[key])
         self._written = WrittenLrs(groups, lrs, overwritten=by_hand)
-        if self._in_use or not by_hand:
-            self._write_decay_and_momentum()
+        self._write_decay_and_momentum()
 
     # Setting up.
 

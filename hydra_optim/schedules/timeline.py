@@ -63,15 +63,16 @@ class Timeline:
     def factor(self, t: int, limit_scale: float = 1.0) -> float:
         """`limit_scale` multiplies the floor and the warm-up's start, for a group that shares them with others."""
         floor = self.floor * limit_scale
-        warmed = self._held(t, self._warmup_hold)
+        held = self._held(t, self.hold)
+        warmed = held if self._warmup_hold == self.hold else self._held(t, self._warmup_hold)
         if warmed >= self.warmup:
-            return self._curve_factor(self._held(t, self.hold), floor)
+            return self._curve_factor(held, floor)
 
         start = self._warmup_start * limit_scale
         rise = warmed if self.settings.warmup_shape == "linear" else 0
         if self.settings.warmup_mode == "multiply":
             ramp = start + (1 - start) * rise / self.warmup
-            return ramp * self._curve_factor(self._held(t, self.hold), floor)
+            return ramp * self._curve_factor(held, floor)
         end = self._warmup_end
         if end is None:
             ends_mid_epoch = self._warmup_hold < self.hold
@@ -107,7 +108,7 @@ class Timeline:
         )
 
     def _curve_factor(self, t: int, floor: float) -> float:
-        value = self._curve.value(max(0, t - self.curve_start))
+        value = self._curve.value(t - self.curve_start if t > self.curve_start else 0)
         return floor + (1 - floor) * value if self._curve.rests_on_floor else max(floor, value)
 
     def _held(self, t: int, hold: int) -> int:

@@ -44,13 +44,11 @@ def without_earlier_stages(model: nn.Module, *, keep_changes: bool) -> Iterator[
     required_grad = [parameter.requires_grad for parameter in parameters]
     marks = {module: vars(module).pop(_STAGED) for module in modules if _STAGED in vars(module)}
     holds = {module: held for module in modules if (held := is_held(module)) is not None}
-    zeroed = [parameter for parameter in parameters if parameter in _zeroing_hooks] if _zeroing_hooks else []
-    resumed = [
-        parameter
-        for module, names in marks.items()
-        for name, parameter in module.named_parameters(recurse=False)
-        if name in names and not parameter.requires_grad
-    ]
+    staged = []
+    for module, names in marks.items():
+        staged += [parameter for name, parameter in module.named_parameters(recurse=False) if name in names]
+    zeroed = [parameter for parameter in staged if parameter in _zeroing_hooks]
+    resumed = [parameter for parameter in staged if not parameter.requires_grad]
     for parameter in resumed:
         parameter.requires_grad_(True)
     for parameter in zeroed:

@@ -114,11 +114,11 @@ class StageSwitch:
         def has_state(group: dict[str, Any]) -> bool:
             return any(optimizer.state.get(parameter) for parameter in group["params"])
 
-        missing = [
-            group["name"]
-            for group, stage in self._timed_groups(optimizer)
-            if 0 < stage.start < t and stage.trains_at(t) and not has_state(group)
-        ]
+        missing = []
+        for group, stage in self._timed_groups(optimizer):
+            has_trained = 0 < stage.start < t
+            if has_trained and stage.trains_at(t) and not has_state(group):
+                missing.append(group["name"])
         if missing and any(map(has_state, optimizer.param_groups)):
             warn(
                 f"{some(missing)} started before update {t}, but got no optimizer state from the checkpoint. "

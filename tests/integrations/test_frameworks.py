@@ -223,7 +223,9 @@ def test_lightning_stages_equal_the_loop_and_resume_exactly():
 @pytest.mark.parametrize("validate", [True, False])
 def test_lightning_plateau_warms_up_falls_and_resumes(validate):
     def make():
-        return Small(config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0"), monitor="val_loss" if validate else "flat")
+        return Small(
+            config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0"), monitor="val_loss" if validate else "flat"
+        )
 
     saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
     lrs = fit_small(make(), validate=validate, callbacks=[saver]).lrs

@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler as torchs
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options
+from tests import manual
 from tests.helpers import build, net
 
 
@@ -60,6 +61,10 @@ def test_loading_only_the_optimizer_starts_the_schedule_anew():
     second[0].load_state_dict(first[0].state_dict())
     go(*second, 1)
     assert lr(second[0]) == pytest.approx(0.99e-3)
+    optimizer, scheduler = build(net(), "schedule=linear")
+    optimizer.load_state_dict(first[0].state_dict())
+    scheduler.seek(0)
+    assert lr(optimizer) == 1e-3
 
 
 @pytest.mark.parametrize("peak", [1.0, torch.tensor(1.0)], ids=["float", "tensor"])
@@ -91,6 +96,13 @@ def test_a_learning_rate_set_by_hand_survives_a_checkpoint(before, after, order)
     assert (lr(second[0]), lr(second[0], 1)) == pytest.approx((2e-5, 2e-4))
 
 
+def test_a_learning_rate_set_in_one_group_leaves_the_others_on_the_curve():
+    optimizer, scheduler = build(net(), "schedule=linear")
+    optimizer.param_groups[1]["lr"] = 1e-4
+    go(optimizer, scheduler, 50)
+    assert (lr(optimizer), lr(optimizer, 1)) == pytest.approx((5e-4, 5e-5))
+
+
 def test_a_learning_rate_set_by_hand_keeps_a_shared_floor():
     scheduler = options.linear(optimizer := sgd(), total_steps=10, min_lr=0.1, shared_limits=True)
     go(optimizer, scheduler, 5)
@@ -105,6 +117,15 @@ def test_a_learning_rate_set_where_the_curve_is_zero_warns():
     with pytest.warns(ConfigWarning, match="0.4 is taken as the new peak"):
         scheduler.step()
     assert lr(optimizer) == pytest.approx(0.1)
+
+
+def test_a_learning_rate_set_during_warmup_warns_if_it_raises_the_peak():
+    scheduler = options.constant(optimizer := sgd(), warmup=4)
+    optimizer.param_groups[0]["lr"] = 0.005
+    scheduler.step()
+    optimizer.param_groups[0]["lr"] *= 100
+    with pytest.warns(ConfigWarning, match="to a peak of 50 in place of 0.5"):
+        scheduler.step()
 
 
 def test_questions_change_nothing_and_agree_with_stepping():
@@ -156,3 +177,8 @@ def test_plateau_that_is_never_stepped_warns_at_the_end():
     optimizer.step()
     with pytest.warns(ConfigWarning, match="never given a metric"):
         optimizer.step()
+
+
+def test_the_manuals_example():
+    made = manual.run("schedules.md", "looking")
+    assert (made["lrs"], made["decays"], lr(made["optimizer"])) == ([0.005, 0.005], [0.05, 0.0], 0.005)
