@@ -66,8 +66,7 @@ class StageSwitch:
                 paused += group["params"]
         for parameter in paused:
             self._pause(parameter)
-        if hasattr(optimizer, "set_paused"):
-            optimizer.set_paused(paused)
+        optimizer.set_paused(paused)
         if self._norm_stats:
             self._norm_stats.switch(t)
 

@@ -20,7 +20,18 @@ from hydra_optim import ConfigError
 from hydra_optim.frameworks.lightning import configure_optimizers
 from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
-from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, batch, loss_of, train, train_by_hand
+from tests.stages.models import (
+    AVERAGED,
+    PER_EPOCH,
+    TOTAL,
+    Net,
+    average_by_hand,
+    batch,
+    floats_of,
+    loss_of,
+    train,
+    train_by_hand,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")
 
@@ -211,13 +222,32 @@ def test_lightning_gives_the_batch_size():
     assert fit_small(Small(cfg), max_epochs=1, accumulate_grad_batches=4).lrs == [4e-3] * 4
 
 
-def test_lightning_stages_equal_the_loop_and_resume_exactly():
-    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
-    unbroken = fit_small(Small(config(*OVERRIDES)), callbacks=[saver])
-    assert_same_weights(unbroken.net, train_by_hand(Net()), **CLOSE)
+def assert_equals_the_loop(model, optimizer):
+    assert_same_weights(model, train_by_hand(Net()), **CLOSE)
+    with optimizer.averaged():
+        torch.testing.assert_close(floats_of(model), average_by_hand(Net()), **CLOSE)
+
+
+def assert_same_run(model, optimizer, other_model, other_optimizer):
+    assert_same_weights(model, other_model, **EXACT)
+    with optimizer.averaged(), other_optimizer.averaged():
+        assert_same_weights(model, other_model, **EXACT)
+
+
+def test_lightning_stages_and_average_equal_the_loop_and_resume_exactly():
+    exec(manual.blocks("frameworks.md", "name")["averaged"], made := {"lightning": lightning})
+
+    class Averaging(Small, made["ValidatesAverage"]):
+        def validation_step(self, _batch):
+            self.validated = floats_of(self.net)
+
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=False)
+    unbroken = fit_small(Averaging(config(*AVERAGED)), callbacks=[saver])
+    assert_equals_the_loop(unbroken.net, *unbroken.trainer.optimizers)
+    torch.testing.assert_close(unbroken.validated, average_by_hand(Net()), **CLOSE)
     for epoch in (0, 1):  # at the transition, and after it
-        resumed = fit_small(Small(config(*OVERRIDES)), ckpt_path=f"saved/epoch={epoch}.ckpt")
-        assert_same_weights(resumed, unbroken, **EXACT)
+        resumed = fit_small(Averaging(config(*AVERAGED)), ckpt_path=f"saved/epoch={epoch}.ckpt")
+        assert_same_run(resumed, *resumed.trainer.optimizers, unbroken, *unbroken.trainer.optimizers)
 
 
 @pytest.mark.parametrize("validate", [True, False])
@@ -279,14 +309,14 @@ def run_trainer(cfg, *, resume=None, callbacks=None, **keys):
         model, args, train_dataset=data, eval_dataset=data[:1], optimizers=optimizers, callbacks=callbacks
     )
     trainer.train(resume_from_checkpoint=resume and f"out/checkpoint-{resume}")
-    return model, *optimizers
+    return model, optimizers[0]
 
 
-def test_trainer_stages_equal_the_loop_and_resume_exactly():
-    unbroken = run_trainer(config(*OVERRIDES), save_steps=1)[0]
-    assert_same_weights(unbroken, train_by_hand(Net()), **CLOSE)
-    for update in (3, 4, 10):
-        assert_same_weights(run_trainer(config(*OVERRIDES), resume=update, save_strategy="no")[0], unbroken, **EXACT)
+def test_trainer_stages_and_average_equal_the_loop_and_resume_exactly():
+    unbroken = run_trainer(config(*AVERAGED), save_steps=2)
+    assert_equals_the_loop(*unbroken)
+    for update in (2, 4, 10):
+        assert_same_run(*run_trainer(config(*AVERAGED), resume=update, save_strategy="no"), *unbroken)
 
 
 def test_plateau_under_the_trainer_falls_or_is_refused_at_the_start():
@@ -310,14 +340,14 @@ def test_the_accelerate_example_ends_at_the_floor_when_it_accumulates():
     assert (made["scheduler"].state_dict()["last_epoch"], made["scheduler"].get_last_lr()[0]) == (8, 0)
 
 
-def test_accelerate_stages_equal_the_loop_and_resume_exactly():
+def test_accelerate_stages_and_average_equal_the_loop_and_resume_exactly():
     def start():
         accelerator, model = accelerate.Accelerator(step_scheduler_with_optimizer=False), Net()
-        return accelerator, accelerator.prepare(model, *hydra_optim.build(config(*OVERRIDES), model, **LENGTHS))
+        return accelerator, accelerator.prepare(model, *hydra_optim.build(config(*AVERAGED), model, **LENGTHS))
 
     (first, unbroken), (second, resumed) = start(), start()
     train(*unbroken, range(5))
     first.save_state("saved"), second.load_state("saved")
     train(*unbroken, range(5, TOTAL)), train(*resumed, range(5, TOTAL))
-    assert_same_weights(unbroken[0], train_by_hand(Net()), **CLOSE)
-    assert_same_weights(resumed[0], unbroken[0], **EXACT)
+    assert_equals_the_loop(unbroken[0], unbroken[1].optimizer)
+    assert_same_run(resumed[0], resumed[1].optimizer, unbroken[0], unbroken[1].optimizer)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 
 class Block(nn.Module):
@@ -59,6 +60,23 @@ OVERRIDES = (
 )
 PER_EPOCH = 4
 SPANS = {"stem": (4, TOTAL, 2), "blocks.0": (4, TOTAL, 2), "blocks.1": (0, 9, 0), "head": (0, TOTAL, 0)}
+
+
+EMA_DECAY = 0.8
+AVERAGED = (*OVERRIDES, f"optimizer.ema_decay={EMA_DECAY}")
+
+
+def average_by_hand(model):
+    """torch's average of the weights and statistics, over `train_by_hand`."""
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(EMA_DECAY), use_buffers=True)
+    average.update_parameters(model)  # the first call only copies
+    train_by_hand(model, after_update=lambda: average.update_parameters(model))
+    return floats_of(average.module)
+
+
+def floats_of(model):
+    """Its state without BatchNorm's counters, which aren't averaged."""
+    return {name: value.clone() for name, value in model.state_dict().items() if value.is_floating_point()}
 
 
 def train_by_hand(model, spans=SPANS, *, keep_stats=True, after_update=lambda: None):

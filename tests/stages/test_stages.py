@@ -14,6 +14,7 @@ from hydra_optim import ConfigError, api
 from hydra_optim.config.nodes import ConfigGroups
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules.stage import Stage
+from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, batch, loss_of, train, train_by_hand
 
@@ -69,6 +70,12 @@ def test_random_stages_equal_the_loop(seed):
     assert_same_weights(run[0], by_hand, **CLOSE)
 
 
+def test_the_manuals_example():
+    made = manual.run("stages.md", "probe")
+    model, state = made["model"], made["optimizer"].state
+    assert (state[model.fc.weight]["step"], state[model.bn1.weight]["step"], model.bn1.num_batches_tracked) == (8, 4, 4)
+
+
 def test_unfreezing_one_level_at_a_time():
     cfg = staged()
     cfg["grouping"] = {**config("grouping=layer_decay")["grouping"], "layer_decay": 1, "unfreeze_every": "0.6ep"}
@@ -91,7 +98,6 @@ def test_a_waiting_parameter_costs_no_backward_pass_and_no_state():
     assert model.stem.weight not in optimizer.state and model.head.weight in optimizer.state
 
 
-@pytest.mark.xfail(reason="needs Optimizer.set_paused")
 def test_a_waiting_parameter_stays_put_if_the_user_turns_its_gradient_on():
     model, optimizer, scheduler = start()
     for t in range(TOTAL):
