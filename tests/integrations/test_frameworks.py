@@ -22,6 +22,7 @@ from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
 from tests.stages.models import (
     AVERAGED,
+    OVERRIDES,
     PER_EPOCH,
     TOTAL,
     Net,
@@ -270,6 +271,19 @@ def test_plateau_falls_under_lightnings_own_monitor():
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
 
     assert fit_small(ByHand(config(*PLATEAU))).lrs == pytest.approx([0.01] * 8 + [0.005] * 4)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_find_unused_parameters_true"])
+def test_lightning_tells_ddp_what_is_frozen(strategy, one_rank):
+    class Whole(Small):
+        def configure_optimizers(self):
+            return configure_optimizers(self.cfg, self)
+
+    cfg = config(*OVERRIDES)
+    cfg["grouping"].update(freeze=["net.stem"], rules={"late": {"match": "net.blocks", "start": 4}})
+    module = fit_small(Whole(cfg), strategy=strategy, devices=1)
+    spans = {"stem": (0, 0, 0), "blocks": (4, TOTAL, 0), "head": (0, TOTAL, 0)}
+    assert_same_weights(module.net, train_by_hand(Net(), spans), **CLOSE)
 
 
 def test_lightning_mistakes_are_named():

@@ -124,7 +124,7 @@ def test_a_learning_rate_set_during_warmup_warns_if_it_raises_the_peak():
     optimizer.param_groups[0]["lr"] = 0.005
     scheduler.step()
     optimizer.param_groups[0]["lr"] *= 100
-    with pytest.warns(ConfigWarning, match="to a peak of 50 in place of 0.5"):
+    with pytest.warns(ConfigWarning, match=r"to a peak of 50 in place of 0.5"):
         scheduler.step()
 
 

@@ -129,6 +129,26 @@ def test_resuming_around_a_transition_is_exact(unbroken, stop, order):
     assert_same_weights(second[0], unbroken, **EXACT)
 
 
+@pytest.mark.parametrize(
+    ("option", "dtype"),
+    [("lamb", torch.bfloat16), ("muon", torch.float32), ("sgd", torch.float32), ("lion", torch.bfloat16)],
+)
+def test_other_optimizers_wait_and_resume_exactly(option, dtype):
+    def begin():
+        model = Net().to(dtype)
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        return start(config(f"optimizer={option}", *OVERRIDES), model)
+
+    first, second = begin(), begin()
+    train(*first, range(4))
+    assert torch.equal(first[0].stem.weight, second[0].stem.weight)
+    for theirs, mine in zip(first, second, strict=True):
+        mine.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    train(*first, range(4, TOTAL)), train(*second, range(4, TOTAL))
+    assert_same_weights(first[0], second[0], **EXACT)
+    assert not torch.equal(first[0].stem.weight, Net().to(dtype).stem.weight)
+
+
 def test_rolling_back_to_before_a_start_is_exact(unbroken):
     train(*(run := start()), range(2))
     states = copy.deepcopy([part.state_dict() for part in run])
