@@ -3,7 +3,9 @@
 import copy
 import csv
 import itertools
+import os
 import types
+from unittest import mock
 
 import accelerate
 import lightning
@@ -17,7 +19,6 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.frameworks.lightning import configure_optimizers
 from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
 from tests.stages.models import (
@@ -40,8 +41,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")
 @pytest.fixture(autouse=True)
 def on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     torch.manual_seed(0)
+    # Lightning's DDP writes its ranks into the environment, where later tests would find them.
+    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"):
+        yield
 
 
 def batches():
@@ -182,7 +185,7 @@ class Small(lightning.LightningModule):
         self.log("val_loss", 1.0, batch_size=1)
 
     def configure_optimizers(self):
-        return configure_optimizers(self.cfg, self, model=self.net, **self.keys)
+        return hydra_optim.configure_optimizers(self.cfg, self, model=self.net, **self.keys)
 
 
 class Endless(torch.utils.data.IterableDataset):
@@ -277,7 +280,7 @@ def test_plateau_falls_under_lightnings_own_monitor():
 def test_lightning_tells_ddp_what_is_frozen(strategy, one_rank):
     class Whole(Small):
         def configure_optimizers(self):
-            return configure_optimizers(self.cfg, self)
+            return hydra_optim.configure_optimizers(self.cfg, self)
 
     cfg = config(*OVERRIDES)
     cfg["grouping"].update(freeze=["net.stem"], rules={"late": {"match": "net.blocks", "start": 4}})
@@ -294,7 +297,7 @@ def test_lightning_mistakes_are_named():
     with pytest.raises(ConfigError, match="has none yet"):
         Small(config()).configure_optimizers()
     with pytest.raises(ConfigError, match="needs a LightningModule, but got a Net"):
-        configure_optimizers(config(), Net())
+        hydra_optim.configure_optimizers(config(), Net())
 
 
 class ForTrainer(Net):

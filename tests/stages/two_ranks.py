@@ -21,7 +21,6 @@ import hydra_optim
 from hydra_optim import api
 from hydra_optim.config.nodes import ConfigGroups
 from hydra_optim.errors import ConfigWarning
-from hydra_optim.frameworks.lightning import configure_optimizers
 from tests.helpers import config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, loss_of, train
 
@@ -119,7 +118,7 @@ class Module(lightning.LightningModule):
         return loss_of(self.net, self.global_step, my_rows())
 
     def configure_optimizers(self):
-        return configure_optimizers(self.cfg, self, model=self.net)
+        return hydra_optim.configure_optimizers(self.cfg, self, model=self.net)
 
 
 def under_lightning():
