@@ -167,7 +167,7 @@ def test_plateau_takes_a_positional_metric_and_other_schedules_do_not():
 
 def test_plateau_refuses_a_warmup_that_nobody_counts():
     options.plateau(optimizer := sgd(), warmup=500)
-    with pytest.raises(ConfigError, match="10 updates without a scheduler.step"):
+    with pytest.raises(ConfigError, match=r"10 updates without a scheduler.step"):
         for _ in range(11):
             optimizer.step()
 
