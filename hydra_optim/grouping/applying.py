@@ -1,4 +1,4 @@
-"""Carrying a plan out on a model: freezing, and the parameter groups for an optimizer."""
+"""Carrying a plan out on a model: freezing, the parameter groups for an optimizer, and the first pass's check."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from torch import nn
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.freezing import freeze
 from hydra_optim.grouping.plan import Plan
+from hydra_optim.grouping.verifying import verify_on_first_pass
 from hydra_optim.parameter_group import ParameterGroup
 from hydra_optim.structure.tree import Tree
 
 
 def freeze_planned(plan: Plan) -> None:
-    freeze(plan.tree, (entry.tensor for entry in plan.entries if entry.frozen))
+    freeze(plan.tree, (entry.named for entry in plan.entries if entry.frozen))
 
 
 def apply_plan(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
@@ -22,13 +23,14 @@ def apply_plan(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
     """
     _follow_replaced_parameters(plan, model)
     freeze_planned(plan)
+    verify_on_first_pass(plan, model)
     groups: list[dict[str, Any]] = []
     for name, entries in plan.groups.items():
         first = entries[0]
         keys = {
             "name": name,
-            "params": [entry.tensor.parameter for entry in entries],
-            "param_names": [entry.tensor.name for entry in entries],
+            "params": [entry.parameter for entry in entries],
+            "param_names": [entry.name for entry in entries],
             "lr": first.lr,
             "weight_decay": first.weight_decay,
             # One item a parameter, so that they never split a group.
@@ -41,11 +43,11 @@ def apply_plan(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
 
 def _follow_replaced_parameters(plan: Plan, model: nn.Module) -> None:
     """FSDP2 replaces each parameter with its shard, under the same name."""
-    planned = plan.tree.tensors
-    if {id(tensor.parameter) for tensor in planned} == set(map(id, model.parameters())):
+    planned = plan.tree.parameters
+    if {id(parameter.value) for parameter in planned} == set(map(id, model.parameters())):
         return
-    current = {tensor.name: tensor.parameter for tensor in Tree(model).tensors}
-    if changed := current.keys() ^ {tensor.name for tensor in planned}:
+    current = {parameter.name: parameter.value for parameter in Tree(model).parameters}
+    if changed := current.keys() ^ {parameter.name for parameter in planned}:
         raise ConfigError(f"The model gained or lost {some(sorted(changed))} after it was frozen. Freeze it last.")
-    for tensor in planned:
-        tensor.parameter = current[tensor.name]
+    for parameter in planned:
+        parameter.value = current[parameter.name]

@@ -1,8 +1,8 @@
-"""A plan, as `Plan.to_dict` gives it, in text and in HTML."""
+"""A plan, as `Plan.to_dict` gives it, in text and in HTML. Plans that were stored earlier lack the newer keys."""
 
 import html
 import math
-from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from tabulate import tabulate
@@ -10,8 +10,14 @@ from tabulate import tabulate
 from hydra_optim.config.schema import keys_of
 from hydra_optim.errors import some
 from hydra_optim.grouping.options import PerGroupKeys
+from hydra_optim.grouping.patterns import paths_to
 
-_COLUMNS = ("group", "level", "tensors", "parameters", "rate", "weight decay")
+_CHECK_LINES = {
+    "checked": "The levels are checked against the data flow",
+    "pending": "The levels are not checked yet",
+    "unchecked": "The levels are not checked",
+    "contradicted": "The data flow CONTRADICTS the levels",
+}
 
 
 class Text(str):
@@ -21,78 +27,95 @@ class Text(str):
         return str(self)
 
 
-def _further_settings(plan: dict[str, Any]) -> list[str]:
-    """The per-group settings that get a column: those that any group has. Older stored plans have none."""
-    groups = plan["groups"]
-    return [key for key in keys_of(PerGroupKeys) if any(_setting(group, key) for group in groups)]
+def _cells(group: dict[str, Any]) -> dict[str, Any]:
+    """One row, by column. None where the group has no such setting."""
+    options = "".join(f" {key}={value}" for key, value in group["options"].items())
+    ends = dict.fromkeys(group["levels"][:1] + group["levels"][-1:])
+    cells = {
+        "group": group["name"] + options,
+        "level": "-".join(map(str, ends)) or "-",
+        "parameters": f"{group['tensors']:,}",
+        "for Muon": group.get("muon"),
+        "elements": f"{group['parameters']:,}",
+        "learning rate": f"{group['lr']:.4g}",
+        "weight decay": f"{group['weight_decay']:g}",
+        **{key: group.get(key) for key in keys_of(PerGroupKeys)},
+    }
+    if group.get("unfreeze_periods"):
+        cells["start"] = f"{group['unfreeze_periods']} x {group['unfreeze_every']}"
+    return cells
 
 
-def _setting(group: dict[str, Any], key: str) -> str:
-    if key == "start" and group.get("unfreeze_periods"):
-        return f"{group['unfreeze_periods']} x {group['unfreeze_every']}"
-    return "" if group.get(key) is None else str(group[key])
+def _table(plan: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The columns that any group has, and the rows."""
+    rows = list(map(_cells, plan["groups"]))
+    columns = [column for column in rows[0] if any(row[column] is not None for row in rows)]
+
+    def text(cell: Any) -> str:
+        return "-" if cell is None else str(cell)
+
+    return columns, [[text(row[column]) for column in columns] for row in rows]
 
 
-def _columns(plan: dict[str, Any]) -> tuple[str, ...]:
-    return (*_COLUMNS, *_further_settings(plan))
+def _summary(plan: dict[str, Any]) -> list[str]:
+    parameters = plan["tensors"]
+    frozen = {name for name, parameter in parameters.items() if parameter["frozen"]}
+    trained = parameters.keys() - frozen
 
+    def count(names: Iterable[str]) -> str:
+        sizes = [math.prod(parameters[name]["shape"]) for name in names]
+        return f"{len(sizes):,} parameters ({sum(sizes):,} elements)"
 
-def _rows(plan: dict[str, Any]) -> list[tuple[str, ...]]:
-    rows, further = [], _further_settings(plan)
-    for group in plan["groups"]:
-        levels = "-".join(map(str, dict.fromkeys(group["levels"][:1] + group["levels"][-1:]))) or "-"
-        options = "".join(f" {key}={value}" for key, value in group["options"].items())
-        sizes = f"{group['tensors']:,}", f"{group['parameters']:,}"
-        values = f"{group['lr']:.4g}", f"{group['weight_decay']:g}", *(_setting(group, key) or "-" for key in further)
-        rows.append((group["name"] + options, levels, *sizes, *values))
-    return list(rows)
-
-
-def _totals(plan: dict[str, Any]) -> list[str]:
-    groups = plan["groups"]
-    tensors, parameters = (sum(group[key] for group in groups) for key in ("tensors", "parameters"))
-    lines = [f"Training {tensors:,} tensors ({parameters:,} parameters) in {len(groups)} group(s)."]
-    if frozen := {name: tensor for name, tensor in plan["tensors"].items() if tensor["frozen"]}:
-        size = sum(math.prod(tensor["shape"]) for tensor in frozen.values())
-        lines.append(f"Frozen: {len(frozen):,} tensors ({size:,} parameters): {some(_shortest(plan), 8)}.")
+    lines = [f"Training {count(trained)} in {len(plan['groups'])} group(s)."]
+    if frozen:
+        lines.append(f"Frozen: {count(frozen)}: {some(_outermost(parameters, frozen), 8)}.")
+    if for_muon := {name for name in trained if parameters[name].get("muon")}:
+        others = [name for name in parameters if name in trained and name not in for_muon]
+        matrices = [name for name in others if len(parameters[name]["shape"]) > 1]
+        lines.append(f"Muon takes {count(for_muon)}. It leaves out the vectors, and: {some(matrices, 8) or 'no more'}.")
+    check = plan.get("check", {})
+    if check.get("status") in _CHECK_LINES:
+        lines.append(f"{_CHECK_LINES[check['status']]}: {check['detail']}.")
     return [*lines, *plan.get("notes", ())]
 
 
-def _shortest(plan: dict[str, Any]) -> list[str]:
-    """The frozen tensors, named by the outermost modules that are frozen whole."""
-
-    def paths(name: str) -> list[str]:
-        pieces = name.split(".")
-        return [".".join(pieces[:end]) for end in range(1, len(pieces) + 1)]
-
-    tensors = plan["tensors"]
-    live = Counter(path for name, tensor in tensors.items() if not tensor["frozen"] for path in paths(name))
-    frozen = (name for name, tensor in tensors.items() if tensor["frozen"])
-    return list(dict.fromkeys(next(path for path in paths(name) if not live[path]) for name in frozen))
+def _outermost(names: Iterable[str], chosen: set[str]) -> list[str]:
+    """The `chosen` parameters, named by the outermost modules that hold no others."""
+    mixed = {path for name in names if name not in chosen for path in paths_to(name)}
+    outermost = {}
+    for name in filter(chosen.__contains__, names):
+        outermost[next(path for path in paths_to(name) if path not in mixed)] = None
+    return list(outermost)
 
 
 def as_text(plan: dict[str, Any], most: int | None = None) -> str:
     """The table of groups; with `most`, only that many of them, from both ends."""
-    rows = _rows(plan)
+    columns, rows = _table(plan)
     if most and len(rows) > most + 1:
-        rows[most // 2 : -(most // 2)] = [(f"({len(rows) - most} more)",)]
-    columns = _columns(plan)
-    table = tabulate(rows, columns, "plain", colalign=["left", *["right"] * (len(columns) - 1)], disable_numparse=True)
-    return "\n".join([table, *_totals(plan)])
+        rows[most // 2 : -(most // 2)] = [[f"({len(rows) - most} more)"]]
+    alignment = ["left"] + ["right"] * (len(columns) - 1)
+    return "\n".join([tabulate(rows, columns, "plain", colalign=alignment, disable_numparse=True), *_summary(plan)])
 
 
 def as_html(plan: dict[str, Any]) -> str:
-    def row(cells: tuple[str, ...], tag: str) -> str:
+    def row(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    body = "".join(row(cells, "td") for cells in _rows(plan))
-    totals = "".join(f"<p>{html.escape(line)}</p>" for line in _totals(plan))
-    return f"<table><thead>{row(_columns(plan), 'th')}</thead><tbody>{body}</tbody></table>{totals}"
+    columns, rows = _table(plan)
+    body = "".join(row(cells, "td") for cells in rows)
+    summary = "".join(f"<p>{html.escape(line)}</p>" for line in _summary(plan))
+    return f"<table><thead>{row(columns, 'th')}</thead><tbody>{body}</tbody></table>{summary}"
 
 
-def reasons(name: str, tensor: dict[str, Any]) -> str:
-    head = f"{name} {tuple(tensor['shape'])}"
-    if not tensor["frozen"]:
-        head += f": rate {tensor['lr']:.5g}, weight decay {tensor['weight_decay']:g}, group {tensor['group']}"
-    tied = [f"tied to {some(tensor['tied_to'])}"] if tensor["tied_to"] else []
-    return f"{head}\n    {'; '.join([*tensor['reasons'], *tied])}"
+def reasons(name: str, parameter: dict[str, Any]) -> str:
+    """One parameter's values, and on a second line the reasons for them."""
+    values = f"{name} {tuple(parameter['shape'])}"
+    if not parameter["frozen"]:
+        values += f": learning rate {parameter['lr']:.5g}, weight decay {parameter['weight_decay']:g}"
+        values += f", group {parameter['group']}"
+    found = list(parameter["reasons"])
+    if parameter.get("muon") is not None:
+        found.append(f"{'for' if parameter['muon'] else 'not for'} Muon: its role is {parameter['role']}")
+    if parameter["tied_to"]:
+        found.append(f"tied to {some(parameter['tied_to'])}")
+    return f"{values}\n    {'; '.join(found)}"

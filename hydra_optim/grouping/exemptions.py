@@ -1,4 +1,4 @@
-"""Which tensors get no weight decay, and why."""
+"""Which parameters get no weight decay, and why."""
 
 import fnmatch
 import re
@@ -6,56 +6,90 @@ from collections.abc import Iterator
 from typing import Any
 
 from hydra_optim.grouping.options import Grouping
-from hydra_optim.grouping.patterns import Selector
-from hydra_optim.structure.tree import NamedTensor, Part, Tree, Use, is_norm
+from hydra_optim.grouping.patterns import Selector, is_glob, paths_to
+from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, is_embedding_layer, is_norm
+from hydra_optim.structure.vocabulary import EMBEDDING, POSITION, has_word
 from hydra_optim.wrappers import without_wrappers
 
 
-def find_exempt(s: Grouping, select: Selector) -> dict[NamedTensor, str]:
-    reasons: dict[NamedTensor, str] = {}
-    for use in select.tree.uses:
-        if reason := _by_kind(s, use):
-            reasons.setdefault(use.tensor, reason)
-    if s.exempt_hinted:
-        for part in select.tree.root.walk():
-            for use, hook in _hinted(select.tree, part):
-                reasons.setdefault(use.tensor, f"named by {part}'s {hook}")
-    for word in s.exempt_keywords:
-        for use in select.uses("grouping.exempt_keywords", word, re.compile(re.escape(word)).search):
-            reasons.setdefault(use.tensor, f"its name has the keyword {word}")
+def find_exempt(settings: Grouping, select: Selector) -> dict[NamedParameter, str]:
+    """Each exempt parameter, with the first reason that holds."""
+    reasons: dict[NamedParameter, str] = {}
+    for location, reason in _exemptions(settings, select):
+        reasons.setdefault(location.parameter, reason)
     return reasons
 
 
-def _by_kind(s: Grouping, use: Use) -> str | None:
-    flat = use.tensor.parameter.ndim <= 1
-    bias = use.local == "bias" or (flat and "bias" in use.local)
-    if bias and s.exempt_bias:
+def _exemptions(settings: Grouping, select: Selector) -> Iterator[tuple[Location, str]]:
+    tree = select.tree
+    for location in tree.locations:
+        if reason := _by_kind(settings, location):
+            yield location, reason
+    if settings.exempt_hinted:
+        for part in tree.root.walk():
+            yield from _named_by_methods(tree, part)
+        for location in tree.locations:
+            if getattr(location.parameter.value, "_no_weight_decay", False):
+                yield location, "marked with _no_weight_decay"
+    if settings.exempt_tokens:
+        for location in filter(_is_token_or_position_table, tree.locations):
+            yield location, "a token or a position table"
+    for word in settings.exempt_keywords:
+        for location in select.containing("grouping.exempt_keywords", word):
+            yield location, f"its name has the keyword {word}"
+
+
+def _by_kind(settings: Grouping, location: Location) -> str | None:
+    def is_on(key: bool | None) -> bool:
+        return settings.exempt_1d if key is None else key
+
+    is_bias = _is_bias(location)
+    if is_bias and settings.exempt_bias:
         return "a bias"
-    if is_norm(use.owner):
-        return "in a normalisation layer" if (s.exempt_1d if s.exempt_norm is None else s.exempt_norm) else None
-    if bias:
-        return "a bias" if s.exempt_1d and s.exempt_bias is None else None
-    return "at most one dimension" if flat and s.exempt_1d else None
+    if is_norm(location.owner):
+        return "in a normalisation layer" if is_on(settings.exempt_norm) else None
+    if is_bias:
+        return "a bias" if is_on(settings.exempt_bias) else None
+    if location.parameter.value.ndim <= 1 and settings.exempt_1d:
+        return "at most one dimension"
+    return None
 
 
-def _asked(part: Part, name: str) -> list[str]:
-    hook = part.hook(name)
-    answer: Any = hook() if hook else None
-    return [without_wrappers(hint) for hint in ([answer] if isinstance(answer, str) else answer or ())]
+def _is_bias(location: Location) -> bool:
+    """Experts and attention heads stack their biases in a matrix. A `position_bias` is a table, and no bias."""
+    name = location.attribute
+    if "bias" not in name:
+        return False
+    if location.parameter.value.ndim <= 1:
+        return True
+    return name.split("_")[-1] == "bias" and not has_word(name, POSITION)
 
 
-def _hinted(tree: Tree, part: Part) -> Iterator[tuple[Use, str]]:
-    """What `part`'s hooks name. Their names are relative to it."""
-    hints, words = set(_asked(part, "no_weight_decay")), _asked(part, "no_weight_decay_keywords")
+def _is_token_or_position_table(location: Location) -> bool:
+    """Not a vocabulary or a patch projection, which are a layer's `weight`."""
+    name = location.attribute
+    if "weight" in name or name.endswith("proj"):
+        return is_embedding_layer(location.owner) and has_word(location.owner.name, POSITION)
+    return has_word(name, EMBEDDING, POSITION)
+
+
+def _named_by_methods(tree: Tree, part: Part) -> Iterator[tuple[Location, str]]:
+    """What `part`'s own methods name. Their names are relative to it."""
+    hints, words = set(_ask(part, "no_weight_decay")), _ask(part, "no_weight_decay_keywords")
     if not hints and not words:
         return
-    globs = [hint for hint in hints if re.search(r"[*?\[]", hint)]
-    glob = re.compile("|".join(map(fnmatch.translate, globs))) if globs else None
-    start = len(part.path) + bool(part.path)
-    for use in tree.under(part):
-        name = use.name[start:]
-        paths = [name, *(above.path[start:] for above in use.owner.lineage() if len(above.path) > start)]
-        if not hints.isdisjoint(paths) or (glob and any(map(glob.match, paths))):
-            yield use, "no_weight_decay"
+    globs = [re.compile(fnmatch.translate(hint)) for hint in hints if is_glob(hint)]
+    for location in tree.under(part):
+        name = part.relative(location.name)
+        paths = {*paths_to(name), part.relative(location.plain_name)}
+        if paths & hints or any(glob.match(path) for glob in globs for path in paths):
+            yield location, f"named by {part}'s no_weight_decay"
         elif any(word in name for word in words):
-            yield use, "no_weight_decay_keywords"
+            yield location, f"named by {part}'s no_weight_decay_keywords"
+
+
+def _ask(part: Part, name: str) -> list[str]:
+    method = part.method(name)
+    answer: Any = method() if method else None
+    hints = [answer] if isinstance(answer, str) else answer or ()
+    return list(map(without_wrappers, hints))

@@ -1,6 +1,6 @@
 """Groups from a user's own grouping: checked, named, and read as a plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import nn
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.plan import Entry, Plan
 from hydra_optim.structure.roles import find_roles
-from hydra_optim.structure.tree import NamedTensor, Tree
+from hydra_optim.structure.tracing import trace
+from hydra_optim.structure.tree import NamedParameter, Tree
 
-_READ = {"params", "param_names", "param_exempt", "param_roles", "name", "lr", "lr_scale", "weight_decay"}
+_READ_KEYS = {"params", "param_names", "param_exempt", "param_roles", "name", "lr", "lr_scale", "weight_decay"}
 
 
 def plan_from_groups(
@@ -19,36 +20,49 @@ def plan_from_groups(
 ) -> Plan:
     """Keeps the user's groups as they are, in their order."""
     tree = Tree(model)
-    known = {id(tensor.parameter): tensor for tensor in tree.tensors}
-    roles = find_roles(tree)
+    traced = trace(tree, example_inputs)
+    roles = find_roles(tree, traced.flow)
+    by_id = {id(parameter.value): parameter for parameter in tree.parameters}
     groups = list(groups)
     if groups and not isinstance(groups[0], dict):
         groups = [{"params": groups}]
 
-    entries: dict[NamedTensor, Entry] = {}
-    named: dict[str, list[Entry]] = {}
+    entries: dict[NamedParameter, Entry] = {}
+    by_group: dict[str, list[Entry]] = {}
     for at, group in enumerate(groups):
         name = str(group.get("name", f"group_{at}"))
-        name = f"{name}_{at}" if name in named else name
-        rate = float(group.get("lr", lr)) * group.get("lr_scale", 1)
+        if name in by_group:
+            name = f"{name}_{at}"
+        group_lr = float(group.get("lr", lr)) * group.get("lr_scale", 1)
         decay = group.get("weight_decay", weight_decay)
-        params = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
-        for item in params:
-            tensor = known.get(id(item[1] if isinstance(item, tuple) else item))
-            if tensor is None or tensor in entries:
-                problem = f"{tensor.name} a second time" if tensor else "a tensor that isn't the model's"
-                raise ConfigError(f"grouping._target_ gave group {name} {problem}.")
-            if tensor.parameter.requires_grad:
-                entry = entries[tensor] = Entry(tensor, rate, decay, name, at, None, roles[tensor])
+        for value in _members(group):
+            parameter = by_id.get(id(value))
+            if parameter is None:
+                raise ConfigError(f"grouping._target_ gave group {name} a parameter that isn't the model's.")
+            if parameter in entries:
+                raise ConfigError(f"grouping._target_ gave group {name} {parameter.name} a second time.")
+            if value.requires_grad:
+                entry = entries[parameter] = Entry(parameter, group_lr, decay, name, at, None, roles[parameter])
                 entry.exempt = decay == 0 and weight_decay != 0
-                entry.options = {key: value for key, value in group.items() if key not in _READ}
+                entry.options = {key: option for key, option in group.items() if key not in _READ_KEYS}
                 entry.reasons.append("set by your own grouping")
-                named.setdefault(name, []).append(entry)
+                by_group.setdefault(name, []).append(entry)
 
-    if missed := [t.name for t in tree.tensors if t.parameter.requires_grad and t not in entries]:
+    left_out = [parameter for parameter in tree.parameters if parameter not in entries]
+    if missed := [parameter.name for parameter in left_out if parameter.value.requires_grad]:
         raise ConfigError(f"grouping._target_ left out {some(missed)}. Put them in a group, or freeze them.")
     if not entries:
-        raise ConfigError("Every tensor is frozen, so nothing would train. Unfreeze part of the model.")
-    frozen = "requires_grad is false"
-    listed = [entries.get(t) or Entry(t, 0, 0, "", 0, None, roles[t], frozen) for t in tree.tensors]
-    return Plan(tree, listed, named, lr, weight_decay, users_own=True)
+        raise ConfigError("Every parameter is frozen, so nothing would train. Unfreeze part of the model.")
+    for parameter in left_out:
+        entries[parameter] = Entry(parameter, 0, 0, "", 0, None, roles[parameter], frozen="requires_grad is false")
+    plan = Plan(tree, [entries[parameter] for parameter in tree.parameters], by_group, lr, weight_decay)
+    if traced.failure:
+        plan.notes.append(traced.failure)
+    return plan
+
+
+def _members(group: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """`params` may be one parameter, or several, or pairs of a name and a parameter."""
+    items = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+    for item in items:
+        yield item[1] if isinstance(item, tuple) else item

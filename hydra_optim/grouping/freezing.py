@@ -1,48 +1,56 @@
-"""Which tensors don't train, and making it so."""
+"""Which parameters don't train, and making it so."""
 
 from collections.abc import Iterable
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.options import Grouping, Rule
+from hydra_optim.grouping.options import Grouping
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.rules import setting
-from hydra_optim.structure.tree import NamedTensor, Tree
+from hydra_optim.grouping.rules import Rules, setting
+from hydra_optim.structure.tree import NamedParameter, Tree
 
 
-def find_frozen(s: Grouping, select: Selector, rules: dict[NamedTensor, dict[str, Rule]]) -> dict[NamedTensor, str]:
-    """Each frozen tensor, with the reason. Nothing is ever unfrozen."""
+def find_frozen(settings: Grouping, select: Selector, rules: dict[NamedParameter, Rules]) -> dict[NamedParameter, str]:
+    """Each frozen parameter, with the reason. Nothing is ever unfrozen."""
     frozen = {}
-    for pattern in s.freeze:
-        frozen.update(dict.fromkeys(select.tensors("grouping.freeze", [pattern]), f"grouping.freeze={pattern}"))
-    for tensor, matched in rules.items():
-        if verdict := setting(tensor, matched, "freeze"):
-            frozen.pop(tensor, None)
-            if verdict[1]:
-                frozen[tensor] = f"rule {verdict[0]}"
-    for tensor in select.tree.tensors:
-        if not tensor.parameter.requires_grad:
-            frozen.setdefault(tensor, "requires_grad is false")
-    if len(frozen) == len(select.tree.tensors):
+    for pattern in settings.freeze:
+        frozen.update(dict.fromkeys(select.parameters("grouping.freeze", [pattern]), f"grouping.freeze={pattern}"))
+    for parameter, matched in rules.items():
+        if verdict := setting(parameter, matched, "freeze"):
+            frozen.pop(parameter, None)
+            if verdict.value:
+                frozen[parameter] = f"rule {verdict.rule}"
+    for parameter in select.tree.parameters:
+        if not parameter.value.requires_grad:
+            frozen.setdefault(parameter, "requires_grad is false")
+    if len(frozen) == len(select.tree.parameters):
         raise ConfigError(
-            f"Every tensor is frozen ({some(dict.fromkeys(frozen.values()))}), so nothing would train. "
+            f"Every parameter is frozen ({some(dict.fromkeys(frozen.values()))}), so nothing would train. "
             "Narrow grouping.freeze, or unfreeze part of the model."
         )
-    for name, rule in s.rules.items():
-        chosen = [tensor for tensor, matched in rules.items() if name in matched]
-        if chosen and not rule.freeze and not rule.optional and all(tensor in frozen for tensor in chosen):
-            select.complain(f"grouping.rules.{name} matches only frozen tensors, such as {chosen[0].name}.")
+    _complain_of_idle_rules(settings, select, rules, frozen)
     return frozen
 
 
-def freeze(tree: Tree, tensors: Iterable[NamedTensor]) -> None:
-    """Switch off the gradients of `tensors`: of all, or, with an error, of none."""
-    pending = {tensor for tensor in tensors if tensor.parameter.requires_grad}
+def _complain_of_idle_rules(
+    settings: Grouping, select: Selector, rules: dict[NamedParameter, Rules], frozen: dict[NamedParameter, str]
+) -> None:
+    effective = {name for parameter, matched in rules.items() if parameter not in frozen for name in matched}
+    examples = {name: parameter for parameter in reversed(select.tree.parameters) for name in rules.get(parameter, ())}
+    for name in sorted(examples.keys() - effective):
+        rule = settings.rules[name]
+        if not rule.freeze and not rule.optional:
+            select.complain(f"grouping.rules.{name} matches only frozen parameters, such as {examples[name].name}.")
+
+
+def freeze(tree: Tree, parameters: Iterable[NamedParameter]) -> None:
+    """Switch off the gradients of `parameters`: of all, or, with an error, of none."""
+    pending = {parameter for parameter in parameters if parameter.value.requires_grad}
     for part, wrapper in tree.parallel:
-        if late := [use.name for use in tree.under(part) if use.tensor in pending]:
+        if late := [location.name for location in tree.under(part) if location.parameter in pending]:
             raise ConfigError(
                 f"The grouping freezes {some(late)}, but {wrapper} already expects their gradients. "
                 "Call hydra_optim.freeze(cfg, model) before wrapping the model."
             )
-    for tensor in pending:
-        tensor.parameter.requires_grad_(False)
-        tensor.parameter.grad = None
+    for parameter in pending:
+        parameter.value.requires_grad_(False)
+        parameter.value.grad = None

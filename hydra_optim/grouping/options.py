@@ -113,7 +113,7 @@ def _rules(value: Any) -> dict[str, RuleNode]:
 @dataclass
 class Grouping(Settings):
     exempt_1d: bool = key(
-        True, checks.flag, "No decay for biases, normalisation layers and tensors of at most one dimension."
+        True, checks.flag, "No decay for biases, normalisation layers and parameters of at most one dimension."
     )
     exempt_bias: bool | None = key(None, checks.optional(checks.flag), "Decides for biases; null follows `exempt_1d`.")
     exempt_norm: bool | None = key(
@@ -122,7 +122,10 @@ class Grouping(Settings):
     exempt_hinted: bool = key(
         True,
         checks.flag,
-        "No decay for what a module's `no_weight_decay()` or `no_weight_decay_keywords()` names.",
+        "No decay for what `no_weight_decay()` or `no_weight_decay_keywords()` names, or `_no_weight_decay` marks.",
+    )
+    exempt_tokens: bool = key(
+        False, checks.flag, "No decay for class, mask and register tokens and position tables, known by their names."
     )
     exempt_keywords: Any = key(
         None,
@@ -132,7 +135,7 @@ class Grouping(Settings):
     bn_weight_decay: float | None = key(
         None, checks.optional(checks.NON_NEGATIVE), "The decay of BatchNorm and InstanceNorm; wins over the exemptions."
     )
-    freeze: Any = key(None, checks.PATTERNS, "Patterns of tensors to freeze.")
+    freeze: Any = key(None, checks.PATTERNS, "Patterns of parameters to freeze.")
     rules: dict[str, RuleNode] = key({}, _rules, "Named rules.")
     strict: bool = key(True, checks.flag, "A pattern or keyword that matches nothing is an error; false warns.")
     verify: str = key(
@@ -181,14 +184,14 @@ class NoGrouping(Grouping):
 
 @option("no_decay")
 class NoDecay(Grouping):
-    """One rate, with the exemptions from weight decay."""
+    """One learning rate, with the exemptions from weight decay."""
 
 
 @option("layer_decay")
 class LayerDecay(Grouping):
     """The exemptions, and layer-wise decay for any model."""
 
-    layer_decay: float = key(0.75, checks.DECAY, "Each level's rate over that of the level above.")
+    layer_decay: float = key(0.75, checks.DECAY, "Each level's learning rate over that of the level above.")
     min_scale: float = key(0.0, checks.UNIT, "The lowest share of `optimizer.lr` that a level gets.")
     backbone: Any = key(None, checks.PATTERNS, "Patterns of the trunks to number; the rest is head.")
     layers: Any = key(
@@ -217,14 +220,14 @@ class SwinLayerDecay(LayerDecay):
 
 @option("backbone_head")
 class BackboneHead(Grouping):
-    """The exemptions, and separate rates for backbone and head."""
+    """The exemptions, and separate learning rates for backbone and head."""
 
     backbone: Any = key(
         None,
         checks.PATTERNS,
         "Patterns. Null: the module called `backbone` or `encoder`, or a timm model but its classifier.",
     )
-    backbone_lr_mult: float = key(0.1, checks.NON_NEGATIVE, "The backbone's rate over `optimizer.lr`.")
+    backbone_lr_mult: float = key(0.1, checks.NON_NEGATIVE, "The backbone's learning rate over `optimizer.lr`.")
     head_lr: float | None = key(
-        None, checks.optional(checks.NON_NEGATIVE), "The head's rate; null for `optimizer.lr`.", is_lr=True
+        None, checks.optional(checks.NON_NEGATIVE), "The head's learning rate; null for `optimizer.lr`.", is_lr=True
     )

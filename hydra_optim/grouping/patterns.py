@@ -1,48 +1,64 @@
 """Users' patterns, and what happens when one matches nothing."""
 
+import copy
 import fnmatch
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from itertools import pairwise
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.structure.tree import NamedTensor, Part, Tree, Use
+from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree
+
+_MAX_NAMES_COMPARED = 5000  # difflib is slow
 
 
 def matcher(pattern: str, key: str) -> Callable[[str], object]:
-    """A test of tensor names: a glob over the whole name or a module's path, or `re:` and a regex."""
-    if not pattern.startswith("re:"):
-        return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
-    try:
-        return re.compile(pattern[3:]).search
-    except re.error as error:
-        raise ConfigError(f"{key}={pattern} is not a regular expression: {error}.") from None
+    """A test of parameter names: a glob over the whole name or a module's path, or `re:` and a regex."""
+    if pattern.startswith("re:"):
+        try:
+            return re.compile(pattern[3:]).search
+        except re.error as error:
+            raise ConfigError(f"{key}={pattern} is not a regular expression: {error}.") from None
+    if not is_glob(pattern):
+        return lambda name: name == pattern or name.startswith(f"{pattern}.")
+    return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
+
+
+def is_glob(text: str) -> bool:
+    return any(wildcard in text for wildcard in "*?[")
 
 
 def nearest(pattern: str, names: Iterable[str]) -> str:
     """A sentence with the names, or modules' paths, that `pattern` may have meant."""
     names = list(names)
     word = pattern.removeprefix("re:").strip("^$*.").lower()
-    paths = dict.fromkeys(name[:end] for name in names for end in _ends(name))
-    near = [path for path in paths if word and word in path.lower()][:3]
-    near = near or get_close_matches(word, list(paths)[:5000], n=3, cutoff=0.5)
-    if near:
+    paths = list(dict.fromkeys(path for name in names for path in paths_to(name)))
+    containing = [path for path in paths if word in path.lower()] if word else []
+    if near := containing[:3] or get_close_matches(word, paths[:_MAX_NAMES_COMPARED], n=3, cutoff=0.5):
         return f"The nearest names are {some(near)}."
     return f"Names begin with {some(dict.fromkeys(name.split('.')[0] for name in names), 8)}."
 
 
-def _ends(name: str) -> list[int]:
-    return [*(at for at, letter in enumerate(name) if letter == "."), len(name)]
+def paths_to(name: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    pieces = name.split(".")
+    return [".".join(pieces[:end]) for end in range(1, len(pieces) + 1)]
 
 
 class Selector:
-    """Finds what patterns select in one model."""
+    """Finds what patterns select in one model. A pruned or parametrized parameter also answers to its plain name."""
 
-    def __init__(self, tree: Tree, strict: bool, silent: bool = False):
-        self.tree, self._strict, self._silent = tree, strict, silent
+    def __init__(self, tree: Tree, strict: bool):
+        self.tree, self._strict, self._silent = tree, strict, False
 
     def silent(self) -> "Selector":
-        return Selector(self.tree, self._strict, silent=True)
+        """A selector for which it is no fault to match nothing."""
+        selector = copy.copy(self)
+        selector._silent = True
+        return selector
 
     def complain(self, problem: str) -> None:
         if self._silent:
@@ -51,21 +67,19 @@ class Selector:
             raise ConfigError(f"{problem} If that is meant, set grouping.strict=false.")
         warn(problem)
 
-    def uses(self, key: str, pattern: str, test: Callable[[str], object] | None = None) -> list[Use]:
-        test = test or matcher(pattern, key)
-        found = [use for use in self.tree.uses if test(use.name)]
-        if not found:
-            names = (use.name for use in self.tree.uses)
-            self.complain(f"{key}={pattern} matches no tensor. {nearest(pattern, names)}")
-        return found
+    def locations(self, key: str, pattern: str) -> list[Location]:
+        return self._matching(key, pattern, matcher(pattern, key), self._candidates(pattern))
 
-    def tensors(self, key: str, patterns: Iterable[str]) -> set[NamedTensor]:
-        """A tied tensor is selected by any of its names."""
-        return {use.tensor for pattern in patterns for use in self.uses(key, pattern)}
+    def containing(self, key: str, word: str) -> list[Location]:
+        return self._matching(key, word, lambda name: word in name, self.tree.locations)
+
+    def parameters(self, key: str, patterns: Iterable[str]) -> set[NamedParameter]:
+        """A tied parameter is selected by any of its names."""
+        return {location.parameter for pattern in patterns for location in self.locations(key, pattern)}
 
     def parts(self, key: str, pattern: str) -> list[Part]:
         """The outermost modules that `pattern` selects whole."""
-        chosen = set(self.uses(key, pattern))
+        chosen = set(self.locations(key, pattern))
 
         def outermost(part: Part) -> list[Part]:
             if chosen.issuperset(self.tree.under(part)):
@@ -73,3 +87,32 @@ class Selector:
             return [found for child in part.children for found in outermost(child)]
 
         return outermost(self.tree.root)
+
+    def _matching(
+        self, key: str, pattern: str, test: Callable[[str], object], candidates: list[Location]
+    ) -> list[Location]:
+        found = [location for location in candidates if test(location.name) or test(location.plain_name)]
+        if not found and not self._silent:
+            names = (location.name for location in self.tree.locations)
+            self.complain(f"{key}={pattern} matches no parameter. {nearest(pattern, names)}")
+        return found
+
+    def _candidates(self, pattern: str) -> list[Location]:
+        """Those that have the pattern's rarest pair of literal pieces, so that many patterns don't each try all."""
+        if pattern.startswith("re:") or "[" in pattern:
+            return self.tree.locations
+        literals = [pieces for pieces in _pieces_and_pairs(pattern) if not is_glob(pieces)]
+        return min((self._index.get(pieces, []) for pieces in literals), key=len, default=self.tree.locations)
+
+    @functools.cached_property
+    def _index(self) -> dict[str, list[Location]]:
+        index = defaultdict(list)
+        for location in self.tree.locations:
+            for pieces in _pieces_and_pairs(location.name) | _pieces_and_pairs(location.plain_name):
+                index[pieces].append(location)
+        return index
+
+
+def _pieces_and_pairs(name: str) -> set[str]:
+    pieces = name.split(".")
+    return {*pieces, *map(".".join, pairwise(pieces))}

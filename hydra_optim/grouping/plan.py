@@ -1,30 +1,32 @@
-"""The plan: each tensor's settings with their reasons, merged into as few groups as possible."""
+"""The plan: each parameter's settings with their reasons, merged into as few groups as possible."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 
 from torch import nn
 
 from hydra_optim.config.schema import keys_of
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import display
-from hydra_optim.grouping.depth import Level
-from hydra_optim.grouping.options import PerGroupKeys
-from hydra_optim.grouping.patterns import matcher, nearest
+from hydra_optim.grouping.levels import Level
+from hydra_optim.grouping.options import Grouping, PerGroupKeys
+from hydra_optim.grouping.patterns import Selector, nearest
 from hydra_optim.grouping.timing import Timing
-from hydra_optim.structure.tree import NamedTensor, Tree
+from hydra_optim.structure.tree import NamedParameter, Tree
 
 _VERSION = 1
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    tensor: NamedTensor
+    """One parameter's settings."""
+
+    named: NamedParameter
     lr: float
     weight_decay: float
-    place: str
-    order: int
+    place: str  # such as `head` or `level_3`, which names its group
+    depth: int  # groups are listed from the head (0) down
     level: Level | None
     role: str
     frozen: str | None = None  # the reason
@@ -36,11 +38,11 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.tensor.name
+        return self.named.name
 
     @property
     def parameter(self) -> nn.Parameter:
-        return self.tensor.parameter
+        return self.named.value
 
     @property
     def timing(self) -> Timing:
@@ -48,19 +50,35 @@ class Entry:
         return Timing(**{name: self.group_settings[name] for name in names})
 
 
+@dataclass(frozen=True)
+class Check:
+    """Whether the levels have been checked against the model's data flow."""
+
+    status: Literal["checked", "pending", "contradicted", "unchecked", "not needed"]
+    detail: str
+
+
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What `build` does with a model: print it, ask it to `explain` a tensor, or take it `to_dict`."""
+    """What `build` does with a model: print it, ask it to `explain` a parameter, or take it `to_dict`."""
 
     tree: Tree
     entries: list[Entry]
     groups: dict[str, list[Entry]]  # the entries that train, by the name of their parameter group
     lr: float
     weight_decay: float
-    users_own: bool = False  # the groups come from a user's own `_target_`
+    settings: Grouping | None = None  # None if the groups come from a user's own `_target_`
+    check: Check = Check("not needed", "the grouping has no levels")
     uses_muon: bool = False
     notes: list[str] = field(default_factory=list)  # lines to show under the table
-    freeze_norm_stats: bool = False
+
+    @property
+    def users_own(self) -> bool:
+        return self.settings is None
+
+    @property
+    def freeze_norm_stats(self) -> bool:
+        return self.settings is not None and self.settings.freeze_norm_stats
 
     @property
     def has_stages(self) -> bool:
@@ -75,29 +93,70 @@ class Plan:
             "lr": self.lr,
             "weight_decay": self.weight_decay,
             "freeze_norm_stats": self.freeze_norm_stats,
+            "check": asdict(self.check),
             "notes": list(self.notes),
-            "groups": [_describe_group(name, entries) for name, entries in self.groups.items()],
-            "tensors": {entry.tensor.name: _describe(entry, group_of.get(entry)) for entry in self.entries},
+            "groups": [self._describe_group(name, entries) for name, entries in self.groups.items()],
+            "tensors": {entry.name: self._describe(entry, group_of.get(entry)) for entry in self.entries},
         }
 
     def find(self, pattern: str) -> list[str]:
-        """The tensors that `pattern` selects; failing that, those whose name contains it."""
-        uses, test = self.tree.uses, matcher(pattern, "explain")
-        found = [use for use in uses if test(use.name)] or [use for use in uses if pattern in use.name]
+        """The parameters that `pattern` selects; failing that, those whose name contains it."""
+        select = Selector(self.tree, strict=False).silent()
+        found = select.locations("explain", pattern) or select.containing("explain", pattern)
         if not found:
-            raise ConfigError(f"{pattern} matches no tensor. {nearest(pattern, (use.name for use in uses))}")
-        return list(dict.fromkeys(use.tensor.name for use in found))
+            names = (location.name for location in self.tree.locations)
+            raise ConfigError(f"{pattern} matches no parameter. {nearest(pattern, names)}")
+        return list(dict.fromkeys(location.parameter.name for location in found))
 
     def explain(self, pattern: str) -> str:
-        """The values of the tensors that a name or a pattern selects, and the reason for each value."""
-        tensors = self.to_dict()["tensors"]
-        return display.Text("\n".join(display.reasons(name, tensors[name]) for name in self.find(pattern)))
+        """The values of the parameters that a name or a pattern selects, and the reason for each value."""
+        described = self.to_dict()["tensors"]
+        return display.Text("\n".join(display.reasons(name, described[name]) for name in self.find(pattern)))
 
     def __repr__(self) -> str:
         return display.as_text(self.to_dict())
 
     def _repr_html_(self) -> str:
         return display.as_html(self.to_dict())
+
+    def _is_for_muon(self, entry: Entry) -> bool:
+        is_matrix = entry.role in ("hidden", "experts")
+        return self.uses_muon and is_matrix and not entry.frozen and not entry.options.get("use_fallback")
+
+    def _describe_group(self, name: str, entries: list[Entry]) -> dict[str, Any]:
+        return {
+            "name": name,
+            "levels": sorted({entry.level.level for entry in entries if entry.level}),
+            "tensors": len(entries),
+            "parameters": sum(entry.parameter.numel() for entry in entries),
+            "muon": sum(map(self._is_for_muon, entries)) if self.uses_muon else None,
+            "lr": entries[0].lr,
+            "weight_decay": entries[0].weight_decay,
+            "options": dict(entries[0].options),
+            **dict.fromkeys(keys_of(PerGroupKeys)),
+            **entries[0].group_settings,
+        }
+
+    def _describe(self, entry: Entry, group: str | None) -> dict[str, Any]:
+        described = {
+            "group": group,
+            "frozen": bool(entry.frozen),
+            "shape": list(entry.parameter.shape),
+            "level": None,
+            "top_level": None,
+            "trunk": "",
+            "role": entry.role,
+            "muon": self._is_for_muon(entry) if self.uses_muon else None,
+            "lr": entry.lr,
+            "weight_decay": entry.weight_decay,
+            "tied_to": [location.name for location in entry.named.locations[1:]],
+            "reasons": list(entry.reasons),
+        }
+        if entry.level:
+            described.update(level=entry.level.level, top_level=entry.level.top, trunk=entry.level.trunk)
+        if entry.frozen:
+            described.update(lr=None, weight_decay=None, reasons=[f"frozen: {entry.frozen}"])
+        return described
 
 
 def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
@@ -108,53 +167,24 @@ def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
             alike[entry.lr, entry.weight_decay, repr(entry.options), repr(entry.group_settings)].append(entry)
 
     def position(members: list[Entry]) -> tuple[Any, ...]:
-        order, first = min(entry.order for entry in members), members[0]
-        head = any(entry.role == "head" for entry in members)
-        return order, not first.weight_decay, not head, -sum(not entry.exempt for entry in members)
+        depth = min(entry.depth for entry in members)
+        has_output_layer = any(entry.role == "head" for entry in members)
+        decayed = sum(not entry.exempt for entry in members)
+        return depth, not members[0].weight_decay, not has_output_layer, -decayed
 
     groups = {}
     seen: Counter[str] = Counter()
     for members in sorted(alike.values(), key=position):
-        name = _name(members)
+        name = _group_name(members)
         seen[name] += 1
         groups[name if seen[name] == 1 else f"{name}_{seen[name]}"] = members
     return groups
 
 
-def _name(members: list[Entry]) -> str:
-    ranked = sorted(members, key=lambda entry: -entry.order)
-    places = list(dict.fromkeys([ranked[0].place, ranked[-1].place]))
+def _group_name(members: list[Entry]) -> str:
+    """Such as `level_3`, `stem..level_2.no_decay` or `head+fast`, where `fast` is a rule that all members have."""
+    deepest_first = sorted(members, key=lambda entry: -entry.depth)
+    places = "..".join(dict.fromkeys([deepest_first[0].place, deepest_first[-1].place]))
     rules = [rule for rule in members[0].rules if all(rule in entry.rules for entry in members)]
-    name = "+".join(dict.fromkeys(["..".join(places), *rules]))
+    name = "+".join(dict.fromkeys([places, *rules]))
     return f"{name}.no_decay" if all(entry.exempt for entry in members) else name
-
-
-def _describe_group(name: str, entries: list[Entry]) -> dict[str, Any]:
-    return {
-        "name": name,
-        "levels": sorted({entry.level.level for entry in entries if entry.level}),
-        "tensors": len(entries),
-        "parameters": sum(entry.tensor.parameter.numel() for entry in entries),
-        "lr": entries[0].lr,
-        "weight_decay": entries[0].weight_decay,
-        "options": dict(entries[0].options),
-        **dict.fromkeys(keys_of(PerGroupKeys)),
-        **entries[0].group_settings,
-    }
-
-
-def _describe(entry: Entry, group: str | None) -> dict[str, Any]:
-    tensor, level = entry.tensor, entry.level
-    return {
-        "group": group,
-        "frozen": bool(entry.frozen),
-        "shape": list(tensor.parameter.shape),
-        "level": level.level if level else None,
-        "top_level": level.top if level else None,
-        "trunk": level.trunk if level else "",
-        "role": entry.role,
-        "lr": None if entry.frozen else entry.lr,
-        "weight_decay": None if entry.frozen else entry.weight_decay,
-        "tied_to": [use.name for use in tensor.uses[1:]],
-        "reasons": [f"frozen: {entry.frozen}"] if entry.frozen else list(entry.reasons),
-    }

@@ -1,7 +1,7 @@
-"""Deciding each tensor's settings: the option's rate, the exemptions, and the rules on top."""
+"""Deciding each parameter's settings: the option's learning rate, the exemptions, and the rules on top."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,15 @@ from hydra_optim.config.durations import Duration
 from hydra_optim.config.schema import keys_of
 from hydra_optim.grouping.exemptions import find_exempt
 from hydra_optim.grouping.freezing import find_frozen
-from hydra_optim.grouping.options import Grouping, PerGroupKeys, Rule
+from hydra_optim.grouping.options import Grouping, LayerDecay, PerGroupKeys
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.grouping.plan import Entry, Plan, merge_into_groups
-from hydra_optim.grouping.rates import Rate, find_rates
-from hydra_optim.grouping.rules import agreed, match_rules, setting
+from hydra_optim.grouping.plan import Check, Entry, Plan, merge_into_groups
+from hydra_optim.grouping.rates import find_learning_rates
+from hydra_optim.grouping.rules import Rules, agreed, factors, match_rules, setting
+from hydra_optim.grouping.verifying import verify
 from hydra_optim.structure.roles import find_roles
-from hydra_optim.structure.tree import Tree, is_batch_norm
+from hydra_optim.structure.tracing import Trace, trace
+from hydra_optim.structure.tree import NamedParameter, Tree, is_batch_norm
 
 
 @contextmanager
@@ -33,83 +35,104 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def make_plan(s: Grouping, model: nn.Module, lr: float, weight_decay: float, example_inputs: Any = None) -> Plan:
+def make_plan(settings: Grouping, model: nn.Module, lr: float, weight_decay: float, example_inputs: Any = None) -> Plan:
     tree = Tree(model)
-    select = Selector(tree, s.strict)
-    roles = find_roles(tree)
-    rules = match_rules(s, select, roles)
-    frozen = find_frozen(s, select, rules)
-    exempt = find_exempt(s, select)
+    traced = trace(tree, example_inputs)
+    select = Selector(tree, settings.strict)
+    roles = find_roles(tree, traced.flow)
+    rules = match_rules(settings, select, roles)
+    frozen = find_frozen(settings, select, rules)
+    exempt = find_exempt(settings, select)
+    with traced.explaining_errors():
+        learning_rates = find_learning_rates(settings, select, set(frozen), lr, traced.flow)
+
     entries = []
-    for tensor, rate in find_rates(s, select, set(frozen), lr).items():
-        entry = Entry(tensor, rate.lr, weight_decay, rate.place, rate.order, rate.level, roles[tensor])
-        entry.frozen = frozen.get(tensor)
+    for parameter, given in learning_rates.items():
+        entry = Entry(parameter, given.lr, weight_decay, given.place, given.depth, given.level, roles[parameter])
+        entry.frozen = frozen.get(parameter)
         if not entry.frozen:
-            matched = rules.get(tensor, {})
+            matched = rules.get(parameter, {})
             entry.rules = tuple(matched)
-            _set_rate(entry, rate, matched)
-            _set_decay(entry, s, exempt.get(tensor), matched)
-            _set_options(entry, matched)
-            _set_group_settings(entry, matched)
+            entry.reasons.append(given.reason)
+            _set_decay(entry, settings, exempt.get(parameter), matched)
+            if matched:
+                _set_learning_rate(entry, matched)
+                _set_options(entry, matched)
+                _set_group_settings(entry, matched)
         entries.append(entry)
-    if s.unfreeze_every:
-        _unfreeze_by_level(entries, s.unfreeze_every, rules)
-    return Plan(tree, entries, merge_into_groups(entries), lr, weight_decay, freeze_norm_stats=s.freeze_norm_stats)
+    if settings.unfreeze_every:
+        _unfreeze_by_level(entries, settings.unfreeze_every, rules)
+
+    plan = Plan(tree, entries, merge_into_groups(entries), lr, weight_decay, settings)
+    _check(plan, settings, traced)
+    return plan
 
 
-def _set_rate(entry: Entry, rate: Rate, rules: dict[str, Rule]) -> None:
-    entry.reasons.append(rate.reason)
-    if fixed := setting(entry.tensor, rules, "lr"):
-        entry.lr = fixed[1]
-        entry.reasons.append(f"rate {entry.lr:g} by rule {fixed[0]}")
-    factors = [(rule.lr_mult, name) for name, rule in rules.items() if rule.lr_mult is not None]
-    for factor, name in sorted(factors):  # one order, so that equal products are equal floats
-        entry.lr *= factor
-        entry.reasons.append(f"rate times {factor:g} by rule {name}")
+def _check(plan: Plan, settings: Grouping, traced: Trace) -> None:
+    if traced.failure:
+        plan.notes.append(traced.failure)
+    if not isinstance(settings, LayerDecay):
+        return
+    if settings.verify == "off":
+        plan.check = Check("unchecked", "grouping.verify is off")
+    elif traced.flow:
+        verify(plan, settings, traced.flow, "the example")
+    else:
+        plan.check = Check("pending", "the first uncompiled forward pass after build will do it")
 
 
-def _set_decay(entry: Entry, s: Grouping, exemption: str | None, rules: dict[str, Rule]) -> None:
+def _set_learning_rate(entry: Entry, rules: Rules) -> None:
+    if fixed := setting(entry.named, rules, "lr"):
+        entry.lr = fixed.value
+        entry.reasons.append(f"learning rate {entry.lr:g} by rule {fixed.rule}")
+    for factor in factors(rules, "lr_mult"):
+        entry.lr *= factor.value
+        entry.reasons.append(f"learning rate times {factor.value:g} by rule {factor.rule}")
+
+
+def _set_decay(entry: Entry, settings: Grouping, exemption: str | None, rules: Rules) -> None:
     value, reason = (0.0, exemption) if exemption else (None, "optimizer.weight_decay")
-    if s.bn_weight_decay is not None and any(is_batch_norm(use.owner) for use in entry.tensor.uses):
-        value, reason = s.bn_weight_decay, "grouping.bn_weight_decay"
-    if fixed := setting(entry.tensor, rules, "weight_decay"):
-        value, reason = fixed[1], f"rule {fixed[0]}"
-    entry.exempt = value == 0
-    entry.weight_decay = entry.weight_decay if value is None else value
-    entry.reasons.append(f"no decay: {reason}" if entry.exempt else f"decay {entry.weight_decay:g}: {reason}")
-    if entry.exempt:
+    owners = (location.owner for location in entry.named.locations)
+    if settings.bn_weight_decay is not None and any(map(is_batch_norm, owners)):
+        value, reason = settings.bn_weight_decay, "grouping.bn_weight_decay"
+    if fixed := setting(entry.named, rules, "weight_decay"):
+        value, reason = fixed.value, f"rule {fixed.rule}"
+    if value is not None:
+        entry.weight_decay = value
+    if value == 0:
+        entry.exempt = True
+        entry.reasons.append(f"no decay: {reason}")
         return
-    factors = [(rule.wd_mult, name) for name, rule in rules.items() if rule.wd_mult is not None]
-    for factor, name in sorted(factors):
-        entry.weight_decay *= factor
-        entry.exempt |= factor == 0
-        entry.reasons.append(f"decay times {factor:g} by rule {name}")
+    entry.reasons.append(f"decay {entry.weight_decay:g}: {reason}")
+    for factor in factors(rules, "wd_mult"):
+        entry.weight_decay *= factor.value
+        entry.exempt |= factor.value == 0
+        entry.reasons.append(f"decay times {factor.value:g} by rule {factor.rule}")
 
 
-def _set_group_settings(entry: Entry, rules: dict[str, Rule]) -> None:
-    if not rules:
-        return
+def _set_options(entry: Entry, rules: Rules) -> None:
+    for key in sorted({key for rule in rules.values() for key in rule.options}):
+        values = {name: rule.options.get(key) for name, rule in rules.items()}
+        if fixed := agreed(entry.named, f"options.{key}", values):
+            entry.options[key] = fixed.value
+            entry.reasons.append(f"{key} {fixed.value} by rule {fixed.rule}")
+
+
+def _set_group_settings(entry: Entry, rules: Rules) -> None:
     for key in keys_of(PerGroupKeys):
-        if fixed := setting(entry.tensor, rules, key):
-            entry.reasons.append(f"{key} {fixed[1]} by rule {fixed[0]}")
-            if fixed[1] != 0 or key not in ("start", "warmup"):  # for these two, 0 is the default
-                entry.group_settings[key] = fixed[1]
+        if fixed := setting(entry.named, rules, key):
+            entry.reasons.append(f"{key} {fixed.value} by rule {fixed.rule}")
+            is_default = key in ("start", "warmup") and fixed.value == 0
+            if not is_default:
+                entry.group_settings[key] = fixed.value
 
 
-def _unfreeze_by_level(entries: list[Entry], every: Duration, rules: dict[Any, dict[str, Rule]]) -> None:
+def _unfreeze_by_level(entries: list[Entry], every: Duration, rules: Mapping[NamedParameter, Rules]) -> None:
     """Levels with nothing to train take no turn. A rule's `start` wins."""
     trained = [entry for entry in entries if not entry.frozen]
-    turns = {order: turn for turn, order in enumerate(sorted({entry.order for entry in trained}))}
+    turns = {depth: turn for turn, depth in enumerate(sorted({entry.depth for entry in trained}))}
     for entry in trained:
-        periods = turns[entry.order]
-        if periods and not setting(entry.tensor, rules.get(entry.tensor, {}), "start"):
+        periods = turns[entry.depth]
+        if periods and not setting(entry.named, rules.get(entry.named, {}), "start"):
             entry.group_settings.update(unfreeze_every=every, unfreeze_periods=periods)
             entry.reasons.append(f"starts after {periods} x {every} by grouping.unfreeze_every")
-
-
-def _set_options(entry: Entry, rules: dict[str, Rule]) -> None:
-    for key in sorted({key for rule in rules.values() for key in rule.options}):
-        given = ((name, rule.options.get(key)) for name, rule in rules.items())
-        if fixed := agreed(entry.tensor, f"options.{key}", given):
-            entry.options[key] = fixed[1]
-            entry.reasons.append(f"{key} {fixed[1]} by rule {fixed[0]}")

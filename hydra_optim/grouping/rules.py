@@ -1,62 +1,82 @@
-"""Which tensors a user's rules select, and what they say together."""
+"""Which parameters a user's rules select, and what they say together."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.grouping.options import Grouping, Rule
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.structure.tree import NamedTensor, class_names
+from hydra_optim.structure.tree import NamedParameter, class_names
+
+Rules = Mapping[str, Rule]  # by name
 
 
-def match_rules(s: Grouping, select: Selector, roles: dict[NamedTensor, str]) -> dict[NamedTensor, dict[str, Rule]]:
-    """Each tensor's rules, sorted by name so that their order in the config can't matter."""
-    matched: dict[NamedTensor, dict[str, Rule]] = defaultdict(dict)
-    for name, rule in s.rules.items():
-        selector = select.silent() if rule.optional else select
-        for tensor in _select(f"grouping.rules.{name}", rule, selector, roles):
-            matched[tensor][name] = rule
-    return matched
+class Given(NamedTuple):
+    """A setting's value, and the rule that gives it."""
+
+    rule: str
+    value: Any
 
 
-def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedTensor, str]) -> set[NamedTensor]:
-    conditions = [set(select.tree.tensors) - select.tensors(f"{key}.exclude", rule.exclude)]
-    if rule.match:
-        conditions.append(select.tensors(f"{key}.match", rule.match))
+def match_rules(settings: Grouping, select: Selector, roles: dict[NamedParameter, str]) -> dict[NamedParameter, Rules]:
+    """Each parameter's rules, sorted by name so that their order in the config can't matter."""
+    matched: dict[NamedParameter, dict[str, Rule]] = defaultdict(dict)
+    silent = select.silent()
+    for name, rule in settings.rules.items():
+        for parameter in _select(f"grouping.rules.{name}", rule, silent if rule.optional else select, roles):
+            matched[parameter][name] = rule
+    return dict(matched)
+
+
+def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedParameter, str]) -> set[NamedParameter]:
+    excluded = select.parameters(f"{key}.exclude", rule.exclude)
+    chosen = select.parameters(f"{key}.match", rule.match) if rule.match else set(select.tree.parameters)
+    has_complained = not chosen
     if rule.module_type:
-        conditions.append({tensor for name in rule.module_type for tensor in _inside(key, name, select)})
+        inside = {parameter for name in rule.module_type for parameter in _inside(key, name, select)}
+        has_complained |= not inside
+        chosen &= inside
     if rule.ndim:
-        conditions.append({tensor for tensor in select.tree.tensors if tensor.parameter.ndim in rule.ndim})
+        chosen = {parameter for parameter in chosen if parameter.value.ndim in rule.ndim}
     if rule.role:
-        conditions.append({tensor for tensor, role in roles.items() if role in rule.role})
-    chosen = set.intersection(*conditions)
-    if not chosen and (all(conditions) or rule.ndim or rule.role or not conditions[0]):
-        select.complain(f"{key} selects no tensor: none meets all of its conditions.")
+        wanted = {*rule.role, "experts"} if "hidden" in rule.role else rule.role
+        chosen = {parameter for parameter in chosen if roles[parameter] in wanted}
+    chosen -= excluded
+    if not chosen and not has_complained:
+        select.complain(f"{key} selects no parameter: none meets all of its conditions.")
     return chosen
 
 
-def _inside(key: str, name: str, select: Selector) -> set[NamedTensor]:
-    wanted = name.rpartition(".")[2].lower()
-    kinds = {part: class_names(part.module) for part in select.tree.root.walk()}
-    parts = [part for part, names in kinds.items() if any(known.lower() == wanted for known in names)]
-    if not parts:
-        hint = suggest(wanted, sorted({part.kind for part in kinds}))
-        select.complain(f"{key}.module_type={name} matches no module that has tensors. {hint}")
-    return {use.tensor for part in parts for use in select.tree.under(part)}
+def _inside(key: str, class_name: str, select: Selector) -> list[NamedParameter]:
+    wanted, tree = class_name.rpartition(".")[2].lower(), select.tree
+    modules = [module for module in tree.root.module.modules() if wanted in map(str.lower, class_names(module))]
+    inside = {id(value) for module in modules for value in module.parameters()}
+    if not inside:
+        hint = suggest(wanted, sorted({part.kind for part in tree.root.walk()}))
+        select.complain(f"{key}.module_type={class_name} matches no module that has parameters. {hint}")
+    return [parameter for parameter in tree.parameters if id(parameter.value) in inside]
 
 
-def agreed(tensor: NamedTensor, setting: str, values: Iterable[tuple[str, Any]]) -> tuple[str, Any] | None:
-    """The (rule, value) that the rules give an absolute setting, if any does. They must agree."""
-    given = [(rule, value) for rule, value in values if value is not None]
-    for rule, value in given[1:]:
-        if value != given[0][1]:
+def agreed(parameter: NamedParameter, key: str, values: Mapping[str, Any]) -> Given | None:
+    """The value that the rules give an absolute setting, if any does. `values` are by rule, and must agree."""
+    given = [Given(rule, value) for rule, value in values.items() if value is not None]
+    for other in given[1:]:
+        if other.value != given[0].value:
             raise ConfigError(
-                f"grouping.rules.{given[0][0]} sets {setting}={given[0][1]} and grouping.rules.{rule} sets "
-                f"{setting}={value}, both on {tensor.name}. Narrow one of them, with exclude for instance."
+                f"grouping.rules.{given[0].rule} sets {key}={given[0].value} and grouping.rules.{other.rule} sets "
+                f"{key}={other.value}, both on {parameter.name}. Narrow one of them, with exclude for instance."
             )
     return given[0] if given else None
 
 
-def setting(tensor: NamedTensor, rules: dict[str, Rule], key: str) -> tuple[str, Any] | None:
-    return agreed(tensor, key, ((name, getattr(rule, key)) for name, rule in rules.items())) if rules else None
+def setting(parameter: NamedParameter, rules: Rules, key: str) -> Given | None:
+    if not rules:
+        return None
+    return agreed(parameter, key, {name: getattr(rule, key) for name, rule in rules.items()})
+
+
+def factors(rules: Rules, key: str) -> list[Given]:
+    """The multipliers that the rules give, in one order, so that equal products are equal floats."""
+    given = [Given(name, getattr(rule, key)) for name, rule in rules.items()]
+    return sorted((factor for factor in given if factor.value is not None), key=lambda factor: factor.value)

@@ -2,19 +2,20 @@
 
 from torch import nn
 
-from hydra_optim.structure.levels import classifier_names
+from hydra_optim.structure.blocks import FULL_BLOCK, find_runs
+from hydra_optim.structure.clues import NameClues
+from hydra_optim.structure.numbering import classifier_names
 from hydra_optim.structure.roles import find_roles
-from hydra_optim.structure.stacks import Finder, is_container
-from hydra_optim.structure.tree import Tree
+from hydra_optim.structure.tree import Tree, is_container
 
 
 def blocks_to_shard(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks that FSDP2 can shard one by one."""
     tree = Tree(model)
     modules = []
-    for stack in Finder(tree.root, (), least=2).stacks:
-        for block in stack.blocks:
-            is_tied = any(len(use.tensor.uses) > 1 for use in tree.under(block))
+    for run in find_runs(tree.root, NameClues(), (), FULL_BLOCK):
+        for block in run.blocks:
+            is_tied = any(len(parameter.locations) > 1 for parameter in tree.parameters_of(block))
             if not is_tied and not is_container(block):  # a list is never called, so it would never be gathered
                 modules.append(block.module)
     return modules
@@ -25,5 +26,5 @@ def classifier_paths(model: nn.Module) -> list[str]:
     tree = Tree(model)
     if declared := classifier_names(tree.root):
         return declared
-    heads = [tensor for tensor, role in find_roles(tree).items() if role == "head"]
-    return list(dict.fromkeys(tensor.uses[0].owner.path for tensor in heads))
+    heads = [parameter for parameter, role in find_roles(tree).items() if role == "head"]
+    return list(dict.fromkeys(parameter.locations[0].owner.path for parameter in heads))

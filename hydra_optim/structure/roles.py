@@ -1,50 +1,125 @@
-"""What each tensor is to an optimizer that treats hidden matrices apart, as Muon does."""
+"""What each parameter is to an optimizer that treats hidden matrices apart, as Muon does."""
 
-from hydra_optim.structure.levels import classifier_names
-from hydra_optim.structure.tree import NamedTensor, Part, Tree, is_embedding, is_norm
-from hydra_optim.structure.trunks import reads_input
-from hydra_optim.structure.vocabulary import CLASSIFIER, EMBEDDING, says
+import re
+
+from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.numbering import classifier_names
+from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, convolutions, is_embedding_layer, is_norm
+from hydra_optim.structure.trunks import looks_like_input
+from hydra_optim.structure.vocabulary import EMBEDDING, has_word
+from hydra_optim.torch_private import ConvBase
+
+_CLASSIFIER = re.compile(r"(?<![a-z])(head|classifier)s?(?![a-z])")
+_OUTPUT_LAYER = re.compile(r"(?<![a-z])(score|logit|pred)s?$|^unembed")
 
 
-def find_roles(tree: Tree) -> dict[NamedTensor, str]:
-    """`embedding`, `head`, `hidden` or, for vectors and tables, `other`."""
+def find_roles(tree: Tree, flow: Flow | None = None) -> dict[NamedParameter, str]:
+    """`embedding` for input layers, `head` for output layers, `hidden` or `experts` for the matrices between them,
+    and `other` for vectors and tables.
+    """
     layers = [layer for layer in tree.root.layers() if layer.matrices]
-    marked = dict.fromkeys(_heads(tree, layers), "head")
-    inputs = [layer for layer in layers if reads_input(layer) or is_embedding(layer)]
-    patches = [part for part in tree.root.walk() if says(part.name, EMBEDDING) and part.matrices == 1]
-    marked.update(dict.fromkeys([*inputs, *patches] or layers[:1], "embedding"))
-
-    roles = {}
-    for part, role in sorted(marked.items(), key=lambda item: item[1] == "embedding"):
-        roles.update({use.tensor: role for use in tree.under(part)})
-    for use in tree.uses:
-        if use.tensor not in roles:
-            shaped = use.tensor.parameter.ndim > 1 and not is_norm(use.owner)
-            matrix = "weight" in use.local or use.owner.is_layer or use.local.endswith("proj")
-            table = "bias" in use.local or says(use.local, EMBEDDING)
-            roles[use.tensor] = "hidden" if shaped and matrix and not table else "other"
+    roles = _mark(tree, _guess_outputs(tree, layers), "head") | _mark(tree, _guess_inputs(tree, layers), "embedding")
+    if flow:
+        roles = _corrected(roles, flow)
+        roles |= _mark(tree, _declared_classifiers(tree), "head")
+        roles |= _mark(tree, list(filter(is_embedding_layer, layers)), "embedding")
+    for location in tree.locations:
+        if location.parameter not in roles:
+            roles[location.parameter] = _role_by_shape(location)
     return roles
 
 
-def _heads(tree: Tree, layers: list[Part]) -> list[Part]:
+def _mark(tree: Tree, parts: list[Part], role: str) -> dict[NamedParameter, str]:
+    return {parameter: role for part in parts for parameter in tree.parameters_of(part)}
+
+
+def _corrected(guessed: dict[NamedParameter, str], flow: Flow) -> dict[NamedParameter, str]:
+    """An input layer has no matrix before it, and an output layer none after it. Guesses stay for what is no layer."""
+    has_matrix = [step.is_linear_map and bool(step.parameters) for step in flow.steps]
+    matrix_before, matrix_after = flow.upstream(has_matrix), flow.downstream(has_matrix)
+    between, inputs, outputs = set(), set(), set()
+    for at in filter(has_matrix.__getitem__, range(len(flow.steps))):
+        for parameter in flow.steps[at].parameters:
+            location = parameter.locations[0]
+            members = _with_its_layer(parameter, flow.tree)
+            reads_pixels = not matrix_before[at] and convolutions(location.owner)
+            is_inner = matrix_before[at] and matrix_after[at]
+            if is_inner or (_is_in_block(location.owner) and not reads_pixels):
+                between.update(members)
+            elif matrix_before[at]:
+                outputs.update(members)
+            else:
+                inputs.update(members)
+    kept = {parameter: role for parameter, role in guessed.items() if parameter not in between}
+    return kept | dict.fromkeys(outputs, "head") | dict.fromkeys(inputs, "embedding")
+
+
+def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParameter]:
+    """Its bias and adapters too, unless it is tied and so in two layers. Nothing for a token, which isn't applied."""
+    location = parameter.locations[0]
+    layers = [part for part in location.owner.lineage() if part.is_layer and part.matrices]
+    if len(parameter.locations) > 1:
+        return [parameter]
+    if layers:
+        return tree.parameters_of(layers[-1])
+    return [] if _role_by_shape(location) == "other" else [parameter]
+
+
+def _guess_inputs(tree: Tree, layers: list[Part]) -> list[Part]:
+    named = [part for part in tree.root.walk() if part.matrices == 1 and has_word(part.name, EMBEDDING)]
+    inputs = [part for part in (*filter(looks_like_input, layers), *named) if not _is_projection_in_block(part)]
+    inputs += filter(is_embedding_layer, layers)
+    if layers and (not inputs or convolutions(layers[0])):
+        inputs.append(layers[0])
+    return inputs
+
+
+def _is_projection_in_block(part: Part) -> bool:
+    """Such as Conditional DETR's `q_pos_proj`, which only sounds like a position table."""
+    is_linear = part.is_layer and not is_embedding_layer(part) and not convolutions(part)
+    return is_linear and _is_in_block(part)
+
+
+def _declared_classifiers(tree: Tree) -> list[Part]:
     parts = {part.path: part for part in tree.root.walk()}
-    heads = []
-    for part in parts.values():
-        if part.hook("get_classifier"):
-            paths = (f"{part.path}.{name}".lstrip(".") for name in classifier_names(part))
-            heads += [parts[path] for path in paths if path in parts]
-        elif says(part.name, CLASSIFIER) and not _is_in_block(part):
-            heads += [layer for layer in part.layers() if layer.matrices][-1:]
-    if layers and (not heads or layers[-1].parent is tree.root) and not _is_in_block(layers[-1]):
-        heads.append(layers[-1])
-    return heads
+    models = [part for part in parts.values() if part.method("get_classifier")]
+    paths = [f"{model.path}.{name}".lstrip(".") for model in models for name in classifier_names(model)]
+    return [parts[path] for path in paths if path in parts]
+
+
+def _guess_outputs(tree: Tree, layers: list[Part]) -> list[Part]:
+    outputs = _declared_classifiers(tree)
+    for part in tree.root.walk():
+        is_classifier = has_word(part.name, _CLASSIFIER) and not part.method("get_classifier")
+        is_output_layer = part.is_layer and has_word(part.name, _OUTPUT_LAYER)
+        if (is_classifier or is_output_layer) and not _is_in_block(part):
+            outputs += [layer for layer in part.layers() if layer.matrices][-1:]
+    if layers and not _is_in_block(layers[-1]) and (not outputs or layers[-1].parent is tree.root):
+        outputs.append(layers[-1])
+    return outputs
+
+
+def _role_by_shape(location: Location) -> str:
+    name, owner, shape = location.attribute, location.owner, location.parameter.value.shape
+    is_table = "bias" in name or has_word(name, EMBEDDING)
+    if len(shape) < 2 or is_table or is_norm(owner):
+        return "other"
+    if "weight" not in name and not name.endswith("proj"):
+        is_vector = shape.numel() == max(shape)  # such as a layer scale of the shape (96, 1, 1)
+        # Outside every list of blocks, a module of bare parameters holds tokens, such as Perceiver's latents.
+        is_in_list = any(above.name.isdecimal() for above in owner.lineage())
+        if is_vector or not owner.is_layer or not is_in_list:
+            return "other"
+    if len(shape) != 3 or isinstance(owner.module, ConvBase):
+        return "hidden"
+    return "hidden" if "conv" in f"{name} {owner.kind}".lower() else "experts"
 
 
 def _is_in_block(part: Part) -> bool:
-    """Whether it lies in a numbered module beside another of its class."""
-    numbered = (above for above in part.lineage() if above.name.isdecimal() and above.matrices > 1)
-    return any(
-        other is not above and other.kind == above.kind
-        for above in numbered
-        for other in (above.parent.children if above.parent else ())
-    )
+    """Whether it lies in a numbered module of several matrices, beside another of that class."""
+    return any(above.name.isdecimal() and above.matrices > 1 and _has_twin(above) for above in part.lineage())
+
+
+def _has_twin(part: Part) -> bool:
+    siblings = part.parent.children if part.parent else []
+    return any(other is not part and other.kind == part.kind for other in siblings)

@@ -1,4 +1,4 @@
-"""A model as a tree of named parts and tensors, without the names that wrappers add."""
+"""A model as a tree of named parts and parameters, without the names that wrappers add."""
 
 import functools
 import re
@@ -9,24 +9,25 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.torch_private import ConvBase, child_modules, own_parameters
 from hydra_optim.wrappers import WRAPPER_NAMES
 
-_CONVOLUTION = nn.modules.conv._ConvNd
-_NORM = re.compile(r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block))")
+_NORM_CLASS = re.compile(r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block))")
+_PEFT_ORIGINALS = ("base_layer", "original_module")
 
 
 @dataclass(eq=False, slots=True)
 class Part:
-    """A module that has tensors, itself or further down. A shared module is a part in each place."""
+    """A module that has parameters, itself or further down. A shared module is a part in each place."""
 
     name: str
     path: str
     module: nn.Module
     parent: "Part | None"
     children: list["Part"] = field(default_factory=list)
-    uses: list["Use"] = field(default_factory=list)  # of its own tensors
-    span: range = range(0)  # of all uses under it, in `Tree.uses`
-    is_layer: bool = False  # one operation, perhaps with adapters or parametrizations inside
+    own: list["Location"] = field(default_factory=list)  # of the parameters that it holds directly
+    span: range = range(0)  # of all locations under it, in `Tree.locations`
+    is_layer: bool = False  # one operation, perhaps with adapters inside
     matrices: int = 0  # the layers under it that are linear maps, convolutions or embeddings
     norms: int = 0
 
@@ -57,10 +58,14 @@ class Part:
     def holds(self, other: "Part") -> bool:
         return self in other.lineage()
 
-    def hook(self, name: str) -> Callable[..., Any] | None:
+    def relative(self, name: str) -> str:
+        """`name`, of something under this part, as the part itself would spell it."""
+        return name[len(self.path) :].lstrip(".")
+
+    def method(self, name: str) -> Callable[..., Any] | None:
         """The module's own method `name`. Wrappers such as peft's forward other modules' methods."""
-        own = hasattr(type(self.module), name) or name in vars(self.module)
-        method = getattr(self.module, name) if own else None
+        is_own = hasattr(type(self.module), name) or name in vars(self.module)
+        method = getattr(self.module, name) if is_own else None
         return method if callable(method) else None
 
     def __str__(self) -> str:
@@ -68,96 +73,121 @@ class Part:
 
 
 @dataclass(eq=False, slots=True)
-class Use:
-    """One place where a tensor stands. A tied tensor has several."""
+class Location:
+    """One place where a parameter is registered. A tied parameter has several."""
 
     name: str
-    local: str  # the last piece of `name`
+    attribute: str  # what its owner's code calls it. Pruning and parametrizations register it under another name
     owner: Part
-    tensor: "NamedTensor"
+    parameter: "NamedParameter"
+
+    @property
+    def plain_name(self) -> str:
+        """Its name if it were neither pruned nor parametrized."""
+        return _join(self.owner.path, self.attribute)
 
 
 @dataclass(eq=False, slots=True)
-class NamedTensor:
-    parameter: nn.Parameter
-    uses: list[Use] = field(default_factory=list)
+class NamedParameter:
+    value: nn.Parameter
+    locations: list[Location] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return self.uses[0].name
+        return self.locations[0].name
 
 
 class Tree:
-    """`uses` lists every place of every tensor, in the order of declaration; `tensors` lists each once."""
+    """`locations` has every place of every parameter, in the order of declaration; `parameters` has each once."""
 
     def __init__(self, model: nn.Module):
         if not isinstance(model, nn.Module):
             raise ConfigError(f"A grouping needs the model, an nn.Module, but got a {type(model).__name__}.")
-        self.uses: list[Use] = []
+        self.locations: list[Location] = []
         self.parallel: list[tuple[Part, str]] = []  # what DDP or FSDP has taken over, and which of them
-        self._tensors: dict[int, NamedTensor] = {}
+        self._parameters: dict[int, NamedParameter] = {}
         self.root = self._read(model, "", None, ())
-        self.tensors = list(self._tensors.values())
-        if not self.tensors:
+        self.parameters = list(self._parameters.values())
+        if not self.parameters:
             raise ConfigError(f"The model ({self.root.kind}) has no parameters.")
 
-    def under(self, part: Part) -> list[Use]:
-        return self.uses[part.span.start : part.span.stop]
+    def under(self, part: Part) -> list[Location]:
+        return self.locations[part.span.start : part.span.stop]
 
-    def _read(self, module: nn.Module, name: str, parent: Part | None, above: tuple[int, ...]) -> Part:
-        module, parallel = _unwrap(module)
-        prefix = f"{parent.path}." if parent and parent.path else ""
-        part = Part(name, prefix + name, module, parent)
+    def parameters_of(self, part: Part) -> list[NamedParameter]:
+        return [location.parameter for location in self.under(part)]
+
+    def _read(self, module: nn.Module, name: str, parent: Part | None, ancestors: tuple[int, ...]) -> Part:
+        module, parallel = unwrap(module)
+        part = Part(name, _join(parent.path, name) if parent else name, module, parent)
         if parallel:
             self.parallel.append((part, parallel))
-        start, above = len(self.uses), (*above, id(module))
-        for local, parameter in module._parameters.items():
-            if parameter is not None:
-                self._add(part, local, parameter)
-        for local, inner in module._modules.items():
-            if inner is not None and (inner._parameters or inner._modules) and id(inner) not in above:
-                child = self._read(inner, local, part, above)
+        start, ancestors = len(self.locations), (*ancestors, id(module))
+        for local_name, value in own_parameters(module).items():
+            if value is not None:
+                self._add(part, local_name, _name_before_pruning(module, local_name), value)
+        for child_name, inner in child_modules(module).items():
+            if inner is None or id(inner) in ancestors:
+                continue
+            if child_name == "parametrizations" and isinstance(inner, nn.ModuleDict):
+                for local_name, value in inner.named_parameters(child_name, remove_duplicate=False):
+                    self._add(part, local_name, local_name.split(".")[1], value)
+            elif own_parameters(inner) or child_modules(inner):
+                child = self._read(inner, child_name, part, ancestors)
                 if child.span:
                     part.children.append(child)
-        part.span = range(start, len(self.uses))
-        self._count(part)
+        part.span = range(start, len(self.locations))
+        _count_layers(part)
         return part
 
-    def _add(self, owner: Part, local: str, parameter: nn.Parameter) -> None:
-        name = f"{owner.path}.{local}" if owner.path else local
-        if isinstance(parameter, nn.parameter.UninitializedParameter):
+    def _add(self, owner: Part, local_name: str, attribute: str, value: nn.Parameter) -> None:
+        name = _join(owner.path, local_name)
+        if isinstance(value, nn.parameter.UninitializedParameter):
             raise ConfigError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass.")
-        tensor = self._tensors.setdefault(id(parameter), NamedTensor(parameter))
-        use = Use(name, local, owner, tensor)
-        for uses in (tensor.uses, owner.uses, self.uses):
-            uses.append(use)
-
-    def _count(self, part: Part) -> None:
-        part.is_layer = not part.children or _is_adapted(part)
-        if not part.is_layer:
-            part.matrices = sum(child.matrices for child in part.children)
-            part.norms = sum(child.norms for child in part.children)
-        if any(use.tensor.parameter.ndim > 1 and "weight" in use.local for use in part.uses):
-            part.matrices += not is_norm(part)
-        elif part.is_layer and part.children:
-            part.matrices = 1
-        part.norms += is_norm(part)
+        parameter = self._parameters.setdefault(id(value), NamedParameter(value))
+        location = Location(name, attribute, owner, parameter)
+        for locations in (parameter.locations, owner.own, self.locations):
+            locations.append(location)
 
 
-def _is_adapted(part: Part) -> bool:
-    """Whether `part` is a single layer that LoRA or a parametrization has given children."""
-    if isinstance(part.module, nn.Linear | nn.Embedding | _CONVOLUTION):
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _name_before_pruning(module: nn.Module, name: str) -> str:
+    """torch's pruning registers `weight` as `weight_orig`, beside a buffer `weight_mask`."""
+    plain = name.removesuffix("_orig")
+    return plain if plain != name and hasattr(module, f"{plain}_mask") else name
+
+
+def _count_layers(part: Part) -> None:
+    part.is_layer = not part.children or _has_adapters(part)
+    if not part.is_layer:
+        part.matrices = sum(child.matrices for child in part.children)
+        part.norms = sum(child.norms for child in part.children)
+    if is_norm(part):
+        part.norms = 1
+    elif any(location.parameter.value.ndim > 1 and "weight" in location.attribute for location in part.own):
+        part.matrices += 1
+    elif part.is_layer and part.children:
+        part.matrices = 1
+
+
+def _has_adapters(part: Part) -> bool:
+    """Whether `part`, which has children, is a single layer that LoRA or the like has given them."""
+    if isinstance(part.module, nn.Linear | nn.Embedding | ConvBase):
         return True
-    return any(child.name in ("base_layer", "original_module") and child.is_layer for child in part.children)
+    return any(child.name in _PEFT_ORIGINALS and child.is_layer for child in part.children)
 
 
-def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
+def unwrap(module: nn.Module) -> tuple[nn.Module, str]:
+    """The module inside all wrappers, and `DDP` or `FSDP` if one of those has taken it over."""
     parallel = ""
     while True:
         classes = class_names(module)
         if "FullyShardedDataParallel" in classes:
             raise ConfigError(
-                "FSDP1 shows its tensors flattened, so matrices can't be told from biases. "
+                "FSDP1 shows its parameters flattened, so matrices can't be told from biases. "
                 "Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
             )
         if "FSDPModule" in classes:
@@ -165,7 +195,8 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
         if "DistributedDataParallel" in classes:
             parallel = "DDP"
         names = ("module",) if classes & {"DistributedDataParallel", "DataParallel"} else WRAPPER_NAMES
-        inner = next((module._modules[name] for name in names if name in module._modules), None)
+        children = child_modules(module)
+        inner = next((children[name] for name in names if name in children), None)
         if inner is None:
             return module, parallel
         module = inner
@@ -183,7 +214,7 @@ def _names(classes: tuple[type, ...]) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _names_a_norm(names: frozenset[str]) -> bool:
-    return names.isdisjoint({"Linear", "Embedding", "_ConvNd"}) and any(map(_NORM.search, names))
+    return names.isdisjoint({"Linear", "Embedding", ConvBase.__name__}) and any(map(_NORM_CLASS.search, names))
 
 
 def is_norm(part: Part) -> bool:
@@ -195,9 +226,15 @@ def is_batch_norm(part: Part) -> bool:
     return is_norm(part) and any("BatchNorm" in name or "InstanceNorm" in name for name in class_names(part.module))
 
 
-def is_embedding(part: Part) -> bool:
-    return any(isinstance(inner.module, nn.Embedding | nn.EmbeddingBag) for inner in part.walk())
+def is_embedding_layer(part: Part) -> bool:
+    return part.is_layer and any(isinstance(inner.module, nn.Embedding | nn.EmbeddingBag) for inner in part.walk())
+
+
+def is_container(part: Part) -> bool:
+    if isinstance(part.module, nn.Sequential | nn.ModuleList):
+        return True
+    return bool(part.children) and all(child.name.isdecimal() for child in part.children)
 
 
 def convolutions(part: Part) -> list[Any]:
-    return [inner.module for inner in part.walk() if isinstance(inner.module, _CONVOLUTION)]
+    return [inner.module for inner in part.walk() if isinstance(inner.module, ConvBase)]

@@ -9,6 +9,7 @@ from torch import nn
 
 from hydra_optim import ConfigError
 from tests.helpers import Block, Holder, blocks, levels, meta, tensors, vit_tiny
+from tests.structure.oracle import line_to_paste
 
 
 def smallest(family):
@@ -221,12 +222,15 @@ def test_a_head_declared_first_and_an_embedding_declared_last():
     assert_blocks(levels(model), r"encoder.layers.\d", "lookup", "classifier", 3)
 
 
-def test_unclear_structure_is_an_error_whose_mends_work():
-    model = Holder(embed=nn.Embedding(4, 4), core=nn.Transformer(4, 2, 2, 3, batch_first=True), fc=nn.Linear(4, 4))
+def test_unclear_structure_is_an_error_whose_fix_works():
+    model = Holder(embed=nn.Embedding(9, 4), core=nn.Transformer(4, 2, 2, 3, batch_first=True), fc=nn.Linear(4, 4))
     with pytest.raises(ConfigError, match="several runs") as error:
         levels(model)
+    pasted = levels(model, "grouping=layer_decay", *line_to_paste(error.value))
+    names = ("embed.weight", "core.encoder.layers.1.linear1.bias", "core.decoder.layers.0.linear1.bias")
+    assert [pasted[name] for name in names] == [0, 2, 3]
     with pytest.warns(UserWarning, match="blocks but no stem"):
-        found = levels(model, "grouping=layer_decay", re.search(r"'(grouping.backbone=.*?)'", str(error.value))[1])
+        found = levels(model, "grouping=layer_decay", "grouping.backbone=[core.encoder,core.decoder]")
     assert [found[f"core.{side}.layers.1.linear1.bias"] for side in ("encoder", "decoder")] == [2, 2]
     listed = levels(model, "grouping=layer_decay", "grouping.layers=[embed,core.encoder,[core.decoder.layers]]")
     assert [listed[name] for name in ("embed.weight", "core.encoder.norm.bias", "fc.bias")] == [0, 1, 3]

@@ -1,18 +1,23 @@
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import timm
 import timm.optim
 import timm.scheduler
 import torch
+import torchvision
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize, prune
 
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
+from hydra_optim.grouping.display import as_text
+from hydra_optim.wrappers import plain_name
 from tests.helpers import (
     Holder,
     build,
@@ -200,7 +205,7 @@ def test_rules_combine_setting_by_setting():
             r"rules.a sets lr=1.*rules.b sets lr=2.*head.weight",
         ),
         ("+grouping.rules={a:{match:head,options:{eps:1}},b:{ndim:2,options:{eps:2}}}", "options.eps"),
-        ("+grouping.rules={a:{match:haed,lr:1}}", "matches no tensor. The nearest names are head"),
+        ("+grouping.rules={a:{match:haed,lr:1}}", "matches no parameter. The nearest names are head"),
         ("+grouping.rules={a:{match:head,ndim:3,lr:1}}", "none meets all"),
         ("+grouping.rules={a:{module_type:Linaer,lr:1}}", "Did you mean Linear"),
         ("+grouping.rules={a:{match:head}}", "sets nothing"),
@@ -210,7 +215,7 @@ def test_rules_combine_setting_by_setting():
             "momentum can't be set for one group of adamw",
         ),
         ("+grouping.rules={a:{match:head,options:{betas:[2,2]}}}", "below 1"),
-        ("+grouping.rules={a:{match:head,lr:1},b:{match:head,freeze:true}}", "only frozen tensors"),
+        ("+grouping.rules={a:{match:head,lr:1},b:{match:head,freeze:true}}", "only frozen parameters"),
         ("grouping.freeze='re:('", "not a regular expression"),
         ("grouping.freeze=fc1", "nearest names are blocks.0.mlp.fc1"),
         ("grouping.exempt_keywords=pos_embd", "nearest names are pos_embed"),
@@ -222,7 +227,7 @@ def test_wrong_rules_and_patterns(override, message):
 
 
 def test_without_strict_a_miss_warns():
-    with pytest.warns(ConfigWarning, match="matches no tensor"):
+    with pytest.warns(ConfigWarning, match="matches no parameter"):
         build(net(), "grouping.freeze=nothing", "grouping.strict=false")
 
 
@@ -254,7 +259,7 @@ def test_a_plan_explains_itself_and_changes_nothing():
         "pos_embed"
     )
     assert "frozen: grouping.freeze=blocks.0" in plan.explain("blocks.0.*.bias")
-    assert "Frozen: 12 tensors (444,864 parameters): blocks.0." in str(plan)
+    assert "Frozen: 12 parameters (444,864 elements): blocks.0." in str(plan)
     assert "head+&lt;b&gt;" in plan._repr_html_()
     stored = json.loads(json.dumps(plan.to_dict()))
     optimizer, _ = hydra_optim.build(cfg, model, total_steps=10)
@@ -283,3 +288,35 @@ def test_an_optional_rule_may_select_nothing():
 def test_one_learning_rate_for_backbone_and_head_needs_no_backbone():
     found = tensors(net(), "grouping=backbone_head", "grouping.backbone_lr_mult=1")
     assert {parameter["lr"] for parameter in found.values()} == {1e-3}
+
+
+def test_a_detectors_output_layers_are_heads():
+    found = tensors(meta(torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn, weights_backbone=None))
+    assert {found[f"roi_heads.box_predictor.{name}.weight"]["role"] for name in ("cls_score", "bbox_pred")} == {"head"}
+
+
+def test_a_parameter_can_mark_itself_as_exempt():
+    model = Holder(A_log=nn.Parameter(torch.ones(4, 4)), fc=nn.Linear(4, 4, bias=False))
+    model.A_log._no_weight_decay = True
+    assert (exempt(model), exempt(model, "grouping.exempt_hinted=false")) == ({"A_log"}, set())
+
+
+@pytest.mark.parametrize("grouping", ["layer_decay", "vit_layer_decay"])
+@pytest.mark.parametrize(
+    "rename", [lambda *place: parametrize.register_parametrization(*place, nn.Identity()), prune.identity]
+)
+def test_pruning_and_parametrizations_change_nothing(grouping, rename):
+    def values(model):
+        found = tensors(model, f"grouping={grouping}", "+grouping.rules={a:{match:head.weight,lr_mult:2}}")
+        return {plain_name(name): (one["lr"], one["weight_decay"], one["role"]) for name, one in found.items()}
+
+    model = small_vit()
+    for module, name in ((model, "pos_embed"), (model.head, "weight"), (model.blocks[0].norm1, "weight")):
+        rename(module, name)
+    assert "pos_embed" not in dict(model.named_parameters())
+    assert values(model) == values(small_vit())
+
+
+def test_a_plan_of_the_first_release_still_prints():
+    stored = json.loads((Path(__file__).parents[1] / "stored/version_1/optimizer.lr=0.01/plan.json").read_text())
+    assert f"in {len(stored['groups'])} group(s)." in as_text(stored)

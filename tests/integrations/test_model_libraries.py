@@ -8,6 +8,7 @@ import transformers
 from hydra_optim import ConfigError
 from tests.grouping.test_depth import assert_blocks, swin_summary
 from tests.helpers import levels, meta, tensors, vit_tiny
+from tests.structure import zoo
 
 
 def make(name, **keys):
@@ -129,3 +130,58 @@ def test_an_encoder_that_declares_all_patch_embeddings_first():
     found = levels(smp.Unet("mit_b0", encoder_weights=None))
     assert [found[f"encoder.patch_embed{at}.proj.weight"] for at in (1, 2, 3, 4)] == [0, 3, 5, 7]
     assert [found[f"encoder.norm{at}.weight"] for at in (1, 2, 3, 4)] == [2, 4, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "decoder"), [("Mask2FormerForUniversalSegmentation", "transformer_module"), ("SamModel", "mask_decoder")]
+)
+def test_a_tasks_decoder_is_head(name, decoder):
+    found = tensors(make(name), "grouping=layer_decay")
+    assert {parameter["lr"] for name, parameter in found.items() if decoder in name} == {1e-3}
+
+
+def test_blocks_that_are_easy_to_miss():
+    speech = levels(zoo.make("transformers:Speech2TextModel")[0])
+    assert [speech[f"encoder.layers.{at}.fc1.weight"] for at in range(3)] == [1, 2, 3]
+    found = levels(make("HGNetV2ForImageClassification"))
+    by_stage = [{level for name, level in found.items() if f"stages.{at}.blocks" in name} for at in range(3)]
+    assert (by_stage[0], by_stage[1], min(by_stage[2])) == ({1}, {2}, 3)
+
+
+def test_a_late_layer_with_a_stems_name():
+    found = levels(make("Swin2SRModel", depths=[2, 2], num_heads=[1, 1]))
+    assert [found[f"encoder.stages.{at}.patch_embed.projection.weight"] for at in (0, 1)] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [
+        ("WhisperModel", {"encoder.conv1.weight": "embedding", "encoder.conv2.weight": "hidden"}),
+        ("PerceiverModel", {"embeddings.latents": "other"}),
+        ("ConditionalDetrModel", {"decoder.layers.0.self_attn.q_pos_proj.weight": "hidden"}),
+        ("MixtralModel", {"layers.0.mlp.experts.down_proj": "experts"}),
+    ],
+)
+def test_roles(name, roles):
+    found = tensors(zoo.make(f"transformers:{name}")[0])
+    assert {name: found[name]["role"] for name in roles} == roles
+
+
+@pytest.mark.parametrize(("name", "bias"), [("GptOssModel", "gate_up_proj_bias"), ("XLNetModel", "r_w_bias")])
+def test_biases_of_two_dimensions_get_no_decay(name, bias):
+    found = tensors(zoo.make(f"transformers:{name}")[0])
+    assert {parameter["weight_decay"] for name, parameter in found.items() if name.endswith(bias)} == {0}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Dinov2Model", {"cls_token", "mask_token", "position_embeddings"}),
+        ("BertModel", {"position_embeddings.weight"}),
+    ],
+)
+def test_exempt_tokens(name, expected):
+    model = zoo.make(f"transformers:{name}")[0]
+    plain, exempting = tensors(model), tensors(model, "grouping.exempt_tokens=true")
+    changed = {name for name in plain if plain[name]["weight_decay"] != exempting[name]["weight_decay"]}
+    assert changed == {f"embeddings.{name}" for name in expected}

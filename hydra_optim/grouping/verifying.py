@@ -1,0 +1,109 @@
+"""`grouping.verify`: checking a plan's levels against the data flow of an example, or of the first real pass."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import nn
+
+from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.grouping.depth import Reading, find_roots, fix_by_layers, read_structure
+from hydra_optim.grouping.levels import combine
+from hydra_optim.grouping.options import LayerDecay
+from hydra_optim.grouping.patterns import Selector
+from hydra_optim.grouping.plan import Check, Entry, Plan
+from hydra_optim.structure.checking import Claim, Contradiction, find_contradictions
+from hydra_optim.structure.first_pass import FirstPass
+from hydra_optim.structure.flow import Flow
+
+
+def verify_on_first_pass(plan: Plan, model: nn.Module) -> None:
+    """If the plan's check is pending, let the model's first forward pass make it."""
+    settings = plan.settings
+    if plan.check.status != "pending" or not isinstance(settings, LayerDecay):
+        return
+
+    def on_flow(flow: Flow) -> None:
+        verify(plan, settings, flow, "the first pass")
+
+    def on_failure(reason: str) -> None:
+        plan.check = Check("unchecked", f"{reason}; pass example_inputs")
+
+    FirstPass(model, on_flow, on_failure).wait()
+
+
+def verify(plan: Plan, settings: LayerDecay, flow: Flow, source: str) -> None:
+    """Set `plan.check`, and warn or raise if the flow contradicts the plan. `source` says where the flow is from."""
+    select = Selector(flow.tree, strict=False).silent()
+    claims = _claims(plan, settings, select, flow)
+    if contradictions := find_contradictions(flow, claims):
+        problem = _describe(plan, contradictions)
+        plan.check = Check("contradicted", f"in {source}, {problem}")
+        message = f"Layer decay's levels contradict the model's data flow: {problem}. {_fix(settings, select, flow)}"
+        if settings.verify == "error":
+            raise ConfigError(message)
+        warn(message)
+        return
+    reached = {parameter.name for parameter in flow.uses}
+    detail = f"{source} reached {len(reached):,} of {len(flow.tree.parameters):,} parameters"
+    plan.check = Check("checked" if _covers_trunks(plan, reached) else "unchecked", detail)
+
+
+def _claims(plan: Plan, settings: LayerDecay, select: Selector, flow: Flow) -> dict[str, Claim]:
+    """What the user or a recipe has put in the head on purpose is not on trial, nor is what is frozen."""
+    numbered = {location.parameter.name for root in find_roots(settings, select) for location in flow.tree.under(root)}
+    traced_trunks = _traced_trunks(settings, select, flow) if settings.layers else {}
+    claims = {}
+    for entry in plan.entries:
+        level = entry.level
+        if level and entry.name in numbered and not level.by_convention:
+            trunk = traced_trunks.get(entry.name, level.trunk) if level.depth else None
+            claims[entry.name] = Claim(trunk, level.depth, is_stem=level.level == 0, is_frozen=bool(entry.frozen))
+    return claims
+
+
+def _traced_trunks(settings: LayerDecay, select: Selector, flow: Flow) -> dict[str, str]:
+    """`grouping.layers` may number an encoder and a decoder side by side, and doesn't say which is which."""
+    reading = _read_flow(settings, select, flow)
+    levels = combine(flow.tree, reading.numberings, ()) if reading else {}
+    return {parameter.name: level.trunk for parameter, level in levels.items()}
+
+
+def _read_flow(settings: LayerDecay, select: Selector, flow: Flow) -> Reading | None:
+    try:
+        return read_structure(replace(settings, layers=[]), select, set(), flow)
+    except ConfigError:  # it has no blocks, so only its user can number it
+        return None
+
+
+def _covers_trunks(plan: Plan, reached: set[str]) -> bool:
+    """Whether the pass met more than half of the levels of each trunk that trains. LayerDrop skips a few."""
+    levels: dict[str, set[int]] = defaultdict(set)
+    met: dict[str, set[int]] = defaultdict(set)
+    for entry in plan.entries:
+        if entry.level and entry.level.depth and not entry.frozen:
+            levels[entry.level.trunk].add(entry.level.level)
+            if entry.name in reached:
+                met[entry.level.trunk].add(entry.level.level)
+    return all(2 * len(met[trunk]) > len(levels[trunk]) for trunk in levels)
+
+
+def _describe(plan: Plan, contradictions: list[Contradiction]) -> str:
+    entries = {entry.name: entry for entry in plan.entries}
+
+    def with_level(entry: Entry) -> str:
+        return f"{entry.name} (level {entry.level.level})" if entry.level else entry.name
+
+    fed_by = defaultdict(list)
+    for contradiction in contradictions:
+        fed_by[contradiction.feeder].append(with_level(entries[contradiction.fed]))
+    sentences = [f"{with_level(entries[feeder])} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()]
+    return "; ".join(sentences[:3]) + (f"; and {len(sentences) - 3} more" if len(sentences) > 3 else "")
+
+
+def _fix(settings: LayerDecay, select: Selector, flow: Flow) -> str:
+    if_meant = "If the levels are meant, set grouping.verify to off."
+    reading = _read_flow(settings, select, flow)
+    if reading is None:
+        return f"List grouping.layers in the order in which they run. {if_meant}"
+    example = "" if settings.layers else "Or pass example_inputs, and the data flow decides. "
+    return f"To follow the data flow, add:\n  {fix_by_layers(settings, select, reading)}\n{example}{if_meant}"

@@ -1,0 +1,225 @@
+"""Finding the runs of repeated blocks in a model."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import nn
+
+from hydra_optim.structure.clues import NameClues
+from hydra_optim.structure.tree import Part, convolutions, is_container
+from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, STEM, TRANSITION, has_word, split_number
+
+# A real block has two matrices at the least, as an MLP has. A convolution with its norm is a block only in a
+# network that has nothing larger.
+FULL_BLOCK, SMALL_BLOCK = 2, 1
+
+
+@dataclass(eq=False)
+class Run:
+    """Blocks that run one after another. `members` are the children of `parent` that are, or hold, them."""
+
+    blocks: list[Part]
+    parent: Part
+    members: list[Part]
+
+    @property
+    def enclosure(self) -> Part:
+        """The smallest part that holds all the blocks."""
+        return self.members[0] if len(self.members) == 1 else self.parent
+
+    def __str__(self) -> str:
+        return f"{self.blocks[0]} to {self.blocks[-1]}"
+
+
+def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matrices: int) -> list[Run]:
+    """A block is a member of a sequence that has `min_matrices` or more, and no blocks inside it.
+
+    A member with blocks inside is a stage, and the blocks of successive stages are one run. Parts in `skipped`
+    aren't looked at.
+    """
+    finder = _Finder(clues, skipped, min_matrices)
+    finder.note_stages(root)
+    # A block with too few matrices is known by its class, which takes a first search.
+    for run in finder.trimmed_runs(root):
+        if len(run.blocks) > 1:
+            finder.block_classes.update(block.kind for block in run.blocks if not is_container(block))
+    return finder.trimmed_runs(root)
+
+
+class _Finder:
+    def __init__(self, clues: NameClues, skipped: Collection[Part], min_matrices: int):
+        self._clues, self._skipped, self._min_matrices = clues, skipped, min_matrices
+        self._layouts: dict[Part, frozenset[str]] = {}
+        self._stages: set[Part] = set()
+        self._stage_classes: set[str] = set()  # a stage of one block is known from the stages that have more
+        self._mostly_layers: set[Part] = set()  # these have a run inside, but more layers outside it
+        self.block_classes: set[str] = set()
+
+    def _could_be_block(self, part: Part) -> bool:
+        if part.is_layer or part.matrices < self._min_matrices or part in self._skipped:
+            return False
+        if self._min_matrices == FULL_BLOCK and has_word(part.name, OPERATION):
+            return False  # a factorised convolution, say
+        return not self._is_transition(part)
+
+    def _is_transition(self, part: Part) -> bool:
+        by_class = has_word(part.kind, TRANSITION, STEM) and not has_word(part.kind, BLOCK)
+        return by_class or has_word(part.name, TRANSITION, STEM)
+
+    def _alike(self, one: Part, other: Part) -> bool:
+        """Of one class, and with half of their layers in common: a stage's first block often has a few more."""
+        if one.kind != other.kind:
+            return False
+        first, second = self._layout(one), self._layout(other)
+        return 2 * len(first & second) >= len(first | second)
+
+    def _layout(self, part: Part) -> frozenset[str]:
+        if part not in self._layouts:
+            self._layouts[part] = frozenset(f"{part.relative(layer.path)}:{layer.matrices}" for layer in part.layers())
+        return self._layouts[part]
+
+    def note_stages(self, part: Part) -> list[list[Part]]:
+        """Mark the parts that have repeated blocks inside. Returns those repeats under `part`."""
+        if part.is_layer or part in self._skipped or part.matrices < self._min_matrices:
+            return []
+        repeats = [found for child in part.children for found in self.note_stages(child)]
+        for sequence in self._clues.sequences(part):
+            members = [child for child in sequence if self._could_be_block(child)]
+            if self._is_repeat(members, part):
+                repeats.append(members)
+        repeats = [members for members in repeats if self._makes_stage(members, part)]
+        if not repeats:
+            return []
+        blocks = [block for members in repeats for block in members]
+        layers_in_blocks = {layer for block in blocks for layer in block.layers() if layer.matrices}
+        if 2 * len(layers_in_blocks) < part.matrices:
+            self._mostly_layers.add(part)
+        else:
+            self._stages.add(part)
+            if not is_container(part) and len(blocks) > len(repeats):
+                self._stage_classes.add(part.kind)
+        return repeats
+
+    def _is_repeat(self, members: list[Part], parent: Part) -> bool:
+        if is_container(parent):
+            # `window_attention` and `grid_attention` are steps of one block; `0` and `1` are two blocks.
+            members[:] = [member for member in members if split_number(member.name)[1] is not None]
+        has_twins = any(self._alike(*pair) for pair in pairwise(members))
+        if is_container(parent):
+            return has_twins or (len(members) == 1 and _fill(members, parent))
+        if not has_twins or not _fill(members, parent):
+            return False
+        # Twins in a module that is called a block are its own pieces, unless they are called blocks too.
+        named_like_blocks = has_word(members[0].name, BLOCK) or members[0].kind.endswith("Layer")
+        return named_like_blocks or not has_word(parent.kind, BLOCK)
+
+    def _makes_stage(self, members: list[Part], part: Part) -> bool:
+        """Whether a repeat somewhere under `part` makes it a stage, and isn't just a piece of one block."""
+        if self._clues.side_by_side(members):
+            return False
+        if members[0].parent is part:
+            return True
+        has_norms = any(member.norms for member in members)
+        if len(members) == 1:
+            return has_norms and _fill(members, part)
+        # MLPs without norms, beside the norm that they share, are the inside of a block.
+        return has_norms or not part.norms or self._min_matrices == SMALL_BLOCK
+
+    def trimmed_runs(self, root: Part) -> list[Run]:
+        return [run for run in map(_trim, self._search(root)) if run.blocks]
+
+    def _search(self, part: Part) -> list[Run]:
+        """The runs under `part`. Those in successive members of one sequence are joined."""
+        if part.is_layer or part in self._skipped:
+            return []
+        inside: dict[Part, list[Run]] = {}
+        runs = []
+        for sequence in self._clues.sequences(part):
+            for at, child in enumerate(sequence):
+                neighbours = sequence[max(0, at - 1) : at] + sequence[at + 1 : at + 2]
+                inside[child] = self._search_member(child, neighbours, part)
+            joinable = [child for child in sequence if self._continues(child, inside[child], part)]
+            for members in self._clues.split_chains(joinable):
+                if len(members) > 1:
+                    blocks = [block for member in members for block in inside[member].pop().blocks]
+                    runs.append(Run(blocks, part, members))
+        for child in part.children:
+            runs += inside[child] if child in inside else self._search(child)
+        return runs
+
+    def _search_member(self, member: Part, neighbours: list[Part], parent: Part) -> list[Run]:
+        itself = [Run([member], parent, [member])]
+        in_sequence = is_container(parent) or bool(neighbours)
+        if in_sequence and self._is_block(member, neighbours):
+            return itself
+        runs = self._search(member)
+        if not runs and member.kind in self._stage_classes and self._could_be_block(member):
+            return itself  # an early stage, whose pieces are too small to be blocks
+        if len(runs) > 1 and neighbours:  # a stage's downsampling may have blocks of its own
+            return [run for run in runs if not self._is_in_transition(run, member)] or runs
+        return runs
+
+    def _is_block(self, part: Part, neighbours: list[Part]) -> bool:
+        if any(part.holds(skipped) for skipped in self._skipped):
+            return False
+        if part.kind in self.block_classes - self._stage_classes:
+            return True
+        if not self._could_be_block(part) or part in self._stages or part.kind in self._stage_classes:
+            return False
+        if is_container(part) or part in self._mostly_layers:  # a block only by its likeness to the next
+            return any(self._alike(part, other) and other not in self._stages for other in neighbours)
+        return True
+
+    def _is_in_transition(self, run: Run, stage: Part) -> bool:
+        between = [part for part in run.enclosure.lineage() if part is not stage and stage.holds(part)]
+        return any(map(self._is_transition, between))
+
+    def _continues(self, member: Part, runs_inside: list[Run], parent: Part) -> bool:
+        """Whether `member` is a block or a stage of its parent's sequence, and not a head or a whole network."""
+        if len(runs_inside) != 1:
+            return False
+        if has_word(member.name, HEAD) or member.kind.endswith(("Head", "Classifier")):
+            return False
+        if isinstance(parent.module, nn.Sequential) or runs_inside[0].blocks == [member]:
+            return True
+        if not is_container(parent) and split_number(member.name)[1] is None:
+            # Two other modules of one class may be an encoder and a decoder.
+            return isinstance(member.module, nn.Sequential) or member.kind.endswith("Stage")
+        return not any(has_word(child.name, HEAD) and child.matrices for child in member.children)
+
+
+def _fill(members: list[Part], part: Part) -> bool:
+    """Whether `members` are all of `part`, but for one layer such as a downsampling."""
+    return part.matrices - sum(member.matrices for member in members) <= 1
+
+
+def _trim(run: Run) -> Run:
+    """Drop a stem or a head that shares the blocks' container: it stands at an end, and is one of a kind."""
+    counts = Counter(block.kind for block in run.blocks)
+
+    def belongs(block: Part) -> bool:
+        is_whole_stage = block.parent is not None and is_container(block.parent) and len(block.parent.children) == 1
+        return counts[block.kind] > 1 or has_word(block.kind, BLOCK) or is_whole_stage
+
+    kept = [at for at, block in enumerate(run.blocks) if belongs(block)]
+    blocks = run.blocks[kept[0] : kept[-1] + 1] if kept else []
+    holders = {part for block in blocks for part in block.lineage()}
+    return Run(blocks, run.parent, [member for member in run.members if member in holders])
+
+
+def find_layer_runs(root: Part, clues: NameClues, skipped: Collection[Part]) -> list[Run]:
+    """For a network without blocks, such as VGG: sequences of bare layers, each of which is a level."""
+    layers = sorted((layer for layer in root.layers() if layer.matrices), key=clues.position)
+    # The first layer of all is the stem. The last is the head, unless it is one more convolution.
+    ends_in_convolution = layers and convolutions(layers[-1])
+    inner = set(layers[1:] if ends_in_convolution else layers[1:-1])
+    runs = []
+    for part in root.walk():
+        if part.is_layer or any(above in skipped for above in part.lineage()):
+            continue
+        for sequence in clues.sequences(part):
+            chains = clues.split_chains([child for child in sequence if child in inner])
+            runs += [Run(chain, part, chain) for chain in chains if len(chain) > 1]
+    return runs

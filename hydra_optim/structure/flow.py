@@ -1,0 +1,160 @@
+"""The data flow of one forward pass: which parameters the data meets, and in what order."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hydra_optim.structure.tree import NamedParameter, Tree
+
+_LINEAR_MAP = re.compile(r"embedding|mm\b|matmul|linear|conv|einsum|lstm|gru|rnn")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """An operation in which the data meets parameters, or in which two streams of data join."""
+
+    inputs: tuple[int, ...]  # earlier steps
+    parameters: tuple[NamedParameter, ...] = ()
+    is_linear_map: bool = False  # a matrix product, a convolution or a lookup, and not an added token or a norm
+
+
+class Flow:
+    """`steps` are in the order in which they ran. Step 0 is the model's input."""
+
+    def __init__(self, tree: Tree, steps: list[Step]):
+        self.tree, self.steps = tree, steps
+        uses = defaultdict(list)
+        for at, step in enumerate(steps):
+            for parameter in step.parameters:
+                uses[parameter].append(at)
+        self.uses: dict[NamedParameter, list[int]] = dict(uses)  # the steps of each parameter that the pass reached
+
+    def steps_of(self, parameters: Iterable[NamedParameter]) -> list[int]:
+        """A tied parameter is left out: its steps may be those of another module that has it."""
+        untied = [parameter for parameter in parameters if len(parameter.locations) == 1]
+        return [at for parameter in untied for at in self.uses.get(parameter, ())]
+
+    def upstream(self, marks: Sequence[int]) -> list[int]:
+        """Given a bit mask for each step: for each step, the union of the masks of all steps that feed it."""
+        found = [0] * len(self.steps)
+        for at, step in enumerate(self.steps):
+            for earlier in step.inputs:
+                found[at] |= found[earlier] | marks[earlier]
+        return found
+
+    def downstream(self, marks: Sequence[int]) -> list[int]:
+        """Likewise, the union of the masks of all steps that it feeds."""
+        found = [0] * len(self.steps)
+        for at in reversed(range(len(self.steps))):
+            for earlier in self.steps[at].inputs:
+                found[earlier] |= found[at] | marks[at]
+        return found
+
+
+def lowest_bit(mask: int) -> int:
+    return (mask & -mask).bit_length() - 1
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    """What a tensor was computed from: a step of the data, or else parameters alone, or neither (a constant)."""
+
+    step: int | None = None
+    parameters: tuple[NamedParameter, ...] = ()
+
+
+_INPUT, _CONSTANT = _Origin(step=0), _Origin()
+
+
+class Recorder:
+    """Builds a `Flow` from the operations of a pass. It keeps no tensor alive.
+
+    A parameter counts as used where it meets the data, however it was cast, normalised or indexed on the way.
+    """
+
+    def __init__(self, tree: Tree):
+        self._tree = tree
+        self._steps = [Step(())]
+        self._origins = WeakIdKeyDictionary()  # by tensor
+        self._written = WeakIdKeyDictionary()  # by storage, so that a write through a view reaches its base
+        self._note_parameters()
+        for module in tree.root.module.modules():
+            for value in (*module.buffers(recurse=False), *vars(module).values()):
+                if isinstance(value, Tensor):
+                    self._origins.setdefault(value, _CONSTANT)
+
+    def flow(self) -> Flow:
+        return Flow(self._tree, self._steps)
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor in self._origins
+
+    def mark_as_input(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if self._origins.get(tensor) is _CONSTANT:
+                self._origins[tensor] = _INPUT
+
+    def record(self, operation: str, inputs: list[Tensor], outputs: list[Tensor], written: list[Tensor]) -> None:
+        """Note one operation, by its name. `written` are the tensors that it changed in place."""
+        if operation.startswith("new_"):  # such as `weight.new_zeros(...)`, which takes only the dtype
+            inputs = []
+        origin = self._join(operation, [origin for tensor in inputs for origin in self._origins_of(tensor)])
+        for tensor in outputs:
+            if not isinstance(tensor, nn.Parameter):
+                self._origins[tensor] = origin
+        for tensor in written:
+            if origin is not _CONSTANT and not isinstance(tensor, nn.Parameter):
+                self._written[_storage(tensor)] = origin
+
+    def _origins_of(self, tensor: Tensor) -> list[_Origin]:
+        if isinstance(tensor, nn.Parameter):
+            if tensor not in self._origins:  # FSDP2 swaps in a gathered parameter for each forward pass
+                self._note_parameters()
+            return [self._origins.setdefault(tensor, _CONSTANT)]
+        return [self._origins.get(tensor, _INPUT), self._written.get(_storage(tensor), _CONSTANT)]
+
+    def _note_parameters(self) -> None:
+        for location in self._tree.locations:
+            value: Any = location.owner.module
+            for name in location.owner.relative(location.name).split("."):
+                value = getattr(value, name)
+            self._origins[value] = _Origin(parameters=(location.parameter,))
+
+    def _join(self, operation: str, origins: list[_Origin]) -> _Origin:
+        origins = [origin for origin in origins if origin is not _CONSTANT]
+        if len(origins) <= 1:
+            return origins[0] if origins else _CONSTANT
+        steps = tuple(dict.fromkeys(origin.step for origin in origins if origin.step is not None))
+        parameters = tuple(dict.fromkeys(parameter for origin in origins for parameter in origin.parameters))
+        if not steps:
+            return _Origin(parameters=parameters)
+        if len(steps) == 1 and not parameters:
+            return _Origin(step=steps[0])
+        self._steps.append(Step(steps, parameters, bool(_LINEAR_MAP.search(operation))))
+        return _Origin(step=len(self._steps) - 1)
+
+
+def _storage(tensor: Tensor) -> Any:
+    """The memory that `tensor` shares with its views. Sparse tensors and subclasses stand for themselves."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    try:
+        return tensor.untyped_storage() if is_plain else tensor
+    except NotImplementedError:  # under vmap
+        return tensor
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []

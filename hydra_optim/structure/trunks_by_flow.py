@@ -1,0 +1,112 @@
+"""Telling trunks from heads with a data flow: a run of blocks that reads the model's input is a trunk."""
+
+from collections.abc import Collection
+
+from hydra_optim.structure.blocks import Run
+from hydra_optim.structure.clues import FlowClues
+from hydra_optim.structure.flow import lowest_bit
+from hydra_optim.structure.tree import Part, is_container, is_embedding_layer
+from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, parallel_lists, scope_of
+from hydra_optim.structure.trunks_by_name import self_contained_trunk
+
+
+def trace_trunks(root: Part, known: Collection[Part], clues: FlowClues) -> list[Trunk]:
+    """The trunks under `root`, besides the `known` ones."""
+    runs = sorted(candidate_runs(root, clues, known), key=lambda run: min(map(clues.position, run.blocks)))
+    if len(runs) == 1 and not known:
+        return [Trunk(runs, root)]
+    sorter = _Sorter(root, known, runs, clues)
+    for run in runs:
+        sorter.add(run)
+    return sorter.finish()
+
+
+class _Sorter:
+    """Takes the runs in the order in which they ran. Each starts a trunk, continues one, or is no trunk."""
+
+    def __init__(self, root: Part, known: Collection[Part], runs: list[Run], clues: FlowClues):
+        self._root, self._known, self._runs, self._clues = root, known, runs, clues
+        self._trunks: list[Trunk] = []
+        self._heads: list[Run] = []
+        self._inputs = _input_layers(known, runs, clues)
+
+    def add(self, run: Run) -> None:
+        clues = self._clues
+        blocks = list(filter(clues.reached, run.blocks))
+        if not blocks:
+            if trunk := self_contained_trunk(run, self._root, self._runs, self._known):
+                self._trunks.append(trunk)
+            return
+        sources = [trunk for trunk in self._trunks if any(clues.feeds(block, blocks[0]) for block in trunk.blocks)]
+        follows_known = any(clues.feeds(part, blocks[0]) for part in self._known)
+        scope = self._scope([run])
+        if not (sources or follows_known) or self._has_own_input(run, scope):
+            self._trunks.append(Trunk([run], scope))
+        elif follows_known or len(sources) > 1:
+            self._heads.append(run)
+        else:
+            self._add_after(sources[0], run, blocks[0])
+
+    def _add_after(self, trunk: Trunk, run: Run, first_block: Part) -> None:
+        if any(self._clues.feeds(first_block, block) for block in trunk.blocks):
+            # The two take turns. Unless its blocks are like the trunk's, they go with those, as layers in between do.
+            is_paired = any(run.parent in parallel_lists(other) for other in trunk.runs)
+            if first_block.kind == trunk.blocks[0].kind and not is_paired:
+                trunk.extend(run)
+                trunk.blocks.sort(key=self._clues.position)
+            return
+        follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
+        if not follows_head and self._is_same_network(trunk, run) and could_continue(trunk, run, self._root):
+            trunk.extend(run)
+        else:
+            self._heads.append(run)
+
+    def _has_own_input(self, run: Run, scope: Part) -> bool:
+        """Tokens count wherever their table is. Other inputs, such as SAM's prompts, only in the run's own module."""
+        inputs = self._inputs[run]
+        if any(map(is_embedding_layer, inputs)):
+            return True
+        has_own_module = not any(scope.holds(trunk.blocks[0]) for trunk in self._trunks)
+        return has_own_module and any(map(scope.holds, inputs))
+
+    def _is_same_network(self, trunk: Trunk, run: Run) -> bool:
+        """A module that holds a trunk and its stem is a whole backbone, unless the next run is in its twin."""
+        scope, next_scope = self._scope(trunk.runs), self._scope([run])
+        if scope.parent is next_scope.parent and scope.kind == next_scope.kind and not is_container(scope):
+            return True
+        inputs = self._inputs[trunk.runs[0]]
+        return scope.holds(run.blocks[0]) or not all(map(scope.holds, inputs)) or not inputs
+
+    def _scope(self, runs: list[Run]) -> Part:
+        others = [*self._known, *(other.enclosure for other in self._runs if other not in runs)]
+        return scope_of(runs[0].enclosure, self._root, others)
+
+    def finish(self) -> list[Trunk]:
+        for trunk in self._trunks:
+            others = [run.enclosure for other in self._trunks if other is not trunk for run in other.runs]
+            others += [*self._known, *(head.enclosure for head in self._heads)]
+            trunk.scope = scope_of(trunk.runs[0].enclosure, self._root, others)
+            is_alone = len(self._trunks) == 1 and not self._known
+            if is_alone and not all(map(trunk.scope.holds, self._inputs[trunk.runs[0]])):
+                trunk.scope = self._root
+        return self._trunks
+
+
+def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) -> dict[Run, list[Part]]:
+    """For each run, the layers that read the model's input, and feed its first block before any other run."""
+    flow = clues.flow
+    blocks = [block for run in runs for block in run.blocks if clues.reached(block)]
+    parts = sorted([*blocks, *known], key=clues.position)
+    starting = {next(filter(clues.reached, run.blocks), None): run for run in runs}
+    marks = [0] * len(flow.steps)
+    for at, part in enumerate(parts):
+        for step in flow.steps_of(flow.tree.parameters_of(part)):
+            marks[step] |= 1 << at
+    fed_by, feeds = flow.upstream(marks), flow.downstream(marks)
+
+    layers: dict[Run, list[Part]] = {run: [] for run in runs}
+    for at, step in enumerate(flow.steps):
+        reads_input = step.is_linear_map and not fed_by[at] and not marks[at]
+        if reads_input and feeds[at] and (run := starting.get(parts[lowest_bit(feeds[at])])):
+            layers[run] += [parameter.locations[0].owner for parameter in step.parameters]
+    return layers
