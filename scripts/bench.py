@@ -33,10 +33,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
-    if args.device:
-        devices = [args.device]
-    else:
-        devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    available = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    devices = [args.device] if args.device else available
 
     print(f"torch {torch.__version__}, timm {timm.__version__}, {platform.machine()}, {os.cpu_count()} cores")
     for name in args.parts or usual:

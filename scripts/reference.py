@@ -64,10 +64,10 @@ They are a `torch.optim.Optimizer` and an `LRScheduler`, with these additions:
 
 | name | what it is |
 | --- | --- |
-| `optimizer.grad_norm` | The norm of all gradients before clipping, in the last [step](step.md); None if nothing measured it. |
-| `optimizer.skipped`, `optimizer.skip_flag` | Whether the last update was skipped: as a bool, and as a tensor that doesn't wait for the GPU. |
+| `optimizer.grad_norm` | The norm of all gradients before clipping, in the last [step](step.md); or None. |
+| `optimizer.skipped`, `optimizer.skip_flag` | Whether the last update was skipped: a bool, and a tensor. |
 | `optimizer.backend` | `triton` or `torch`, whichever runs. |
-| `optimizer.averaged()`, `optimizer.keeps_average` | A context in which the model has its weight average, and whether there is one. |
+| `optimizer.averaged()`, `optimizer.keeps_average` | A context with the weight average in the model, if kept. |
 | `optimizer.adopt(old)` | Takes over [another optimizer's state](optimizer-state.md), by parameter. |
 | `scheduler.step(metric=...)` | Reports a metric to `schedule=plateau`, and counts no update. |
 """

@@ -1,4 +1,4 @@
-# A config for hydra-optim-train: DINOv2-small, fine-tuned on 317 of the digits. It needs transformers.
+# A config for hydra-optim-train: DINOv2-small, fine-tuned on about 320 of the digits. It needs transformers.
 defaults:
   - train
   - override model: custom
@@ -11,8 +11,8 @@ model:
   num_labels: 10
 data:
   image_size: 28
-  val_fraction: 0.3
-  test_fraction: 0.523
+  val_fraction: 0.2
+  test_fraction: 0.622
 optimizer:
   lr: 2e-4
 schedule:

@@ -1,4 +1,4 @@
-# A config for hydra-optim-train: a tiny ViT, trained from scratch on 539 of the digits.
+# A config for hydra-optim-train: a tiny ViT, trained from scratch on about 540 of the digits.
 defaults:
   - train
   - override model: vit_mini
