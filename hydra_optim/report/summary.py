@@ -34,7 +34,9 @@ def _csv(sweep: Sweep) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_spreadsheet_cell, ["job", "status", *keys, *measures, "reason"]))
+    # An app may both sweep and log a name such as `lr`.
+    measure_headings = [f"{name} (result)" if name in keys else name for name in measures]
+    writer.writerow(map(_spreadsheet_cell, ["job", "status", *keys, *measure_headings, "reason"]))
     for job in sweep.jobs:
         name = job.folder.relative_to(sweep.folder).as_posix()
         row = [name, job.status, *map(job.value, keys), *map(job.result.get, measures), job.reason]

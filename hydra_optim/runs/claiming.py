@@ -54,7 +54,8 @@ def claim_folder(job: Job) -> Claim:
         return Claim(folder, last, earlier)
     if origin := named or _origin_of(earlier, job, wants_own):
         return Claim(folder, origin, earlier)
-    if not same_run:
+    resumes_by_itself = earlier is not None and earlier.get("share_done", 0) is None  # a framework owns its loop
+    if not same_run and not resumes_by_itself:
         raise ConfigError(f"{folder} holds a run, but no {last.name} to resume. Choose another {job.folder_key}.")
     return Claim(folder, None, earlier)
 

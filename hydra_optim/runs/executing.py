@@ -26,6 +26,8 @@ def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
         stack.enter_context(warnings.catch_warnings())  # so that each job of a sweep gives its own warnings
         warnings.filterwarnings("default", category=ConfigWarning, append=True)
         session = Session(job, join_ranks(), stack)
+        if not session.ranks.first:
+            _log_only_errors(stack)
         if job.flags.explain:
             with suppress(explaining.Explained):
                 _call(function, session, stack)
@@ -36,6 +38,13 @@ def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
         except (Exception, KeyboardInterrupt) as error:
             session.fail(error, reason_for(error))
             raise
+
+
+def _log_only_errors(stack: ExitStack) -> None:
+    """The first rank speaks for all."""
+    ours = logging.getLogger("hydra_optim")
+    stack.callback(ours.setLevel, ours.level)
+    ours.setLevel(logging.ERROR)
 
 
 def reason_for(error: BaseException) -> str:

@@ -51,7 +51,7 @@ class HalvingSweeper(Sweeper):
         settings = self._grid(arguments)
         config: Any = self.config
         OmegaConf.save(config, Path(config.hydra.sweep.dir, "multirun.yaml"))
-        for share in shares:
+        for share in [] if self._task.flags.explain else shares:
             results = self._run_until(share, settings)
             if not results:
                 return

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import os
 import sys
 import tempfile
@@ -98,11 +97,9 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
             stack.callback(print, line.help)
         if _is_started_by_lightning():
             task = function
-        elif not _is_first_rank():  # only the first rank has a folder and a voice
+        elif not _is_first_rank():  # only the first rank has a folder
             unused = stack.enter_context(tempfile.TemporaryDirectory())
             overrides += [f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}"]
-            logging.getLogger("hydra_optim").addHandler(logging.NullHandler())
-            logging.getLogger("hydra_optim").propagate = False
         stack.enter_context(_ending_sweeps(task))
         stack.enter_context(_as_command_line(line.for_hydra(overrides)))
         try:

@@ -200,16 +200,17 @@ class Session:
     def finish(self, returned: Any) -> dict[str, Any]:
         """The app's function has returned. Gives the result."""
         logbook = self.logbook
-        if self.started:
-            left_by_break = not logbook.loop_has_ended()
-            if left_by_break or not self.ranks.on_first((self._folder.path / records.LAST).exists):
-                self.checkpoint(logbook.progress.done + left_by_break, save=True)
-        result = self.ranks.on_first(self._write_final_result, returned)
+        paused = logbook.is_at_rung() and not logbook.is_complete()
+        if self.started and not logbook.loop_has_ended():  # the app left its loop by `break`, after one more turn
+            self.checkpoint(logbook.progress.done + 1, save=True)
+        elif self.started and not self.ranks.on_first((self._folder.path / records.LAST).exists):
+            self.checkpoint(logbook.progress.done, save=True)  # it was resumed from another folder, at its very end
+        result = self.ranks.on_first(self._write_final_result, returned, "stopped" if paused else "finished")
         if self.started and self.job.sweep and self.is_interrupted():
             self.signals.obey()  # it came too late to stop this job, but not the next
         return result
 
-    def _write_final_result(self, returned: Any) -> dict[str, Any]:
+    def _write_final_result(self, returned: Any, status: str) -> dict[str, Any]:
         logbook, metric = self.logbook, self.job.app.metric
         if self._log_error:
             raise self._log_error
@@ -219,8 +220,7 @@ class Session:
             raise ConfigError(logbook.never_logged())
         if self.job.rungs:
             self._check_that_it_could_pause()
-        stopped = logbook.is_at_rung() and not logbook.is_complete()
-        result = logbook.result("stopped" if stopped else "finished")
+        result = logbook.result(status)
         if not self._folder.writable:
             raise ConfigError("The folder has a checkpoint, but the app never restored it. Loop with run.epochs.")
         self._folder.write_result(result)

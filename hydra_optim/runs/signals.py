@@ -51,6 +51,8 @@ class Signals:
         if self.caught.count(signal.SIGINT) > 2:  # under torchrun, one Ctrl-C arrives twice
             raise KeyboardInterrupt
         if self._timer is None:
+            if number == signal.SIGINT:  # not through `logging`, which this handler may have interrupted
+                os.write(2, b"\nStopping at the next checkpoint. Press Ctrl-C twice more to stop at once.\n")
             self._timer = threading.Timer(GRACE_SECONDS, self._give_up, [number])
             self._timer.daemon = True
             self._timer.start()

@@ -202,6 +202,9 @@ def test_an_app_without_run_is_explained_ranked_and_skipped(tmp_path):
     assert "all.no_decay" in once(tmp_path, "--explain", function=function).out and not calls
     once(tmp_path, function=function), once(tmp_path, function=function)
     assert calls == [0] and result(tmp_path)["val_loss"] == 0.25 and (tmp_path / "plan.json").exists()
+    assert "epochs 4 -> 9" in once(tmp_path, "epochs=9", function=function, status=1).err
+    once(tmp_path, "epochs=9", "--resume", function=function)
+    assert calls == [0, 0]
 
 
 class Opaque:

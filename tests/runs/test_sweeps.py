@@ -44,7 +44,7 @@ def test_a_second_launch_skips_and_adds_and_tells_an_edited_file_apart(tmp_path)
     keys = {"function": function, "conf": conf, "mode": "max"}
     sweep(folder, "epochs=1,2", **keys)
     sweep(folder, "epochs=1,2,3", "workers=2", **keys)
-    assert calls == [1, 2, 3]
+    assert calls == [1, 2, 3] and [row["epochs"] for row in summary(folder)] == ["1", "2", "3"]
     (conf / "config.yaml").write_text((conf / "config.yaml").read_text().replace("0.02", "0.2"))
     outcome = sweep(folder, "epochs=3,4", status=1, **keys)
     assert "optimizer.lr 0.02 -> 0.2" in outcome.err
