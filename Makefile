@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs matrix
+.PHONY: demo quick test lint bench docs matrix
 
 demo: $(VENV)/.train
 	$(BIN)/python scripts/train.py optimizer=adamw grouping=swin_layer_decay schedule=poly
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest -q $(QUICK_TESTS) -m quick
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

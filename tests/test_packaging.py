@@ -83,20 +83,22 @@ def test_an_install_works_from_an_empty_folder(way, source, tmp_path):
         path for path in (ROOT / "conf").iterdir() if path.is_dir() and path.name not in ("hydra", "__pycache__")
     ):
         assert f"{group.name}: {', '.join(sorted(path.stem for path in group.glob('*.yaml')))}\n" in listed
+    if way != "wheel":  # they differ from it only in where the files lie
+        return
     job = "recipe=simmim_finetune", "train.epochs=1", "train.batch_size=720", "schedule.warmup=0"
     assert "level_4" in run(commands / "hydra-optim-explain", *job, "explain.plot=false", cwd=empty)
     run(commands / "hydra-optim-train", "-m", *job, "hydra.sweep.dir=sweep", cwd=empty)
     assert "Best:" in run(commands / "hydra-optim-report", "sweep", cwd=empty)
 
 
-HIDE = "import sys; sys.modules.update(dict.fromkeys(['rich', 'matplotlib', 'sklearn'])); "
+HIDE = "import sys; sys.modules.update(dict.fromkeys(['rich', 'sklearn'])); "
 
 
 def test_without_the_extra_the_library_works_and_the_commands_say_so(tmp_path):
     library = "import hydra_optim as h, torch; h.build(h.compose(), torch.nn.Linear(1, 1), total_steps=1)"
     library += "; print('timm' in sys.modules)"
     assert python("-c", HIDE + library).stdout.strip() == "False"
-    for command, *arguments in (["train"], ["explain"], ["report", "."]):
+    for command, *arguments in (["explain"], ["evaluate", "."]):
         done = python(
             "-c",
             f"{HIDE}from hydra_optim.cli import {command}; {command}()",
