@@ -71,11 +71,9 @@ def configure_optimizers(
         reporter = _PlateauReporter(scheduler, monitor)
         hooks = {"on_validation_end": reporter.after_validation, "on_train_epoch_end": reporter.after_epoch}
         trainer.callbacks.insert(0, package.callbacks.LambdaCallback(**hooks))
-        timing = {"interval": "step", "reduce_on_plateau": False}
-    elif isinstance(scheduler, ReduceLROnPlateau):  # a user's own `_target_`
+    timing = {"interval": "step"}
+    if isinstance(scheduler, ReduceLROnPlateau):  # a user's own `_target_`
         timing = {"interval": "epoch", "monitor": monitor}
-    else:
-        timing = {"interval": "step"}
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
 
 

@@ -11,17 +11,20 @@ from hydra_optim.schedules.options import Plateau
 from hydra_optim.schedules.saving import PlateauCounts, SavedSchedule
 from hydra_optim.schedules.scheduler import Scheduler, weak_hook
 from hydra_optim.schedules.uncounted import UncountedUpdates
+from hydra_optim.schedules.unreported import refuse_if_never_reported
 
 
-class PlateauScheduler(Scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # type: ignore[misc]
-    """It is a `ReduceLROnPlateau` only so that Lightning and transformers' Trainer pass it their metric."""
-
+class PlateauScheduler(Scheduler):
     _settings: Plateau
 
     def __init__(self, *args: Any, **kwargs: Any):
         self._counts = PlateauCounts()
         self._updates_seen = 0
         super().__init__(*args, **kwargs)
+
+    @property
+    def mode(self) -> str:
+        return self._settings.mode
 
     def step(self, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
         """Count one finished update. Or, with `metric`, report one and count nothing."""
@@ -68,9 +71,10 @@ class PlateauScheduler(Scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  
         self.optimizer.register_step_post_hook(weak_hook(self._after_update))
 
     def _after_update(self) -> None:
-        """Frameworks don't tell a `ReduceLROnPlateau` of updates, so the end of the run is found from the optimizer."""
         self._updates_seen += 1
-        if not self.last_epoch:
+        if self._updates_seen == 1:
+            refuse_if_never_reported(self)
+        if not self.last_epoch:  # a loop that only reports metrics counts no updates
             self._warn_if_no_metric_by_the_end(self._updates_seen)
 
     def _warn_if_no_metric_by_the_end(self, updates: int) -> None:
@@ -88,8 +92,7 @@ class PlateauScheduler(Scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  
         return UncountedUpdates(
             changes,
             "the warm-up, stages or final_weight_decay of schedule=plateau stand still. Call scheduler.step() after "
-            "every update, besides scheduler.step(metric=...). Under Lightning, use hydra_optim.configure_optimizers. "
-            "Under transformers' Trainer, call it in a callback's on_step_end.",
+            "every update, besides scheduler.step(metric=...). Under Lightning, use hydra_optim.configure_optimizers.",
         )
 
     def _saved(self) -> SavedSchedule:

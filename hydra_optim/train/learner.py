@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.schedules.scheduler import Scheduler
 from hydra_optim.train import seeds, wrapping
 from hydra_optim.train.batches import Batch
@@ -55,7 +56,7 @@ class Learner:
             self._wrapped, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch
         )
         self._scheduler: Any = scheduler
-        if isinstance(scheduler, ReduceLROnPlateau) and not isinstance(scheduler, Scheduler):
+        if isinstance(scheduler, ReduceLROnPlateau):
             raise ConfigError("The trainer steps a schedule at every update. For plateaus, use schedule=plateau.")
         self._forward: Any = torch.compile(self._wrapped) if train.compile else self._wrapped
         self._scaler = _Scaler(device.type, enabled=train.precision == "fp16")
@@ -113,9 +114,9 @@ class Learner:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def report_to_plateau(self, scores: Scores) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
+        if isinstance(self._scheduler, PlateauScheduler):
             metric = scores.loss if self._scheduler.mode == "min" else scores.accuracy
-            self._scheduler.step(metric=metric)  # type: ignore[call-arg]
+            self._scheduler.step(metric=metric)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -79,7 +79,7 @@ def test_wrong_types_and_keys_fail_when_composed(override, message):
         ("schedule=wsd schedule.warmup=90%", "only 10 follow"),
         ("optimizer=sgd schedule.final_weight_decay=0.4", "which is 0"),
         ("optimizer=adafactor schedule=cyclic schedule.cycle_momentum=true", "momentum or betas"),
-        ("grouping.freeze=*", "Every tensor is frozen"),
+        ("grouping.freeze=*", "Every parameter is frozen"),
         ("grouping=swin_layer_decay", "found no repeated blocks"),
         ("clip=global_norm clip.max_norm=0", "max_norm=0.* above 0"),
     ],

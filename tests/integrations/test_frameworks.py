@@ -267,13 +267,23 @@ def test_lightning_plateau_warms_up_falls_and_resumes(validate):
     assert fit_small(make(), validate=validate, ckpt_path="saved/epoch=1.ckpt").lrs == lrs[8:]
 
 
-def test_plateau_falls_under_lightnings_own_monitor():
-    class ByHand(Small):
-        def configure_optimizers(self):
-            optimizer, scheduler = hydra_optim.build(self.cfg, self)
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+def test_plateau_that_is_returned_to_lightning_by_hand_falls_or_is_refused():
+    def returning(**keys):
+        class ByHand(Small):
+            def configure_optimizers(self):
+                optimizer, scheduler = hydra_optim.build(self.cfg, self)
+                return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **keys}}
 
-    assert fit_small(ByHand(config(*PLATEAU))).lrs == pytest.approx([0.01] * 8 + [0.005] * 4)
+            def on_train_epoch_end(self):
+                if "monitor" not in keys:
+                    self.lr_schedulers().step(metric=1.0)
+
+        return ByHand(config(*PLATEAU))
+
+    for keys in ({"monitor": "val_loss", "reduce_on_plateau": True}, {"interval": "step"}):
+        assert fit_small(returning(**keys)).lrs == pytest.approx([0.01] * 8 + [0.005] * 4)
+    with pytest.raises(ConfigError, match="won't report val_loss"):
+        fit_small(returning(monitor="val_loss"))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_find_unused_parameters_true"])
@@ -338,12 +348,11 @@ def test_trainer_stages_and_average_equal_the_loop_and_resume_exactly():
 
 def test_plateau_under_the_trainer_falls_or_is_refused_at_the_start():
     keys = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "save_strategy": "no"}
-    assert run_trainer(config(*PLATEAU), **keys)[1].param_groups[0]["lr"] == pytest.approx(0.0025)
     with_warmup = config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0")
-    with pytest.raises(ConfigError, match=r"2 updates without a scheduler.step.*on_step_end"):
+    with pytest.raises(ConfigError, match="reports no metric to schedule=plateau"):
         run_trainer(with_warmup, **keys)
-    exec(manual.blocks("frameworks.md", "name")["counter"], made := {"transformers": transformers})
-    optimizer = run_trainer(with_warmup, callbacks=[made["CountUpdates"]()], **keys)[1]
+    exec(manual.blocks("frameworks.md", "name")["reporter"], made := {"transformers": transformers})
+    optimizer = run_trainer(with_warmup, callbacks=[made["ReportToPlateau"]()], **keys)[1]
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.0025)
 
 

@@ -158,7 +158,6 @@ def test_a_pickled_scheduler_goes_on():
 
 def test_plateau_takes_a_positional_metric_and_other_schedules_do_not():
     scheduler = options.plateau(optimizer := sgd(), patience=0)
-    assert isinstance(scheduler, torchs.ReduceLROnPlateau)
     scheduler.step(1.0), scheduler.step(1.0)
     assert lr(optimizer) == pytest.approx(0.1)
     with pytest.raises(TypeError):  # torch's old `step(epoch)` must not pass for a metric

@@ -20,8 +20,8 @@ def test_the_table_the_reasons_and_the_picture(tmp_path):
         "explain.tensors=pos_embed",
         "grouping.freeze=norm",
     )
-    assert "level 0 of 5 (by structure); no decay: named by the model's no_weight_decay" in said
-    assert "Frozen: 2 tensors (128 parameters): norm." in said
+    assert "level 0 of 5 (by data flow); no decay: named by the model's no_weight_decay" in said
+    assert "Frozen: 2 parameters (128 elements): norm." in said
     assert ["level_4", "4", "4", "49,152", "0.00075", "0.05"] in map(str.split, said.splitlines())
     assert Image.open(tmp_path / "explain.png").width > 1000
 

@@ -214,7 +214,7 @@ def test_a_terminal_gets_a_bar_and_the_log_does_not(tmp_path):
         ("model=custom model._target_=tests.helpers.Tiny +model.num_classes=3", "gives (2, 3)"),
         ("+model.args.widht=3", "widht"),
         ("grouping=vit_layer_decay", "Use grouping=swin_layer_decay"),
-        ("grouping.freeze=*", "Every tensor is frozen"),
+        ("grouping.freeze=*", "Every parameter is frozen"),
         ("optimizer=sgd optimizer.nesterov=true optimizer.momentum=0", "needs momentum"),
         ("data=folder", "data.root has no value"),
         ("data=folder data.root=/no/such/folder", "is not a folder"),

@@ -16,6 +16,7 @@ from hydra_optim.migration.comparison import algorithms
 from hydra_optim.migration.comparison.recording import Curves, Group, GroupRun, OptimizerRun, record, stated_peak_lr
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.schedules.scheduler import Scheduler
 
 PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")
@@ -141,7 +142,7 @@ def _make_player(scheduler: Any, stand_in: torch.optim.Optimizer, clock: Clock, 
 def _own_player(scheduler: Scheduler, groups: list[Group]) -> _Player:
     """For comparing two configs. Our scheduler tells its curves without moving."""
     cycles_momentum = "initial_momentum" in groups[0] or "initial_betas" in groups[0]
-    if cycles_momentum or scheduler.has_stages or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+    if cycles_momentum or scheduler.has_stages or isinstance(scheduler, PlateauScheduler):
         raise ConfigError(
             "old_scheduler is hydra_optim's own, with stages, a momentum cycle or a plateau, which compare can't "
             "replay. Print the plan of each config instead."
