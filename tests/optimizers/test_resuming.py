@@ -5,7 +5,9 @@ import pytest
 import timm.optim
 import timm.scheduler
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim import ConfigError
@@ -212,3 +214,29 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(state, message):
     with pytest.raises(ConfigError, match=message):
         optimizer.load_state_dict(state())
     torch.testing.assert_close(moments(optimizer), before, **EXACT)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("option", ["adamw", "rmsprop"])
+def test_distributed_checkpoint_keeps_masters_and_the_average(option, flatten, tmp_path):
+    def start(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).bfloat16()
+        model[1].running_mean.normal_()
+        overrides = "schedule=constant", "optimizer.ema_decay=0.9", "optimizer.ema_warmup=true"
+        return model, build(model, f"optimizer={option}", *overrides)[0]
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer, options=options), strict=True))
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    first, second = start(0), start(1)
+    advance(*first, None, range(3))
+    dcp.save(state_of(*first), checkpoint_id=tmp_path)
+    dcp.load(state := state_of(*second), checkpoint_id=tmp_path)
+    set_state_dict(*second, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=options)
+    advance(*first, None, range(3, 5)), advance(*second, None, range(3, 5))
+    found = second[1].state_dict()["state"]
+    assert {"master", "weight_average"} <= found[0].keys()
+    torch.testing.assert_close(found, first[1].state_dict()["state"], **EXACT)

@@ -1,0 +1,254 @@
+"""What users do to a model, or to the optimizer's groups, after `build`."""
+
+import copy
+import math
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import hydra_optim
+from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
+from hydra_optim.optimizers import graphs
+from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
+from tests.optimizers.support import build, through_a_file
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [3, 500])
+@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "adafactor", "lion"])
+def test_a_resized_parameter_is_an_error_until_its_state_is_dropped(option, rows, dtype):
+    model = Holder(head=nn.Linear(4, 4), embed=nn.Embedding(6, 4)).to(dtype)
+    optimizer, _ = build(model, f"optimizer={option}")
+    advance(model, optimizer, None, [0])
+    model.embed.weight.data = torch.ones(rows, 4, dtype=dtype)
+    before = copy.deepcopy(model)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=rf"embed.weight now has the shape \({rows}, 4\).* made for \(6, 4\)"):
+            advance(model, optimizer, None, [1])
+    assert_same_weights(model, before, **EXACT)
+    del optimizer.state[model.embed.weight]
+    advance(model, optimizer, None, range(40))
+    assert not torch.equal(model.embed.weight, before.embed.weight)
+
+
+def test_a_view_of_the_same_memory_in_another_shape_is_noticed():
+    optimizer, _ = build(model := nn.Linear(4, 6))
+    advance(model, optimizer, None, [0])
+    model.weight.data = model.weight.data[:3]
+    with pytest.raises(ConfigError, match="weight now has the shape"):
+        advance(model, optimizer, None, [1])
+
+
+def test_a_gradient_left_from_before_a_resize_is_an_error():
+    optimizer, _ = build(model := nn.Linear(4, 6))
+    give_gradients(model, 0)
+    model.weight.data = torch.ones(600, 4)
+    with pytest.raises(ConfigError, match=r"weight is \(600, 4\).* gradient is \(6, 4\)"):
+        optimizer.step()
+
+
+def test_state_that_the_user_resized_too_goes_on():
+    optimizer, _ = build(model := nn.Linear(4, 6, bias=False))
+    advance(model, optimizer, None, [0])
+    model.weight.data = model.weight.data[:3].clone()
+    state = optimizer.state[model.weight]
+    state.update({key: state[key][:3].clone() for key in ("exp_avg", "exp_avg_sq")})
+    advance(model, optimizer, None, [1])
+    assert state["step"] == 2
+
+
+def unfreeze(model):
+    model[0].requires_grad_(True)
+    return "0.weight, 0.bias", model[0]
+
+
+def add_module(model):
+    model[4].adapter = nn.Linear(2, 2)
+    return "4.adapter.weight, 4.adapter.bias", model[4].adapter
+
+
+def replace_head(model):
+    model[5] = nn.Linear(16, 2)
+    return "5.weight, 5.bias", model[5]
+
+
+@pytest.mark.parametrize(("change", "steps_before"), [(unfreeze, 0), (add_module, 2), (replace_head, 1)])
+def test_a_parameter_that_would_never_train_is_named_once(change, steps_before):
+    optimizer, _ = build(model := net(), "grouping.freeze='0'")
+    advance(model, optimizer, None, range(steps_before))
+    names, _ = change(model)
+    with pytest.warns(ConfigWarning, match=f"No optimizer holds {names}, so") as caught:
+        advance(model, optimizer, None, range(2))
+    advance(model, optimizer, None, range(4))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("change", "owner"), [(unfreeze, "another"), (replace_head, "this"), (add_module, "this")])
+def test_all_is_quiet_where_an_optimizer_holds_it(change, owner):
+    optimizer, _ = build(model := net(), "grouping.freeze='0'")
+    advance(model, optimizer, None, [0])
+    _, module = change(model)
+    if owner == "this":
+        optimizer.add_param_group({"params": module.parameters()})
+    else:
+        owner = torch.optim.SGD(module.parameters())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        advance(model, optimizer, None, range(4))
+    assert not caught
+
+
+def test_two_modules_with_the_same_names_keep_their_own_state():
+    def start():
+        both = Holder(own=nn.Linear(3, 3), other=nn.Linear(3, 3))
+        optimizer, _ = build(both.own)
+        optimizer.add_param_group({"params": both.other.named_parameters()})
+        return both, optimizer
+
+    (first, saved), (second, loaded) = start(), start()
+    advance(first, saved, None, range(2))
+    loaded.load_state_dict(through_a_file(saved.state_dict()))
+    for one, other in zip(first.parameters(), second.parameters(), strict=True):
+        torch.testing.assert_close(loaded.state[other], saved.state[one], **EXACT)
+
+
+@pytest.mark.parametrize("how", ["copied group", "copied group of equal length", "append", "insert"])
+@pytest.mark.parametrize("option", ["adamw", "lion"])
+def test_parameters_that_join_an_existing_groups_settings(option, how):
+    def start():
+        model = Holder(net=net(), late=nn.Parameter(torch.ones(4, 4)), also=nn.Parameter(torch.ones(4, 4)))
+        optimizer, _ = build(model.net, f"optimizer={option}", "optimizer.lr=0.1", "optimizer.weight_decay=0.5")
+        advance(model, optimizer, None, [0])
+        group = optimizer.param_groups[0]
+        if how == "append":
+            group["params"].append(model.late)
+        elif how == "insert":
+            group["params"].insert(0, model.late)
+        else:
+            more = [model.also, nn.Parameter(torch.ones(2))] if "equal" in how else []
+            optimizer.add_param_group({**group, "params": [model.late, *more]})
+        return model, optimizer
+
+    (model, optimizer), (twin, loaded) = start(), start()
+    advance(model, optimizer, None, [1])
+    give_gradients(model, 1)
+    torch.testing.assert_close(model.late.data, 0.95 - 0.1 * model.late.grad.sign())
+    names = {id(p): name for g in optimizer.param_groups for name, p in zip(g["param_names"], g["params"], strict=True)}
+    assert (names[id(model.late)], names[id(model.net[3].weight)]) == ("unnamed.0", "3.weight")
+    loaded.load_state_dict(through_a_file(optimizer.state_dict()))
+    torch.testing.assert_close(loaded.state[twin.late], optimizer.state[model.late], **EXACT)
+
+
+def test_a_copied_group_keeps_a_learning_rate_of_its_own():
+    optimizer, scheduler = build(net(), "schedule=constant")
+    optimizer.add_param_group({**optimizer.param_groups[0], "params": [nn.Parameter(torch.ones(2))], "lr": 0.5})
+    scheduler.step()
+    assert optimizer.param_groups[-1]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("option", ["adamw", "lamb", "lion"])
+def test_a_paused_parameter_is_as_if_frozen(option):
+    overrides = f"optimizer={option}", "optimizer.weight_decay=0.1", "clip=global_norm", "optimizer.ema_decay=0.9"
+    paused, frozen = net(dtype=torch.bfloat16), net(dtype=torch.bfloat16)
+    optimizer, other = build(paused, *overrides)[0], build(frozen, *overrides, "grouping.freeze='0'")[0]
+    optimizer.set_paused(paused[0].parameters())
+    advance(paused, optimizer, None, range(3)), advance(frozen, other, None, range(3))
+    assert_same_weights(paused, frozen, **EXACT)
+    assert paused[0].weight not in optimizer.state and optimizer.grad_norm == other.grad_norm
+    optimizer.set_paused([])
+    advance(paused, optimizer, None, [3])
+    assert optimizer.state[paused[0].weight].get("step", 1) == 1
+    assert not torch.equal(optimizer.master_weight(paused[0].weight), frozen[0].weight.float())
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_good_weights_win_over_masters_that_are_not_finite(batched, monkeypatch):
+    monkeypatch.setattr("hydra_optim.optimizers.layout.one_at_a_time", lambda device: not batched)
+    model = net(dtype=torch.bfloat16)
+    optimizer, _ = build(model, "optimizer=sgd", "optimizer.momentum=0")
+    give_gradients(model, 0, math.nan)
+    optimizer.step()
+    model.load_state_dict(net(1).state_dict())
+    give_gradients(model, 0, 0)
+    optimizer.step()
+    assert_same_weights(model, net(1, torch.bfloat16), **EXACT)
+
+
+def test_a_first_step_that_is_skipped_makes_no_state():
+    optimizer, _ = build(model := net(dtype=torch.bfloat16), "clip=global_norm", "optimizer.ema_decay=0.9")
+    give_gradients(model, 0, math.inf)
+    optimizer.step()
+    assert optimizer.skipped and optimizer.skip_flag == 1 and not optimizer.state
+
+
+@pytest.mark.parametrize("option", ["adamw", "rmsprop", "lion", "muon"])
+def test_global_step_hooks_fire_once(option):
+    optimizer, _ = build(model := net(), f"optimizer={option}")
+    calls = []
+    with (
+        register_optimizer_step_pre_hook(lambda stepped, *_: calls.append(stepped)),
+        register_optimizer_step_post_hook(lambda stepped, *_: calls.append(stepped)),
+    ):
+        advance(model, optimizer, None, range(2))
+    assert calls == [optimizer] * 4
+
+
+def test_a_compiled_step_equals_the_plain_one():
+    models = net(), net()
+    for model, wrap in zip(models, (lambda step: torch.compile(step, backend="aot_eager"), None), strict=True):
+        optimizer, scheduler = build(model, "clip=global_norm")
+        step = wrap(optimizer.step) if wrap else optimizer.step
+        for seed in range(3):
+            give_gradients(model, seed)
+            step(), scheduler.step()
+    assert_same_weights(*models, **EXACT)
+
+
+def test_a_copy_of_adafactor_steps_on_a_machine_with_a_gpu(monkeypatch):
+    model, optimizer = copy.deepcopy(((model := net()), build(model, "optimizer=adafactor")[0]))
+    stream = types.SimpleNamespace(is_capturing=lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
+    advance(model, optimizer, None, [0])
+    assert not torch.equal(model[3].weight, net()[3].weight)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lr_on_device", "message"),
+    [
+        ("optimizer=adamw", False, "keep today's learning rate"),
+        ("optimizer=lion", False, "keep today's learning rate"),
+        ("schedule.final_weight_decay=0.5", True, "keep today's weight_decay"),
+        ("schedule=one_cycle schedule.cycle_momentum=true", True, "keep today's betas"),
+    ],
+)
+def test_capture_in_a_cuda_graph_is_refused_unless_replays_follow_the_schedule(
+    overrides, lr_on_device, message, monkeypatch
+):
+    optimizer, _ = build(model := net(), *overrides.split())
+    monkeypatch.setattr(graphs, "is_capturing", lambda: True)
+    monkeypatch.setattr(graphs, "has_learning_rates_on_device", lambda _: lr_on_device)
+    with pytest.raises(ConfigError, match=f"can't be captured in a CUDA graph.*{message}"):
+        advance(model, optimizer, None, [0])
+    assert_same_weights(model, net(), **EXACT)
+
+
+def test_building_takes_work_in_proportion_to_the_groups():
+    def calls(count):
+        groups = [{"params": [nn.Parameter(torch.ones(1))]} for _ in range(count)]
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            hydra_optim.optimizers.options.adamw(groups)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(2)  # which imports
+    assert calls(400) < 10.5 * calls(40)
