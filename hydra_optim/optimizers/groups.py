@@ -41,6 +41,15 @@ def _as_group(given: Group) -> Group:
     return group
 
 
+def check_labels(groups: list[Group]) -> None:
+    for group, key in itertools.product(groups, PER_PARAMETER_KEYS):
+        if key in group and len(group[key]) != len(group["params"]):
+            raise ConfigError(
+                f"A group has {len(group['params'])} params but {len(group[key])} {key}. If ZeroRedundancyOptimizer "
+                "has split it, give that one of torch's optimizers as its optimizer_class."
+            )
+
+
 def parameters_in(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 

@@ -1,6 +1,7 @@
 """Putting saved state into an optimizer: all of it or, with an error, none."""
 
 import copy
+import pickle
 from collections import defaultdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from hydra_optim.optimizers import algorithms, checkpoint, matching, standalone
 from hydra_optim.optimizers import state as states
 from hydra_optim.optimizers.checkpoint import NOT_SETTINGS, StateKind
 from hydra_optim.optimizers.groups import Group, parameters_in
+from hydra_optim.optimizers.layout import is_sharded
 from hydra_optim.optimizers.matching import Pairs, SavedGroup
 from hydra_optim.optimizers.state import AVERAGE, MadeFor, State
 from hydra_optim.optimizers.step import Step
@@ -171,7 +173,14 @@ def _copy_state(step: Step, saved: State, saved_group: SavedGroup) -> State:
         state.pop(AVERAGE, None)
     if isinstance(step.algorithm, algorithms.BuiltIn) and "step" in saved_group.keys:
         state.setdefault("step", saved_group.keys["step"])  # timm's and apex's LAMB count by group
-    return copy.deepcopy(state)
+    return {key: _copy(value) for key, value in state.items()}
+
+
+def _copy(value: Any) -> Any:
+    is_other_subclass = isinstance(value, Tensor) and type(value) is not Tensor and not is_sharded(value)
+    if is_other_subclass:  # torchao's quantised state can be saved, but not cloned
+        return pickle.loads(pickle.dumps(value))
+    return copy.deepcopy(value)
 
 
 def _update_group(group: Group, settings: Group) -> None:
@@ -214,6 +223,8 @@ def _restore_through_algorithm(
     try:
         with standalone.as_if_alone(algorithm):
             algorithm.load_state_dict({**state_dict, "state": packed_state, "param_groups": packed_groups})
+            for key in [key for key, state in algorithm.state.items() if state is None]:
+                del algorithm.state[key]  # ZeRO leaves None for the parameters of other ranks
     except Exception:
         algorithm.state.clear()
         algorithm.state.update(earlier_state)

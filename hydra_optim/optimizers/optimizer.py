@@ -14,11 +14,12 @@ from hydra_optim.errors import ConfigError, suggest, warn
 from hydra_optim.optimizers import algorithms, checkpoint, layout, loading, standalone
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform
-from hydra_optim.optimizers.groups import Group, as_added_group, as_groups, names_in, parameters_in
+from hydra_optim.optimizers.clip import GlobalNorm
+from hydra_optim.optimizers.groups import Group, as_added_group, as_groups, check_labels, names_in, parameters_in
 from hydra_optim.optimizers.state import MASTER
 from hydra_optim.optimizers.step import LossScaling, Step, StepSettings
 from hydra_optim.optimizers.table import refusal_to_fuse
-from hydra_optim.optimizers.watching import ModelWatcher
+from hydra_optim.optimizers.watching import ModelWatcher, is_inside_zero_redundancy
 from hydra_optim.parameter_group import rule_options_of
 
 
@@ -50,6 +51,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
             if transform is not None and not callable(transform):
                 raise ConfigError(f"{key}={transform!r} can't be called. Pass an instantiated {key} node.")
         groups = as_groups(params)
+        check_labels(groups)
         algorithm = make([dict(group) for group in groups])
         if not isinstance(algorithm, torch.optim.Optimizer):
             raise ConfigError(f"optimizer._target_ gave a {type(algorithm).__name__}, not a torch optimizer.")
@@ -147,6 +149,9 @@ class Optimizer(torch_private.UnscalingOptimizer):
 
     @torch_private.never_compiled  # the step is a few kernels already, and its bookkeeping can't be traced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if not self._has_stepped:
+            self._refuse_norm_of_one_rank()
+            self._has_stepped = True
         scaling = LossScaling.from_scaler(vars(self).get("grad_scale"), vars(self).get("found_inf"))
         loss = None
         if closure is None:
@@ -156,6 +161,15 @@ class Optimizer(torch_private.UnscalingOptimizer):
         if self._watcher is not None:
             self._watcher.check(self.param_groups)
         return loss
+
+    def _refuse_norm_of_one_rank(self) -> None:
+        settings = self._step.settings
+        needs_global_norm = isinstance(settings.clip, GlobalNorm) or self.defaults.get("max_grad_norm") is not None
+        if needs_global_norm and is_inside_zero_redundancy(self):
+            raise ConfigError(
+                "Inside ZeroRedundancyOptimizer this optimizer would clip by the norm of one rank's parameters. "
+                "Make ZeroRedundancyOptimizer the optimizer._target_, over one of torch's optimizers, or use FSDP2."
+            )
 
     def averaged(self) -> AbstractContextManager[None]:
         """Put the weight average into the model for a `with` block, and the weights back afterwards, bit for bit.
@@ -204,8 +218,8 @@ class Optimizer(torch_private.UnscalingOptimizer):
         if isinstance(algorithm, torch.optim.Adafactor) and any(map(layout.is_sharded, params)):
             raise ConfigError("optimizer=adafactor can't update sharded parameters. Use DDP, or another optimizer.")
         needs_masters = settings.master_weights and any(param.dtype in layout.HALF_DTYPES for param in params)
-        if needs_masters and standalone.takes_two_steps(algorithm):
-            raise ConfigError(standalone.refusal_of_masters(algorithm))
+        if needs_masters and (reason := standalone.why_masters_cannot_work(algorithm)):
+            raise standalone.refusal_of_masters(algorithm, reason)
 
         if "lr_scale" in group:  # timm's groups have it, and only timm's schedulers would apply it
             group["lr"] = group["lr"] * group.pop("lr_scale")
@@ -278,6 +292,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._watcher = None
+        self._has_stepped = False
         self._add_param_group_hooks: list[Callable[[Optimizer], None]] = []
         had_differentiable = "differentiable" in self.defaults
         super().__setstate__({})

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers.groups import parameters_in
 from hydra_optim.optimizers.state import MASTER, is_ours
 from hydra_optim.torch_private import write_count
+
+RUNS_THE_MODEL_AGAIN = "runs the model again in the middle of its step"
+KEEPS_ITS_OWN_LIST = "updates a list of parameters of its own"
 
 
 @contextmanager
@@ -60,11 +64,31 @@ def takes_two_steps(algorithm: torch.optim.Optimizer) -> bool:
     return hasattr(algorithm, "first_step") and hasattr(algorithm, "second_step")
 
 
-def refusal_of_masters(algorithm: torch.optim.Optimizer) -> str:
-    return (
-        f"{type(algorithm).__name__} runs the model again in the middle of its step, so it can't work on fp32 masters "
-        "of a half-precision model. Set optimizer.master_weights=false, or keep the model in fp32 under autocast."
+def refusal_of_masters(algorithm: torch.optim.Optimizer, reason: str) -> ConfigError:
+    return ConfigError(
+        f"{type(algorithm).__name__} {reason}, so it can't work on fp32 masters of a half-precision model. "
+        "Set optimizer.master_weights=false, or keep the model in fp32 under autocast."
     )
+
+
+def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is torch's ZeRO, which gives each rank's own optimizer a part of the parameters."""
+    return any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
+
+
+def why_masters_cannot_work(algorithm: torch.optim.Optimizer) -> str | None:
+    if takes_two_steps(algorithm):
+        return RUNS_THE_MODEL_AGAIN
+    return KEEPS_ITS_OWN_LIST if is_zero_redundancy(algorithm) else None
+
+
+@contextmanager
+def refusing_writes_to(params: list[Tensor], algorithm: torch.optim.Optimizer) -> Iterator[None]:
+    """The algorithm was shown the masters of `params`, which would undo whatever it writes to `params` itself."""
+    counts = list(map(write_count, params))
+    yield
+    if counts != list(map(write_count, params)):
+        raise refusal_of_masters(algorithm, KEEPS_ITS_OWN_LIST)
 
 
 def takes_closure(algorithm: torch.optim.Optimizer) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers import algorithms, graphs, standalone
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform, NormLimits
@@ -126,6 +125,7 @@ class Step:
             return
         backend.apply_pending()
         with (
+            standalone.refusing_writes_to([entry.param for entry in with_masters(backend.active)], self.algorithm),
             standalone.as_if_alone(self.algorithm),
             standalone.learning_rates_as_numbers(self.algorithm),
             without_global_step_hooks(),
@@ -161,7 +161,7 @@ class Step:
         """Give an algorithm that is in the middle of its step new gradients, clipped as the first were."""
         backend: Any = self._backend
         if with_masters(backend.table.started):
-            raise ConfigError(standalone.refusal_of_masters(self.algorithm))
+            raise standalone.refusal_of_masters(self.algorithm, standalone.RUNS_THE_MODEL_AGAIN)
         with torch.enable_grad():
             loss = closure()
         for param in self._paused or ():

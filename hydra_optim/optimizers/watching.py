@@ -3,6 +3,7 @@
 import gc
 import itertools
 import operator
+import sys
 import weakref
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers.groups import Group, parameters_in
+from hydra_optim.optimizers.standalone import is_zero_redundancy
 from hydra_optim.torch_private import child_modules, own_parameters
 from hydra_optim.wrappers import without_wrappers
 
@@ -89,8 +91,20 @@ class ModelWatcher:
             )
 
 
+def _all_optimizers() -> list[torch.optim.Optimizer]:
+    """Every optimizer in this process. torch keeps no list of them, so this is slow, and for rare occasions."""
+    return [found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)]
+
+
 def _parameters_of_all_optimizers() -> set[int]:
-    """The ids of all that any optimizer in this process holds. torch keeps no list of them, so this is slow."""
     gc.collect()  # an optimizer that was discarded owns nothing
-    optimizers = [found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)]
-    return {id(param) for optimizer in optimizers for param in parameters_in(vars(optimizer).get("param_groups", []))}
+    all_groups = [group for optimizer in _all_optimizers() for group in vars(optimizer).get("param_groups", [])]
+    return set(map(id, parameters_in(all_groups)))
+
+
+def is_inside_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    if "torch.distributed.optim.zero_redundancy_optimizer" not in sys.modules:
+        return False
+    return any(is_zero_redundancy(outer) and vars(outer).get("optim") is optimizer for outer in _all_optimizers())

@@ -1,16 +1,30 @@
-"""One optimizer step: its time and its memory."""
+"""One optimizer step: its time, its launches and its memory."""
 
 import argparse
-from collections.abc import Callable
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import timm
 import timm.optim
 import torch
+from timm.utils import ModelEmaV3, adaptive_clip_grad
 from torch.nn.utils import clip_grad_norm_
 
 import hydra_optim
 from benchmarks.timing import MODELS, Run, medians, show
+from hydra_optim.optimizers import layout, self_check
+from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.torch_private import TorchDispatchMode, foreach
+
+CLIP = "clip=global_norm"
+AVERAGE = "optimizer.ema_decay=0.9998"
+Races = dict[str, dict[str, Callable[[], Run]]]  # each comparison's runs, unmade, since an optimizer's state is large
 
 
 class Subject:
@@ -25,7 +39,7 @@ class Subject:
             param.grad = grad.clone()
 
     def refill(self) -> None:
-        torch._foreach_copy_([p.grad for p in self.params], self._grads)
+        foreach.copy_([p.grad for p in self.params], self._grads)
 
     def ours(self, *overrides: str) -> Run:
         cfg = hydra_optim.compose(["grouping=layer_decay", "schedule=constant", *overrides])
@@ -43,7 +57,7 @@ class Subject:
 
     def floor(self) -> Run:
         """AdamW with a clip moves 32 bytes a parameter, and an in-place add 12: this is scaled by 32 / 12."""
-        return torch.no_grad()(lambda: torch._foreach_add_(self.params, self._grads, alpha=1e-9))
+        return torch.no_grad()(lambda: foreach.add_(self.params, self._grads, alpha=1e-9))
 
     def masters_by_hand(self) -> Run:
         masters = [p.detach().float() for p in self.params]
@@ -57,13 +71,35 @@ class Subject:
             clip_grad_norm_(masters, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            torch._foreach_copy_(weights, masters)
+            foreach.copy_(weights, masters)
 
         return step
 
-    def races(self) -> dict[str, dict[str, Callable[[], Run]]]:
-        """Each comparison's runs, unmade, since an optimizer's state is large."""
-        adamw, sgd, clip = torch.optim.AdamW, torch.optim.SGD, "clip=global_norm"
+    def with_timms_average(self) -> Run:
+        step, average = self.ours(CLIP), ModelEmaV3(self.model)
+        return lambda: (step(), average.update(self.model))
+
+    def with_timms_adaptive_clip(self) -> Run:
+        optimizer = torch.optim.AdamW(self.groups(0.05), fused=True)
+        return lambda: (adaptive_clip_grad(self.params), optimizer.step())
+
+    def further_races(self) -> Races:
+        races: Races = {
+            "AdamW with clipping and a weight average": {
+                "ours": lambda: self.ours(CLIP, AVERAGE),
+                "our step, then timm's ModelEmaV3": self.with_timms_average,
+            },
+            "AdamW with clip=adaptive": {
+                "ours": lambda: self.ours("clip=adaptive"),
+                "timm's adaptive_clip_grad, then torch's fused": self.with_timms_adaptive_clip,
+            },
+        }
+        if self.params[0].is_cuda:  # on a CPU, one step takes many seconds
+            races["Muon"] = {"ours": lambda: self.ours("optimizer=muon"), "timm's": lambda: self.timms("muon", 0).step}
+        return races
+
+    def races(self) -> Races:
+        adamw, sgd, clip = torch.optim.AdamW, torch.optim.SGD, CLIP
         if self.params[0].dtype != torch.float32:
             return {
                 "AdamW with clipping, bf16 weights and fp32 masters": {
@@ -74,7 +110,7 @@ class Subject:
         return {
             "AdamW with clipping": {
                 "ours": lambda: self.ours(clip),
-                "one group a tensor, torch's default": lambda: self.clipped(
+                "one group a parameter, torch's default": lambda: self.clipped(
                     adamw([{"params": [p]} for p in self.params])
                 ),
                 "timm's default": lambda: self.clipped(self.timms("adamw", 0.05)),
@@ -97,16 +133,143 @@ class Subject:
         }
 
 
+def _race(subject: Subject, label: str, races: Races, rounds: int) -> None:
+    for title, makers in races.items():
+        looks_for_two_percent = "without" in title
+        runs = {name: make() for name, make in makers.items()}
+        seconds = medians(runs, rounds * 4 if looks_for_two_percent else rounds, subject.refill)
+        if "the memory floor" in seconds:
+            seconds["the memory floor"] *= 32 / 12
+        show(f"{label}: {title}", seconds)
+        if subject.params[0].is_cuda:
+            _show_on_gpu(runs, subject.refill)
+
+
+def _show_on_gpu(runs: dict[str, Run], refill: Run) -> None:
+    """Where each step's time goes: the host's share, the kernels' own time, and how many launches it takes."""
+    for name, run in runs.items():
+        host_times = []
+        for _ in range(9):
+            refill()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            run()
+            host_times.append(time.perf_counter() - start)
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run()
+            torch.cuda.synchronize()
+        on_device = [event for event in profile.events() if "CUDA" in str(event.device_type)]
+        kernels = [event for event in on_device if not event.is_user_annotation]
+        host_ms, kernel_ms = statistics.median(host_times) * 1e3, sum(event.device_time for event in kernels) / 1e3
+        print(f"  {name:<58}host {host_ms:.2f} ms, kernels {kernel_ms:.2f} ms, {len(kernels)} launches")
+
+
+def _race_on(label: str, args: argparse.Namespace) -> None:
+    for dtype in (torch.float32, torch.bfloat16):
+        subject = Subject(MODELS[label], args.device, dtype)
+        _race(subject, label, subject.races(), args.rounds)
+
+
 def step(args: argparse.Namespace) -> None:
+    _race_on("ViT-B", args)
+
+
+def step_swin(args: argparse.Namespace) -> None:
+    _race_on("Swin-T", args)
+
+
+def step_extras(args: argparse.Namespace) -> None:
+    """The weight average, adaptive clipping and Muon."""
     for label, name in MODELS.items():
-        for dtype in (torch.float32, torch.bfloat16):
-            subject = Subject(name, args.device, dtype)
-            for title, makers in subject.races().items():
-                rounds = args.rounds * (4 if "without" in title else 1)  # it looks for 2%
-                seconds = medians({key: make() for key, make in makers.items()}, rounds, subject.refill)
-                if "the memory floor" in seconds:
-                    seconds["the memory floor"] *= 32 / 12
-                show(f"{label}: {title}", seconds)
+        subject = Subject(name, args.device)
+        _race(subject, label, subject.further_races(), args.rounds)
+
+
+def training_step(args: argparse.Namespace) -> None:
+    """Forward, backward and the step, on a batch that suits the device."""
+    on_gpu = args.device == "cuda"
+    subject, batch_size = Subject(MODELS["ViT-B"], args.device), 64 if on_gpu else 1
+    images = torch.randn(batch_size, 3, 224, 224, device=args.device)
+
+    def training(step: Run) -> Run:
+        def run() -> None:
+            subject.model.zero_grad()
+            with torch.autocast(args.device, torch.bfloat16, enabled=on_gpu):
+                loss = subject.model(images).float().square().mean()
+            loss.backward()
+            step()
+
+        return run
+
+    makers = subject.races()["AdamW with clipping"]
+    runs = {name: training(makers[name]()) for name in ("ours", "timm's default", "torch's fused, by hand")}
+    show(f"ViT-B: a whole training step at batch {batch_size}", medians(runs, args.rounds if on_gpu else 7))
+
+
+class _Operations(TorchDispatchMode):
+    """Counts the operations that a GPU would launch: all but views, allocations and reads of a step counter."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_free = operator.is_view or any(word in str(operator) for word in ("empty", "_local_scalar", "unsafe_view"))
+        self.count += not is_free
+        return operator(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _triton_without_launches() -> Iterator[list[Any]]:
+    """Let the Triton back end take CPU tensors, and note its launches in place of making them."""
+    launches: list[Any] = []
+    with (
+        mock.patch("hydra_optim.optimizers.backends.triton_backend.launch", lambda *_, **__: launches.append(None)),
+        mock.patch.object(self_check, "find_fault", return_value=None),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+    ):
+        yield launches
+
+
+def host_share(args: argparse.Namespace) -> None:
+    """What can be said of a GPU's step without a GPU: the Python around the launches, and their number."""
+    if importlib.util.find_spec("triton") is None:
+        print("Triton is not installed.")
+        return
+    cases = {
+        "AdamW with clipping": (torch.float32, [CLIP]),
+        "AdamW with clipping and a weight average": (torch.float32, [CLIP, AVERAGE]),
+        "SGD with clipping": (torch.float32, ["optimizer=sgd", CLIP]),
+        "LAMB": (torch.float32, ["optimizer=lamb"]),
+        "AdamW with clipping, bf16 weights": (torch.bfloat16, [CLIP]),
+    }
+    for label, name in MODELS.items():
+        print(f"\n{label}: the Triton back end, with its launches stubbed out")
+        subjects = {dtype: Subject(name, "cpu", dtype) for dtype in (torch.float32, torch.bfloat16)}
+        for title, (dtype, overrides) in cases.items():
+            with _triton_without_launches() as launches:
+                run = subjects[dtype].ours("optimizer.backend=triton", *overrides)
+                seconds = medians({"ours": run}, 10 * args.rounds)["ours"]
+                launches.clear()
+                run()
+            print(f"  {title:<58}{seconds * 1e3:10.3f} ms {len(launches):4} launches")
+
+
+def operations(args: argparse.Namespace) -> None:
+    """The operations in a step of the multi-tensor back end. On a GPU, one may take several launches."""
+    subject = Subject(MODELS["ViT-B"], "cpu")
+    print("\nViT-B: operations in one step with torch's multi-tensor kernels")
+    for overrides in (CLIP, "clip=norm", "clip=adaptive", "optimizer=lamb", "optimizer=muon"):
+        with mock.patch.object(layout, "one_at_a_time", return_value=False), _without_matrix_products():
+            run = subject.ours("optimizer.backend=torch", overrides)
+            run()
+            with _Operations() as counted:
+                run()
+        print(f"  {overrides:<58}{counted.count:10}")
+
+
+def _without_matrix_products() -> Any:
+    """Muon's take a CPU minutes. One other operation stands in for each."""
+    return mock.patch.object(torch, "baddbmm", lambda *_, out, **__: out.zero_())
 
 
 def _bytes_beyond_state(make: Callable[[], Run], device: str) -> int:
@@ -120,8 +283,11 @@ def _bytes_beyond_state(make: Callable[[], Run], device: str) -> int:
     for event in sorted(events, key=lambda event: event.start_ns()):
         held += event.nbytes() if device in str(event.device_type()).lower() else 0
         peak = max(peak, held)
-    scratch = getattr(getattr(run, "__self__", None), "_step", None)  # ours stays too, and is no state
-    return peak - held + (scratch._scratch._bytes.numel() if scratch and scratch._scratch._bytes is not None else 0)
+    ours = getattr(run, "__self__", None)
+    if not isinstance(ours, Optimizer):
+        return peak - held
+    # Our scratch buffer and Triton's tables stay too, and are no state.
+    return peak - sum(value.nbytes for state in ours.state.values() for value in state.values())
 
 
 def memory(args: argparse.Namespace) -> None:
@@ -134,7 +300,7 @@ def memory(args: argparse.Namespace) -> None:
                 if make != subject.floor:
                     subject.refill()
                     size = _bytes_beyond_state(make, args.device)
-                    print(f"  {name:<58}{size / 1e6:10.1f} MB {size / largest:8.2f} x the largest tensor")
+                    print(f"  {name:<58}{size / 1e6:10.1f} MB {size / largest:8.2f} x the largest parameter")
 
 
-PARTS = [step, memory]
+PARTS = [step, step_swin, step_extras, training_step, memory, host_share, operations]

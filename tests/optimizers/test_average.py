@@ -119,7 +119,7 @@ def test_the_weights_come_back_bit_for_bit_whatever_happens_inside(dtype):
         assert not torch.equal(model[0].weight, models[1][0].weight)
         raise KeyError
     for forbidden in (optimizer.step, lambda: optimizer.load_state_dict(optimizer.state_dict())):
-        with pytest.raises(RuntimeError, match="inside `with optimizer.averaged"), optimizer.averaged():
+        with pytest.raises(RuntimeError, match=r"inside `with optimizer.averaged"), optimizer.averaged():
             forbidden()
     for model, optimizer in zip(models, optimizers, strict=True):
         train(model, optimizer, range(3, 5))

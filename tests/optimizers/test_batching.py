@@ -100,10 +100,10 @@ def test_muon_with_a_learning_rate_for_each_group_equals_timms(batched, monkeypa
 
 @pytest.mark.parametrize("overrides", ["optimizer=muon", "optimizer=timm optimizer.name=adamuon"])
 def test_muon_orthogonalises_each_expert_alone(overrides):
-    blocks = (Holder(experts=nn.Parameter(torch.zeros(8, 16, 16)), mix=nn.Linear(16, 16)) for _ in range(2))
+    blocks = (Holder(moe=Holder(weight=nn.Parameter(torch.zeros(8, 16, 16))), mix=nn.Linear(16, 16)) for _ in range(2))
     model = Holder(embed=nn.Embedding(9, 16), blocks=nn.ModuleList(blocks), head=nn.Linear(16, 4))
     optimizer, _ = build(model, *overrides.split(), "optimizer.lr=1")
-    experts = model.blocks[0].experts
+    experts = model.blocks[0].moe.weight
     torch.manual_seed(0)
     experts.grad = torch.randn(8, 16, 16)
     apart = [nn.Parameter(torch.zeros(16, 16)) for _ in range(8)]

@@ -122,7 +122,7 @@ def test_sam_updates_with_the_clipped_second_gradient(name, loop):
         clip_grad_norm_(twin.parameters(), 0.01)
         oracle.descend()
     assert_same_weights(model, twin, rtol=0, atol=1e-7)
-    assert (model.weight - wide().weight).norm() == pytest.approx(0.1 * 0.01 * (1 + 1.5 + 1.75), rel=0.02)
+    assert (model.weight - wide().weight).norm().item() == pytest.approx(0.1 * 0.01 * (1 + 1.5 + 1.75), rel=0.02)
 
 
 def test_sam_moves_back_when_its_second_gradient_is_not_finite():
@@ -164,3 +164,18 @@ def test_a_wrapped_optimizer_follows_the_schedule_after_loading():
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     scheduler.step()
     assert optimizer.base.param_groups[0]["lr"] == pytest.approx(0.099)
+
+
+class KeepsItsOwnList(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.inner = torch.optim.SGD([dict(group) for group in self.param_groups])
+
+    def step(self):
+        self.inner.step()
+
+
+def test_an_optimizer_that_bypasses_the_masters_is_refused_by_name():
+    model = wide(torch.bfloat16)
+    with pytest.raises(ConfigError, match="KeepsItsOwnList updates a list of parameters of its own"):
+        advance(model, *build_foreign(model, f"{__name__}.KeepsItsOwnList"), [0])
