@@ -4,6 +4,7 @@ Kernels trust this table with raw addresses. So before every step, `is_current` 
 parameters and state, and `collect_gradients` checks the gradients.
 """
 
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,9 @@ from hydra_optim.optimizers import algorithms, layout
 from hydra_optim.optimizers import state as states
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
+
+_GRADIENT = operator.attrgetter("grad")
+_KIND = operator.attrgetter("shape", "dtype", "device")
 
 
 @dataclass
@@ -75,8 +79,9 @@ class Table:
         self._with_new_state = [entry for entry in self.entries if entry.new_keys]
         self._started_params = [entry.param for entry in self.started]
         self._waiting_params = [entry.param for entry in self.entries if not entry.started]
-        self._watched_state = [(entry.param, self.used_keys(entry)) for entry in self.entries if entry.state]
-        self._layouts = self._layouts_of(self._started_params)
+        self._watched_dicts = [entry.state for entry in self.entries for _ in self.used_keys(entry)]
+        self._watched_keys = [key for entry in self.entries for key in self.used_keys(entry)]
+        self._layouts = _layouts_of(self._shards(self._started_params))
         self._fingerprint = self._take_fingerprint()
 
     def _algorithm_keys(self, group: Group) -> tuple[str, ...]:
@@ -140,41 +145,42 @@ class Table:
             else:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
 
-    def _layouts_of(self, tensors: Any) -> list[tuple[Any, ...]]:
-        shards = map(layout.local, tensors) if self.has_shards else tensors
-        return [(shard.shape, shard.stride(), shard.dtype, shard.device) for shard in shards]
+    # The next methods run in every step, and on a GPU take most of its time. So they loop in C, through `map`.
+
+    def _shards(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(layout.local, tensors)) if self.has_shards else tensors
 
     def _take_fingerprint(self) -> list[Any]:
         groups, all_state = self.algorithm.param_groups, self.algorithm.state
         structure = [(id(group), *map(id, group["params"])) for group in groups]
-        tensors = list(self._started_params)
-        for param, keys in self._watched_state:
-            state = all_state.get(param, {})
-            tensors += [state[key] for key in keys if key in state]
-        if self._built_in is None:  # no addresses are kept for another algorithm
-            return [structure, list(map(id, tensors))]
+        tensors = list(map(dict.get, self._watched_dicts, self._watched_keys))
+        if self._built_in is None:  # its state comes and goes as it likes, and no kernel of ours has its addresses
+            holders = [id(all_state.get(entry.param)) for entry in self.started if self.used_keys(entry)]
+            return [structure, holders, list(map(id, tensors))]
         options = [(self._built_in.state_keys(group), group["fused"]) for group in groups]
-        shards = map(layout.local, tensors) if self.has_shards else tensors
-        return [structure, options, [None if shard is None else shard.data_ptr() for shard in shards]]
+        holders = [*map(id, all_state), *map(id, all_state.values())]
+        try:
+            addresses = list(map(Tensor.data_ptr, self._shards(self._started_params + tensors)))
+        except TypeError:  # a tensor was removed from the state
+            addresses = []
+        return [structure, options, holders, addresses]
 
     def is_current(self) -> bool:
         """Whether the groups, the parameters and the state are still what the table was built from."""
         if any(param.grad is not None for param in self._waiting_params):
             return False
-        same_layouts = self._layouts_of(self._started_params) == self._layouts
+        same_layouts = _layouts_of(self._shards(self._started_params)) == self._layouts
         return same_layouts and self._take_fingerprint() == self._fingerprint
 
-    def collect_gradients(self) -> list[Tensor | None]:
-        """This rank's gradient for each started entry: dense, and laid out as its parameter."""
+    def collect_gradients(self) -> list[Any]:
+        """This rank's gradient for each started entry, or None. It is dense, and laid out as its parameter."""
         self.gradient_dtypes_differ = False
-        gradients = [param.grad for param in self._started_params]
-        if self.has_shards:
-            gradients = [_sharded_like_parameter(param) for param in self._started_params]
-        for index, (gradient, expected) in enumerate(zip(gradients, self._layouts, strict=True)):
-            if gradient is None:
-                continue
-            if (gradient.shape, gradient.stride(), gradient.dtype, gradient.device) != expected:
-                gradients[index] = self._fix_gradient(self.started[index])
+        gradients = list(map(_sharded_like_parameter if self.has_shards else _GRADIENT, self._started_params))
+        found = _layouts_of(gradients)
+        if found != self._layouts:
+            for index, gradient in enumerate(gradients):
+                if gradient is not None and found[index] != self._layouts[index]:
+                    gradients[index] = self._fix_gradient(self.started[index])
         return gradients
 
     def _fix_gradient(self, entry: Entry) -> Tensor:
@@ -212,6 +218,13 @@ class Table:
             if not entry.state:
                 self.algorithm.state.pop(entry.param, None)
         return bool(self._with_new_state)
+
+
+def _layouts_of(tensors: list[Any]) -> list[Any]:
+    try:
+        return list(zip(map(_KIND, tensors), map(Tensor.stride, tensors), strict=True))
+    except AttributeError:  # some gradients are missing
+        return [None if tensor is None else (_KIND(tensor), tensor.stride()) for tensor in tensors]
 
 
 def _list_entries(groups: list[Group]) -> list[Entry]:

@@ -1,11 +1,8 @@
 """Noticing when the model and its optimizer have drifted apart, so that a parameter would never train."""
 
 import gc
-import itertools
-import operator
 import sys
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,20 +29,18 @@ class ModelWatcher:
         self._registries = [
             registry for module in modules for registry in (child_modules(module), own_parameters(module))
         ]
-        self._members = self._list_members()
+        self._registries_then = [dict(registry) for registry in self._registries]
         held = set(map(id, parameters_in(groups)))
         self._held_count = len(held)
         self._outsiders = [param for param in model.parameters() if id(param) not in held]
 
-    def _list_members(self) -> list[Any]:
-        """Every submodule and parameter. Keeping them alive keeps new ones from getting the same ids."""
-        return list(itertools.chain.from_iterable(map(dict.values, self._registries)))
-
     def _has_changed(self, groups: list[Group]) -> bool:
         if sum(len(group["params"]) for group in groups) != self._held_count:
             return True
-        members = self._list_members()
-        return len(members) != len(self._members) or any(map(operator.is_not, members, self._members))
+        try:
+            return self._registries != self._registries_then  # quick, since Python tries identity first
+        except RuntimeError:  # it went on to compare a parameter with its replacement
+            return True
 
     def check(self, groups: list[Group]) -> None:
         """Call this while the gradients are there."""

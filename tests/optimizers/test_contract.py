@@ -226,3 +226,10 @@ def test_every_name_of_timm_trains_or_is_refused_with_the_reason(name):
             optimizer.step(), optimizer.zero_grad()
     assert losses[-1] < 0.9 * losses[0]
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+
+
+@pytest.mark.parametrize("prepare", [missing, channels_last_midway, with_gaps])
+@pytest.mark.parametrize("option", ["sgd optimizer.dampening=0.3", "adamw optimizer.amsgrad=true", "lamb"])
+def test_large_parameters_with_masters_are_updated_in_tiles(option, prepare, monkeypatch):
+    monkeypatch.setattr("hydra_optim.optimizers.backends.cpu._FITS_CACHE", 50)
+    compare(option, "global_norm", dtype=torch.bfloat16, prepare=prepare)

@@ -5,6 +5,7 @@ Whatever a batch needs for a moment, such as fp32 gradients, lies in one scratch
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from hydra_optim.optimizers.norms import cached_cpu_norm, cpu_norm
 from hydra_optim.optimizers.table import Entry, Table
 from hydra_optim.torch_private import foreach
 
-_BATCH_WITH_MASTERS = 1 << 19  # elements: small parameters share calls up to here, and still fit the cache
+_FITS_CACHE = 1 << 19  # elements. With masters, smaller parameters share calls up to here, and larger ones are cut
 
 
 @dataclass
@@ -27,6 +28,37 @@ class _Scratch:
     views: list[Tensor]
 
 
+class _Tile(Batch):
+    """A stretch of one large parameter with a master, which then stays in cache over all passes."""
+
+    def __init__(self, entry: Entry, stretch: slice):
+        super().__init__([entry])
+        self._stretch = stretch
+        self.params, self.weights = [self._cut(entry.param)], [self._cut(entry.weight)]
+
+    def _cut(self, tensor: Any) -> Tensor:
+        vector: Any = layout.flat(tensor.detach())
+        return vector[self._stretch]
+
+    def raw_gradients(self) -> list[Tensor]:
+        return [self._cut(self.entries[0].param.grad)]
+
+    def gradients(self) -> list[Tensor]:
+        return gradients(self.weights)
+
+    def state(self, key: str) -> list[Tensor]:
+        value = self.entries[0].state[key]
+        return [value if key == "step" else self._cut(value)]
+
+
+def _cut_into_tiles(batch: Batch) -> list[Batch]:
+    entry, size = batch.entries[0], batch.params[0].numel()
+    # torch's unfused Adam would count a step for every tile.
+    if size <= _FITS_CACHE or not (batch.has_masters and batch.fused and layout.is_dense(entry.param)):
+        return [batch]
+    return [_Tile(entry, slice(start, start + _FITS_CACHE)) for start in range(0, size, _FITS_CACHE)]
+
+
 class Cpu(TorchKernels):
     def __init__(self, table: Table):
         super().__init__(table)
@@ -34,11 +66,12 @@ class Cpu(TorchKernels):
         users = [entry.weight for entry in table.started if entry.has_master or is_lamb]
         self._buffer = torch.empty(max((weight.nbytes for weight in users), default=0), dtype=torch.uint8, device="cpu")
         self._scratches: dict[tuple[Batch, torch.dtype], _Scratch] = {}
+        self._tiles: list[Batch] = []  # the batches again, for work that treats each element alone
         self._singles: dict[Entry, Batch] = {}
 
     def _make_batches(self) -> None:
         super()._make_batches()
-        largest = min(_BATCH_WITH_MASTERS, len(self._buffer) // torch.float32.itemsize)
+        largest = min(_FITS_CACHE, len(self._buffer) // torch.float32.itemsize)
         batches = []
         for batch in self.batches:
             if batch.has_masters:
@@ -47,6 +80,7 @@ class Cpu(TorchKernels):
             else:
                 batches.append(batch)
         self.batches = batches
+        self._tiles = [tile for batch in batches for tile in _cut_into_tiles(batch)]
         self._scratches.clear()
 
     def _alone(self, entry: Entry) -> Batch:
@@ -66,7 +100,8 @@ class Cpu(TorchKernels):
 
     def _gradient_norm(self, norm_type: float) -> Tensor:
         found = []
-        for batch in reversed(self.batches):  # the update starts with what is then still in cache
+        batches = self.batches if self.masters_loaded else self._tiles
+        for batch in reversed(batches):  # the update starts with what is then still in cache
             if batch.has_masters and not self.masters_loaded:
                 vector = self._gradients_in_fp32(batch).vector
                 found.append(cached_cpu_norm(vector) if norm_type == 2 else cpu_norm(vector, norm_type))
@@ -77,7 +112,7 @@ class Cpu(TorchKernels):
 
     def _gradients_in_fp32(self, batch: Batch) -> _Scratch:
         scratch = self._scratch(batch, torch.float32)
-        foreach.copy_(scratch.views, gradients(batch.params))
+        foreach.copy_(scratch.views, batch.raw_gradients())
         return scratch
 
     def is_known_to_skip(self) -> bool:
@@ -97,8 +132,8 @@ class Cpu(TorchKernels):
         if not len(rounded.vector):
             return
         foreach.copy_(rounded.views, batch.weights)
-        for view, param in zip(rounded.views, batch.params, strict=True):
-            view.view(torch.int16).bitwise_xor_(param.view(torch.int16))
+        for bits, param in zip(self._scratch(batch, torch.int16).views, batch.params, strict=True):
+            bits.bitwise_xor_(param.view(torch.int16))
         # This is several times as fast as `torch.equal`, which isn't vectorised.
         if rounded.vector.view(torch.uint8).max().item():
             for master, param in zip(batch.weights, batch.params, strict=True):
@@ -109,7 +144,9 @@ class Cpu(TorchKernels):
         if not all(isinstance(transform, PerParameter) for transform in transforms):
             self.apply_pending()
         self._count_steps()
-        for batch in self.batches:
+        is_lamb = isinstance(self.table.algorithm, algorithms.Lamb)
+        needs_whole_parameters = is_lamb or transforms or self.masters_loaded
+        for batch in self.batches if needs_whole_parameters else self._tiles:
             if batch.has_masters and not self.masters_loaded:
                 self._update_through_scratch(batch)
             else:

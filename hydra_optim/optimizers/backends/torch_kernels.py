@@ -29,7 +29,12 @@ class Batch:
         self.weights = [layout.local(entry.weight) for entry in entries]
         self.device = self.weights[0].device
 
+    def raw_gradients(self) -> list[Tensor]:
+        """As the backward pass left them."""
+        return [layout.local(entry.param.grad) for entry in self.entries]
+
     def gradients(self) -> list[Tensor]:
+        """Those of the weights that are updated: in fp32, where they are masters."""
         return [layout.local(entry.weight.grad) for entry in self.entries]
 
     def state(self, key: str) -> list[Tensor]:
