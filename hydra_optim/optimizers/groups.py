@@ -54,6 +54,12 @@ def parameters_in(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
+def zero_gradients(groups: list[Group]) -> None:
+    for param in parameters_in(groups):
+        if param.grad is not None:
+            param.grad.zero_()
+
+
 def names_in(groups: list[Group]) -> list[str]:
     """Each parameter's name for messages: its own, or else its position."""
     if all("param_names" in group for group in groups):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hydra_optim import torch_private
 from hydra_optim.errors import ConfigError, suggest, warn
-from hydra_optim.optimizers import algorithms, checkpoint, layout, loading, standalone
+from hydra_optim.optimizers import algorithms, checkpoint, closures, layout, loading, standalone
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform
 from hydra_optim.optimizers.clip import GlobalNorm
@@ -141,7 +141,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         @functools.wraps(found)
         def call(*args: Any, **kwargs: Any) -> Any:
             if name == "second_step" and standalone.takes_two_steps(self.algorithm):
-                return self._step.run_second_step(lambda: found(*args, **kwargs))
+                return closures.run_second_step(self._step, lambda: found(*args, **kwargs))
             with self._step.handing_over():
                 return found(*args, **kwargs)
 
@@ -157,7 +157,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         if closure is None:
             self._step.run(scaling)
         else:
-            loss = self._step.run_with_closure(closure, scaling)
+            loss = closures.run_with_closure(self._step, closure, scaling)
         if self._watcher is not None:
             self._watcher.check(self.param_groups)
         return loss

@@ -1,9 +1,7 @@
 """Running an algorithm that has its own `step`: one of torch's or timm's, or a user's."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,27 +87,3 @@ def refusing_writes_to(params: list[Tensor], algorithm: torch.optim.Optimizer) -
     yield
     if counts != list(map(write_count, params)):
         raise refusal_of_masters(algorithm, KEEPS_ITS_OWN_LIST)
-
-
-def takes_closure(algorithm: torch.optim.Optimizer) -> bool:
-    return bool(inspect.signature(algorithm.step).parameters)
-
-
-def reusing_first_result(closure: Callable[[], Any], loss: Any, algorithm: Any) -> Callable[[], Any]:
-    """A closure for an algorithm, after our step has evaluated it once already, with the result `loss`.
-
-    Its first call returns that loss, unless the algorithm has moved the weights or cleared their gradients.
-    """
-    weights = parameters_in(algorithm.param_groups)
-
-    def snapshot() -> list[tuple[int, bool]]:
-        return [(write_count(weight), weight.grad is None) for weight in weights]
-
-    unused = [snapshot()]
-
-    def evaluate() -> Any:
-        if unused and unused.pop() == snapshot():
-            return loss
-        return closure()
-
-    return evaluate

@@ -1,6 +1,5 @@
 """What happens in one step, and in which order. The arithmetic is the back ends'."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform, NormLimits
 from hydra_optim.optimizers.backends.selection import Choice, choose_backend
 from hydra_optim.optimizers.backends.torch_kernels import TorchKernels, round_masters_into_weights, with_masters
-from hydra_optim.optimizers.clip import GlobalNorm, gradients
-from hydra_optim.optimizers.groups import Labels
+from hydra_optim.optimizers.clip import GlobalNorm
+from hydra_optim.optimizers.groups import Labels, zero_gradients
 from hydra_optim.optimizers.state import MadeFor
 from hydra_optim.optimizers.table import Table, TableSettings
 from hydra_optim.torch_private import repair_copied_optimizer, without_global_step_hooks
-
-Closure = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,7 @@ class Step:
         """One update. `run_algorithm` takes the place of the `step` of an algorithm that isn't built in."""
         self.refuse_while_averaged("optimizer.step()")
         self.grad_norm = self.skip = None
-        for param in self._paused or ():
-            param.grad = None
+        self._drop_paused_gradients()
         if graphs.is_capturing():
             graphs.check_capture(self.algorithm, self.choice().name, has_stages=self._paused is not None)
 
@@ -136,59 +132,23 @@ class Step:
     def _count_average_update(self) -> float | Tensor | None:
         return None if self.average is None else self.average.count_update(self.skip)
 
-    def run_with_closure(self, closure: Closure, scaling: LossScaling) -> Any:
-        """Evaluate the closure, and update. An algorithm with its own `step` may evaluate it again."""
-        self.refuse_while_averaged("optimizer.step()")
-        algorithm = self.algorithm
-        again = functools.partial(self._evaluate_inside_algorithm, closure)
-        has_first_gradients = standalone.takes_two_steps(algorithm) and any(
-            gradients(group["params"]) for group in algorithm.param_groups
-        )
-        if has_first_gradients:  # SAM's closure is for the second gradients only
-            losses = []
-            self.run(scaling, lambda: algorithm.step(lambda: losses.append(again()) or losses[-1]))
-            return losses[-1] if losses else None
-
-        with torch.enable_grad():
-            loss = closure()
-        if isinstance(algorithm, algorithms.BuiltIn) or not standalone.takes_closure(algorithm):
-            self.run(scaling)
-        else:
-            self.run(scaling, lambda: algorithm.step(standalone.reusing_first_result(again, loss, algorithm)))
-        return loss
-
-    def _evaluate_inside_algorithm(self, closure: Closure) -> Any:
-        """Give an algorithm that is in the middle of its step new gradients, clipped as the first were."""
-        backend: Any = self._backend
-        if with_masters(backend.table.started):
-            raise standalone.refusal_of_masters(self.algorithm, standalone.RUNS_THE_MODEL_AGAIN)
-        with torch.enable_grad():
-            loss = closure()
-        for param in self._paused or ():
-            param.grad = None
-        backend.end()
-        with torch.no_grad():
-            if backend.begin(None, None):
-                self._prepare_or_zero(backend)
-        return loss
-
     @torch.no_grad()
-    def run_second_step(self, second_step: Callable[[], Any]) -> None:
-        """SAM's update. It also moves the weights back, so it has to run whatever the gradients are."""
-        self.run(LossScaling(), second_step)
-        if self.skip is not None and self.skip.item():
-            for gradient in gradients(entry.param for entry in self.current_backend().table.started):
-                gradient.zero_()
-            with self.handing_over():
-                second_step()
-
-    def _prepare_or_zero(self, backend: TorchKernels) -> None:
-        """An update that is under way can't be skipped, so gradients that aren't finite become zeros."""
+    def retake_gradients(self) -> None:
+        """Clip and penalise new gradients in the middle of an update, for an algorithm that ran the model again."""
+        backend: Any = self._backend
+        self._drop_paused_gradients()
+        backend.end()
+        if not backend.begin(None, None):
+            return
         if self._clip_and_penalise(backend):
             backend.apply_pending()
         else:
-            for gradient in gradients(entry.param for entry in backend.active):
-                gradient.zero_()
+            zero_gradients(self.algorithm.param_groups)  # an update that is under way can't be skipped
+
+    @property
+    def has_masters(self) -> bool:
+        """Whether the latest step worked on masters."""
+        return self._backend is not None and bool(with_masters(self._backend.table.started))
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:
@@ -208,6 +168,10 @@ class Step:
                 f"{action} was called inside `with optimizer.averaged():`, where the model holds the average "
                 "and not its weights. Call it after the block."
             )
+
+    def _drop_paused_gradients(self) -> None:
+        for param in self._paused or ():
+            param.grad = None
 
     def set_paused(self, params: Iterable[Tensor]) -> None:
         paused = set(params)

@@ -157,3 +157,16 @@ def channels_last_midway(model, step):
 def with_gaps(model, step):
     if step == 1:
         model[3].weight.data = model[3].weight.data.repeat_interleave(2, dim=1)[:, ::2]
+
+
+def speed_up_tritons_interpreter(monkeypatch):
+    """At each call of a helper, the interpreter patches `triton.language` again as it did at the launch."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    def call_without_patching(self, *args, **kwargs):
+        is_ours = self.fn.__module__.startswith("hydra_optim")
+        return self.rewrite()(*args, **kwargs) if is_ours else call(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_without_patching)

@@ -114,18 +114,18 @@ def test_adabeliefs_checkpoint_is_refused_too():
 
 
 def twins(order, rates):
-    """Our groups are a at 2e-3, then b at 1e-3. The old optimizer's have no names."""
+    """Our groups are b at 2e-3, then a at 1e-3. The old optimizer's have no names."""
     model = Holder(a=nn.Linear(3, 3), b=nn.Linear(3, 3))
     groups = [
         {"params": model.get_submodule(name).parameters(), "lr": lr} for name, lr in zip(order, rates, strict=True)
     ]
     advance(model, old := torch.optim.AdamW(groups, weight_decay=0.05), None, [0])
-    return model, old, build(model, "grouping=none", "grouping.rules={a: {match: a, lr_mult: 2}}")[0]
+    return model, old, build(model, "grouping=none", "grouping.rules={b: {match: b, lr_mult: 2}}")[0]
 
 
 @pytest.mark.parametrize("rates", [(1e-3, 2e-3), (1e-3, 1e-3), (5e-4, 7e-4)])
 def test_unnamed_groups_of_equal_shapes_are_never_swapped_in_silence(rates):
-    model, old, optimizer = twins("ba", rates)
+    model, old, optimizer = twins("ab", rates)
     with pytest.raises(ConfigError, match=r"could get each other's state.*optimizer.adopt\(old\)"):
         optimizer.load_state_dict(old.state_dict())
     assert not optimizer.state
@@ -134,7 +134,7 @@ def test_unnamed_groups_of_equal_shapes_are_never_swapped_in_silence(rates):
 
 
 def test_such_groups_load_with_a_warning_where_their_settings_confirm_the_order():
-    model, old, optimizer = twins("ab", (2e-3, 1e-3))
+    model, old, optimizer = twins("ba", (2e-3, 1e-3))
     with pytest.warns(ConfigWarning, match="matched by their order and settings"):
         optimizer.load_state_dict(old.state_dict())
     torch.testing.assert_close(optimizer.state[model.b.weight], old.state[model.b.weight], **EXACT)

@@ -39,20 +39,8 @@ find_fault = self_check.find_fault
 def on_the_device(monkeypatch):
     """The check at first use has its own tests, and would double the time of the others."""
     monkeypatch.setattr(self_check, "find_fault", lambda *_, **__: None)
+    support.speed_up_tritons_interpreter(monkeypatch)
     monkeypatch.setattr(support, "net", lambda **keys: net(**keys).to(DEVICE))
-
-
-@pytest.fixture(autouse=True)
-def quick_interpreter(monkeypatch):
-    """At each call of a helper, the interpreter patches `triton.language` again as it did at the launch."""
-    interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
-    call = interpreted.__call__
-
-    def call_without_patching(self, *args, **kwargs):
-        is_ours = self.fn.__module__.startswith("hydra_optim")
-        return self.rewrite()(*args, **kwargs) if is_ours else call(self, *args, **kwargs)
-
-    monkeypatch.setattr(interpreted, "__call__", call_without_patching)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from hydra_optim.optimizers import self_check
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.runs.kept import gather_shards
 from tests.helpers import options, settings, small_vit
-from tests.optimizers.support import build, build_foreign
+from tests.optimizers.support import build, build_foreign, speed_up_tritons_interpreter
 
 
 def sharded(model):
@@ -171,6 +171,7 @@ if __name__ == "__main__":
     check_zero_redundancy()
     if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
         self_check.find_fault = lambda *_, **__: None  # it has its own tests, and is slow in the interpreter
+        speed_up_tritons_interpreter(pytest.MonkeyPatch())
         shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
         check_triton(shard, torch.bfloat16, "optimizer=lamb", "clip=norm")
         check_triton(shard, torch.float32, "clip=global_norm", "clip.norm_type=inf")
