@@ -58,7 +58,7 @@ def concatenate(tensors: Sequence[Tensor]) -> Tensor:
     return torch._utils._flatten_dense_tensors(tensors)
 
 
-def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Views of `vector` in the shapes of `tensors`: the reverse of `concatenate`."""
     return torch._utils._unflatten_dense_tensors(vector, tensors)
 
@@ -114,7 +114,7 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], 
 @contextmanager
 def without_global_step_hooks() -> Iterator[None]:
     """For the step of an optimizer inside another, which has run those hooks already."""
-    registries = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    registries: tuple[dict[int, Any], ...] = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
     hidden = [dict(registry) for registry in registries]
     for registry in registries:
         registry.clear()

@@ -185,7 +185,8 @@ def _copy(value: Any) -> Any:
 
 def _update_group(group: Group, settings: Group) -> None:
     """In place, since callers may hold the group, or the tensor that is its learning rate."""
-    own_lr, lr = group["lr"], float(settings.get("lr", group["lr"]))
+    own_lr = group["lr"]
+    lr = float({**group, **settings}["lr"])
     group.update(settings, lr=own_lr.fill_(lr) if isinstance(own_lr, Tensor) else lr)
 
 

@@ -1,7 +1,7 @@
 """timm's Muon, told by the grouping which parameters are hidden matrices, and batched over all groups."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -129,7 +129,7 @@ class MuonWithAdamW(Muon):
     fallback = MappingProxyType({"use_fallback": True, "nesterov": False})
 
 
-def require_roles(groups: list[Group]) -> None:
+def require_roles(groups: Iterable[Group]) -> None:
     if any(map(_lacks_roles, groups)):
         raise ConfigError(
             "optimizer=muon must know embeddings and the head from hidden matrices. Give it groups from a "
@@ -184,7 +184,9 @@ def _run_muon(members: list[_Member]) -> None:
     foreach.lerp_(_shards(momenta), _shards(grads), 1 - group["momentum"])
     if any(map(layout.is_sharded, params)):
         pairs = zip(grads, momenta, strict=True)
-        shards = [grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum for grad, momentum in pairs]
+        shards: list[Any] = [
+            grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum for grad, momentum in pairs
+        ]
         updates = [shard.full_tensor() if layout.is_sharded(shard) else shard for shard in shards]
     else:
         updates = list(foreach.lerp(grads, momenta, group["momentum"])) if group["nesterov"] else momenta

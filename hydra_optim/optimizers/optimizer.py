@@ -30,6 +30,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
     _kind: checkpoint.StateKind
     _configured: list[Group]  # each group's settings as the config gave them
     _watcher: ModelWatcher | None
+    _has_stepped: bool
 
     def __init__(
         self,

@@ -241,7 +241,7 @@ class RAdam(_Moments):
     """Rectified Adam, as torch's."""
 
     algorithm = "torch.optim.RAdam"
-    state_keys = ("step", "exp_avg", "exp_avg_sq")
+    state_keys: ClassVar[tuple[str, ...]] = ("step", "exp_avg", "exp_avg_sq")
 
     decoupled_weight_decay: bool = key(False, checks.flag, "Decay as AdamW does.")
 

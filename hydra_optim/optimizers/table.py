@@ -153,7 +153,7 @@ class Table:
     def _take_fingerprint(self) -> list[Any]:
         groups, all_state = self.algorithm.param_groups, self.algorithm.state
         structure = [(id(group), *map(id, group["params"])) for group in groups]
-        tensors = list(map(dict.get, self._watched_dicts, self._watched_keys))
+        tensors: list[Any] = list(map(dict.get, self._watched_dicts, self._watched_keys))
         if self._built_in is None:  # its state comes and goes as it likes, and no kernel of ours has its addresses
             holders = [id(all_state.get(entry.param)) for entry in self.started if self.used_keys(entry)]
             return [structure, holders, list(map(id, tensors))]

@@ -73,7 +73,7 @@ class ModelWatcher:
             "holds the old ones. Build after to_empty, fully_shard, a new head or assign=True."
         )
 
-    def _warn_unless_owned(self, model: nn.Module, suspects: list[Tensor]) -> None:
+    def _warn_unless_owned(self, model: nn.Module, suspects: list[nn.Parameter]) -> None:
         owned = _parameters_of_all_optimizers()
         orphans = set(map(id, suspects)) - owned
         self._explained |= orphans | owned

@@ -1,4 +1,4 @@
-"""Which back end runs. This is the one place that decides by the device."""
+"""Which back end runs."""
 
 import importlib.util
 import os
@@ -47,7 +47,7 @@ def choose_backend(algorithm: torch.optim.Optimizer, wanted: str, check_triton: 
 
         return Choice("triton", Triton)
     if wanted == "triton":
-        raise ConfigError(f"optimizer.backend=triton, but {obstacle}. With optimizer.backend=auto, torch's run.")
+        raise ConfigError(f"optimizer.backend=triton, but {obstacle}. Set optimizer.backend=auto for torch's kernels.")
     return Choice("torch", torch_class, obstacle)
 
 

@@ -228,7 +228,7 @@ class TorchKernels(Backend):
         options.update(weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
         if batch.fused:
             # The kernel itself: torch's wrapper would sort the batch by device again, and count steps slowly.
-            kernel = fused_adamw_ if decoupled_weight_decay else fused_adam_
+            kernel: Any = fused_adamw_ if decoupled_weight_decay else fused_adam_
             kernel(*lists, **scaling, **options)
         else:
             has_complex = targets[0].is_complex()

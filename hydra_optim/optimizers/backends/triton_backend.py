@@ -28,6 +28,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     kernel[grid](*arguments, **constants, num_warps=WARPS)
 
 
+def _or(tensor: Tensor | None, neutral: Tensor) -> Tensor:
+    """A kernel always gets a tensor, since a None would be one more variant to compile."""
+    return neutral if tensor is None else tensor
+
+
 class Triton(MultiTensor):
     """A clip or penalty that the kernels lack runs first through the multi-tensor back end, on fp32 gradients."""
 
@@ -52,7 +57,7 @@ class Triton(MultiTensor):
         """The kernels need none."""
 
     def begin(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> bool:
-        loss_scale, found_inf = (None if x is None else x.to(self._one) for x in (loss_scale, found_inf))
+        loss_scale, found_inf = (None if given is None else given.to(self._one) for given in (loss_scale, found_inf))
         has_gradients = super().begin(loss_scale, found_inf)
         if self.table.gradient_dtypes_differ:
             self._load_masters()
@@ -84,14 +89,12 @@ class Triton(MultiTensor):
         """Launch `measure` or `update` once for each dtype, with the pending transforms as its first arguments."""
         on_device = self._device_table
         tables = on_device.rows, on_device.owners, self._gradient_addresses()
-        transforms = (
-            self._one if self.early_divisor is None else self.early_divisor,
-            self._ones if self._clip_factors is None else self._clip_factors,
-            float(self.clip.max_value) if isinstance(self.clip, Value) else math.inf,
-            float(self.penalty.coeff) if isinstance(self.penalty, L1) else 0.0,
-            float(self.penalty.coeff) if isinstance(self.penalty, L2) else 0.0,
-            int(self.masters_loaded),
-        )
+        early_divisor = _or(self.early_divisor, self._one)
+        clip_factors = _or(self._clip_factors, self._ones)
+        max_value = float(self.clip.max_value) if isinstance(self.clip, Value) else math.inf
+        l1 = float(self.penalty.coeff) if isinstance(self.penalty, L1) else 0.0
+        l2 = float(self.penalty.coeff) if isinstance(self.penalty, L2) else 0.0
+        transforms = early_divisor, clip_factors, max_value, l1, l2, int(self.masters_loaded)
         for span in on_device.spans:
             grid = (span.chunk_count,)
             launch(kernel, grid, *tables, span.first_chunk, *transforms, *arguments, **constants, **span.dtypes)
@@ -117,7 +120,7 @@ class Triton(MultiTensor):
 
     def limit_global_norm(self, limits: NormLimits) -> Tensor:
         order = float(limits.norm_type)
-        before = self._one if self.divisor is None else self.divisor, self._zero if self.skip is None else self.skip
+        before = _or(self.divisor, self._one), _or(self.skip, self._zero)
         clip_limit, lamb_limit = (math.inf if limit is None else float(limit) for limit in (limits.clip, limits.lamb))
         # New tensors for each step, since users keep the norms and flags of earlier ones.
         norm = torch.empty((), dtype=torch.float64, device=self._device)
@@ -149,8 +152,8 @@ class Triton(MultiTensor):
 
     def update(self, average_share: float | Tensor | None) -> None:
         on_device, algorithm = self._device_table, self.table.algorithm
-        divisor = self._one if self.divisor is None else self.divisor
-        skip = self._zero if self.skip is None else self.skip
+        divisor = _or(self.divisor, self._one)
+        skip = _or(self.skip, self._zero)
         if average_share is None:
             average_share = self._zero
         elif not isinstance(average_share, Tensor):

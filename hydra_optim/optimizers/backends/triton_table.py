@@ -71,6 +71,7 @@ class DeviceTable:
         self.rows = self.upload([cell for row in rows for cell in row], torch.int64)
         self.owners = self.upload(owners, torch.int32)
         self.sharded_rows = {key: self.upload(indices, torch.int64) for key, indices in indices_by_sharding.items()}
+        self._empty_rows = [index for index in range(len(table.started)) if not rows[index][kernels.SIZE]]
         self._no_gradients = [0] * len(counting_only)
 
     def upload(self, values: list[Any], dtype: torch.dtype) -> Tensor:
@@ -82,8 +83,10 @@ class DeviceTable:
         return on_host.pin_memory().to(self.device, non_blocking=True)
 
     def upload_gradients(self, gradients: list[Any]) -> Tensor:
-        # An empty shard has no address, and no chunks either. But it has to count the step.
-        addresses = [0 if gradient is None else gradient.data_ptr() or _VECTOR_BYTES for gradient in gradients]
+        addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+        for index in self._empty_rows:
+            if gradients[index] is not None:
+                addresses[index] = _VECTOR_BYTES  # never read, but an empty shard has to count the step too
         return self.upload(addresses + self._no_gradients, torch.int64)
 
     def upload_settings(self, algorithm: torch.optim.Optimizer) -> Tensor:
