@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.optimizers.state import State, is_ours
-from hydra_optim.wrappers import without_wrappers
+from hydra_optim.wrappers import plain_name, without_wrappers
 
 _USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
 
@@ -106,7 +106,7 @@ def _match_by_name(groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs
 
     pairs = {params.pop(name): saved.pop(name) for name in list(params) if name in saved}
     # Pruning and parametrizations rename a parameter.
-    renamed_params, renamed_saved = _by_unique(without_wrappers, params), _by_unique(without_wrappers, saved)
+    renamed_params, renamed_saved = _by_plain_name(params), _by_plain_name(saved)
     pairs.update({param: renamed_saved[name] for name, param in renamed_params.items() if name in renamed_saved})
     if not pairs:
         raise ConfigError(
@@ -116,9 +116,10 @@ def _match_by_name(groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs
     return pairs
 
 
-def _by_unique(rename: Callable[[str], str], items: dict[str, Any]) -> dict[str, Any]:
-    counts = Counter(map(rename, items))
-    return {rename(name): item for name, item in items.items() if counts[rename(name)] == 1}
+def _by_plain_name(items: dict[str, Any]) -> dict[str, Any]:
+    """Those of the items whose plain name is unique."""
+    counts = Counter(map(plain_name, items))
+    return {plain_name(name): item for name, item in items.items() if counts[plain_name(name)] == 1}
 
 
 def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], saved: list[SavedGroup]) -> None:
