@@ -18,6 +18,7 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.grouping.display import as_text
 from hydra_optim.wrappers import plain_name
+from tests import manual
 from tests.helpers import (
     Holder,
     build,
@@ -320,3 +321,8 @@ def test_pruning_and_parametrizations_change_nothing(grouping, rename):
 def test_a_plan_of_the_first_release_still_prints():
     stored = json.loads((Path(__file__).parents[1] / "stored/version_1/optimizer.lr=0.01/plan.json").read_text())
     assert f"in {len(stored['groups'])} group(s)." in as_text(stored)
+
+
+def test_the_manuals_example_prints_what_the_manual_shows(capsys):
+    manual.run("groupings.md", "plan")
+    assert capsys.readouterr().out in (Path(__file__).parents[2] / "docs/groupings.md").read_text(encoding="utf-8")
