@@ -122,7 +122,8 @@ def _network_in_stem(numbering: Numbering, clues: NameClues) -> list[Part]:
         return any(has_word(part.name, STEM) for part in layer.lineage() if not part.holds(blocks[0]))
 
     stem = {location.owner for location, level in numbering.levels.items() if level == STEM_LEVEL}
-    layers = [part for part in stem if part.is_layer and part.matrices and not is_named_stem(part)]
+    matrices = [part for part in stem if part.is_layer and part.matrices]
+    layers = [layer for layer in matrices if not is_named_stem(layer)]
     is_too_deep = len(layers) > max(_MAX_STEM_LAYERS, sum(block.matrices for block in blocks))
     return sorted(layers, key=clues.position) if is_too_deep else []
 

@@ -82,7 +82,7 @@ def _summary(plan: dict[str, Any]) -> list[str]:
 def _outermost(names: Iterable[str], chosen: set[str]) -> list[str]:
     """The `chosen` parameters, named by the outermost modules that hold no others."""
     mixed = {path for name in names if name not in chosen for path in paths_to(name)}
-    outermost = {}
+    outermost: dict[str, None] = {}
     for name in filter(chosen.__contains__, names):
         outermost[next(path for path in paths_to(name) if path not in mixed)] = None
     return list(outermost)

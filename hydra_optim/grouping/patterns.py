@@ -36,7 +36,7 @@ def nearest(pattern: str, names: Iterable[str]) -> str:
     names = list(names)
     word = pattern.removeprefix("re:").strip("^$*.").lower()
     paths = list(dict.fromkeys(path for name in names for path in paths_to(name)))
-    containing = [path for path in paths if word in path.lower()] if word else []
+    containing = [path for path in paths if word and word in path.lower()]
     if near := containing[:3] or get_close_matches(word, paths[:_MAX_NAMES_COMPARED], n=3, cutoff=0.5):
         return f"The nearest names are {some(near)}."
     return f"Names begin with {some(dict.fromkeys(name.split('.')[0] for name in names), 8)}."

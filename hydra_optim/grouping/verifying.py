@@ -1,7 +1,6 @@
 """`grouping.verify`: checking a plan's levels against the data flow of an example, or of the first real pass."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from torch import nn
 
@@ -70,7 +69,7 @@ def _traced_trunks(settings: LayerDecay, select: Selector, flow: Flow) -> dict[s
 
 def _read_flow(settings: LayerDecay, select: Selector, flow: Flow) -> Reading | None:
     try:
-        return read_structure(replace(settings, layers=[]), select, set(), flow)
+        return read_structure(settings, select, set(), flow)
     except ConfigError:  # it has no blocks, so only its user can number it
         return None
 

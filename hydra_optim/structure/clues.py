@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import nn
 
 from hydra_optim.structure.flow import Flow
-from hydra_optim.structure.tree import Part, is_container
+from hydra_optim.structure.tree import Part, has_twin, is_container
 from hydra_optim.structure.vocabulary import PARALLEL, has_word, split_number
 
 
@@ -68,15 +68,13 @@ class FlowClues(NameClues):
     def sequences(self, part: Part) -> list[list[Part]]:
         """Also modules of one class that feed each other, whatever they are called. All are in running order."""
         families = super().sequences(part)
-        if not is_container(part):
+        # Within one of several numbered twins, modules of one class are the pieces of a block.
+        if not is_container(part) and not any(map(_is_numbered_twin, part.lineage())):
             families = [family for family in families if len(family) > 1]
             taken = {child for family in families for child in family}
             by_class = defaultdict(list)
-            in_list = any(above.name.isdecimal() for above in part.lineage())
-            for child in filter(self.reached, part.children):
-                is_piece_of_block = child.is_layer and in_list
-                is_list = isinstance(child.module, nn.ModuleList)
-                if child not in taken and not is_piece_of_block and not is_list:
+            for child in part.children:
+                if child not in taken and self.reached(child) and _could_be_unnumbered_block(child):
                     by_class[child.kind].append(child)
             families += by_class.values()
         return [self._in_running_order(family) for family in families]
@@ -102,6 +100,17 @@ class FlowClues(NameClues):
                 previous = member
             chains[-1].append(member)
         return chains
+
+
+def _is_numbered_twin(part: Part) -> bool:
+    return split_number(part.name)[1] is not None and has_twin(part)
+
+
+def _could_be_unnumbered_block(part: Part) -> bool:
+    """A list can't run by itself. A layer within a list's member is a piece of it, as ALBERT's `query` is."""
+    if part.is_layer:
+        return not any(above.name.isdecimal() for above in part.lineage())
+    return not isinstance(part.module, nn.ModuleList)
 
 
 def _number(part: Part) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hydra_optim.structure.clues import FlowClues
 from hydra_optim.structure.flow import Flow, lowest_bit
 from hydra_optim.structure.numbering import STEM_LEVEL, Numbering
-from hydra_optim.structure.placing_by_name import is_norm_of_layer, level_between
+from hydra_optim.structure.placing_by_name import block_to_join, is_norm_of_layer
 from hydra_optim.structure.tree import Location, Part, is_container, is_norm
 from hydra_optim.structure.trunks import Trunk, parallel_lists
 
@@ -141,7 +141,7 @@ def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier
     earlier, later = (numbering.trunk.blocks[level - 1] for level in (previous, following))
     holder = next(part for part in location.owner.lineage() if part in trunk.holders)
     ends_stage = _is_output_norm(location.owner, holder)
-    block = level_between(holder, earlier, later, join_earlier or ends_stage)
+    block = block_to_join(holder, earlier, later, join_earlier or ends_stage)
     return _Place(numbering, previous if block is earlier else following)
 
 

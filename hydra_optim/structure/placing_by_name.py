@@ -36,7 +36,7 @@ def number_by_names(tree: Tree, trunk: Trunk, *, join_earlier: bool = False) -> 
     return Numbering(trunk.scope, placer.top, below_head, "structure", trunk)
 
 
-def level_between(holder: Part, earlier: Part, later: Part, join_earlier: bool) -> Part:
+def block_to_join(holder: Part, earlier: Part, later: Part, join_earlier: bool) -> Part:
     """The block whose level a layer between two blocks takes. `holder` is the smallest module with it and a block."""
     in_earlier_stage = holder.holds(earlier) and not holder.holds(later)
     return earlier if join_earlier or in_earlier_stage else later
@@ -83,7 +83,7 @@ class _Placer:
     def _place(self, holder: Part, blocks_before: int, named_like_stem: bool) -> int:
         if 0 < blocks_before < len(self._declared):
             earlier, later = self._declared[blocks_before - 1 : blocks_before + 1]
-            return self.level_of[level_between(holder, earlier, later, self._join_earlier)]
+            return self.level_of[block_to_join(holder, earlier, later, self._join_earlier)]
         if not holder.holds(self._declared[0]):
             return self.top  # the end of the last stage, whatever it is called
         before_blocks = blocks_before == 0
@@ -114,7 +114,9 @@ class _Placer:
             return dict(zip(layers, [*last_levels, self.top], strict=False))
         if not has_word(name, EMBEDDING, TRANSITION):
             return {}
-        levels = [level - 1 if level == 1 or self._join_earlier else level for level in first_levels]
+        levels = [level - 1 for level in first_levels] if self._join_earlier else first_levels
+        if levels[0] == 1:
+            levels[0] = STEM_LEVEL
         return dict(zip(layers, levels[missing:], strict=True))
 
     def _first_level(self, stage: Part) -> int:

@@ -4,7 +4,16 @@ import re
 
 from hydra_optim.structure.flow import Flow
 from hydra_optim.structure.numbering import classifier_names
-from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, convolutions, is_embedding_layer, is_norm
+from hydra_optim.structure.tree import (
+    Location,
+    NamedParameter,
+    Part,
+    Tree,
+    convolutions,
+    has_twin,
+    is_embedding_layer,
+    is_norm,
+)
 from hydra_optim.structure.trunks import looks_like_input
 from hydra_optim.structure.vocabulary import EMBEDDING, has_word
 from hydra_optim.torch_private import ConvBase
@@ -117,9 +126,4 @@ def _role_by_shape(location: Location) -> str:
 
 def _is_in_block(part: Part) -> bool:
     """Whether it lies in a numbered module of several matrices, beside another of that class."""
-    return any(above.name.isdecimal() and above.matrices > 1 and _has_twin(above) for above in part.lineage())
-
-
-def _has_twin(part: Part) -> bool:
-    siblings = part.parent.children if part.parent else []
-    return any(other is not part and other.kind == part.kind for other in siblings)
+    return any(above.name.isdecimal() and above.matrices > 1 and has_twin(above) for above in part.lineage())

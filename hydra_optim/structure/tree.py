@@ -236,5 +236,11 @@ def is_container(part: Part) -> bool:
     return bool(part.children) and all(child.name.isdecimal() for child in part.children)
 
 
+def has_twin(part: Part) -> bool:
+    """Whether a module of its class stands beside it."""
+    siblings = part.parent.children if part.parent else []
+    return any(other is not part and other.kind == part.kind for other in siblings)
+
+
 def convolutions(part: Part) -> list[Any]:
     return [inner.module for inner in part.walk() if isinstance(inner.module, ConvBase)]

@@ -99,9 +99,9 @@ def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) ->
     parts = sorted([*blocks, *known], key=clues.position)
     starting = {next(filter(clues.reached, run.blocks), None): run for run in runs}
     marks = [0] * len(flow.steps)
-    for at, part in enumerate(parts):
-        for step in flow.steps_of(flow.tree.parameters_of(part)):
-            marks[step] |= 1 << at
+    for bit, part in enumerate(parts):
+        for at in flow.steps_of(flow.tree.parameters_of(part)):
+            marks[at] |= 1 << bit
     fed_by, feeds = flow.upstream(marks), flow.downstream(marks)
 
     layers: dict[Run, list[Part]] = {run: [] for run in runs}

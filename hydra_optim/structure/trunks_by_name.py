@@ -63,7 +63,9 @@ def _guess(root: Part, runs: list[Run], known: Collection[Part]) -> Guess:
         return Guess(trunks, [])
     guessed = _likeliest_trunks(root, rest, taken)
     # All is clear if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
-    left_over = rest if taken else [run for run in rest if run is not guessed[0].runs[0]]
+    left_over = list(rest)
+    if not taken:
+        left_over.remove(guessed[0].runs[0])
     if all(_is_task_decoder(run, root, taken) for run in left_over):
         return Guess(trunks if taken else guessed, [])
     return Guess([*trunks, *guessed], rest)
@@ -98,7 +100,7 @@ def self_contained_trunk(run: Run, root: Part, runs: list[Run], known: Collectio
 
 def _could_read_tokens(part: Part) -> bool:
     """Whether a decoder's input layer could read a sequence, as T5's does."""
-    if has_word(part.name, POSITION):
+    if has_word(part.name, POSITION) or "class" in part.name:
         return False
     if is_embedding_layer(part):
         return next(part.module.parameters()).shape[0] > _MAX_FIXED_TOKENS or "embed_tokens" in part.name

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import pytest
@@ -12,6 +13,7 @@ from tests.helpers import Block, Holder, blocks, levels, meta, tensors, vit_tiny
 from tests.structure.oracle import line_to_paste
 
 
+@functools.cache
 def smallest(family):
     small = ("atto", "femto", "pico", "nano", "tiny", "xxs", "small", "18", "b0", "_s")
     return min(timm.list_models(module=family), key=lambda name: (not any(s in name for s in small), len(name), name))

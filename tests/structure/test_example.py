@@ -63,6 +63,12 @@ def test_without_an_example_a_plan_is_right_or_its_message_has_the_fix(make, exa
     assert levels_of(plan(model, None, *line), expected) == list(expected.values())
 
 
+def test_two_pieces_of_one_class_stay_one_block():
+    layers = nn.ModuleList(Model("attend mix", attend=Block(), mix=Block()) for _ in range(2))
+    found = plan(Model("embed layers fc", embed=table(), layers=layers, fc=linear()), TOKENS)
+    assert levels_of(found, ["layers.0", "layers.1", "fc"]) == [1, 2, 3]
+
+
 def generate(draw):
     """The steps of a model in running order, each with the level that it must get."""
     steps = [(linear(), 0), *((token(), 0) for _ in range(draw.randint(0, 2)))]
