@@ -19,7 +19,8 @@ from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
 
 _GRADIENT = operator.attrgetter("grad")
-_KIND = operator.attrgetter("shape", "dtype", "device")
+# All that a kernel assumes of a tensor. Size and strides stand for the shape, which is slower to read.
+_LAYOUT: tuple[Any, ...] = (Tensor.numel, Tensor.stride, operator.attrgetter("dtype"), Tensor.get_device)
 
 
 @dataclass
@@ -176,10 +177,14 @@ class Table:
         """This rank's gradient for each started entry, or None. It is dense, and laid out as its parameter."""
         self.gradient_dtypes_differ = False
         gradients = list(map(_sharded_like_parameter if self.has_shards else _GRADIENT, self._started_params))
-        found = _layouts_of(gradients)
-        if found != self._layouts:
-            for index, gradient in enumerate(gradients):
-                if gradient is not None and found[index] != self._layouts[index]:
+        params = self._shards(self._started_params)
+        # A parameter stands in for its missing gradient.
+        present = [shard if found is None else found for shard, found in zip(params, gradients, strict=True)]
+        found_layouts = _layouts_of(present)
+        if found_layouts != self._layouts:
+            by_entry = zip(zip(*found_layouts, strict=True), zip(*self._layouts, strict=True), strict=True)
+            for index, (found, expected) in enumerate(by_entry):
+                if found != expected:
                     gradients[index] = self._fix_gradient(self.started[index])
         return gradients
 
@@ -220,11 +225,9 @@ class Table:
         return bool(self._with_new_state)
 
 
-def _layouts_of(tensors: list[Any]) -> list[Any]:
-    try:
-        return list(zip(map(_KIND, tensors), map(Tensor.stride, tensors), strict=True))
-    except AttributeError:  # some gradients are missing
-        return [None if tensor is None else (_KIND(tensor), tensor.stride()) for tensor in tensors]
+def _layouts_of(tensors: list[Tensor]) -> list[list[Any]]:
+    """One list for each of `_LAYOUT`."""
+    return [list(map(read, tensors)) for read in _LAYOUT]
 
 
 def _list_entries(groups: list[Group]) -> list[Entry]:
