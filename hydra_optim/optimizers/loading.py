@@ -77,6 +77,9 @@ def adopt(step: Step, kind: StateKind, old: Any) -> list[str]:
         keeps_progress_in_groups = bool(sources) and not isinstance(algorithm, algorithms.BuiltIn)
         new_settings.append(_progress_in(sources[0].keys, old.defaults, group) if keeps_progress_in_groups else {})
     losses = _describe_losses(step, saved_groups, pairs)
+    is_stateless = isinstance(algorithm, algorithms.BuiltIn) and not any(map(algorithm.state_keys, groups))
+    if not is_stateless and not any(saved.state for saved in pairs.values()):
+        losses.append("it has no state yet, so all parameters start afresh (load its checkpoint into it first)")
     _restore(step, state_dict, saved_groups, pairs, new_settings)
     return losses
 

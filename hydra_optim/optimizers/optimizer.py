@@ -244,6 +244,11 @@ class Optimizer(torch_private.UnscalingOptimizer):
         return known + [checkpoint.settings_of(group) for group in self.param_groups[len(known) :]]
 
     def state_dict(self) -> dict[str, Any]:
+        if self._step.average is not None and self._step.average.is_in_model:
+            warn(
+                "optimizer.state_dict() was called inside `with optimizer.averaged():`. A model saved here holds the "
+                "average, so a run resumed from it has lost its weights. Save checkpoints outside the block."
+            )
         pre_hooks, post_hooks = torch_private.state_dict_hooks(self)
         for hook in pre_hooks:
             hook(self)

@@ -78,6 +78,13 @@ def test_settings_stay_and_what_does_not_carry_over_is_named():
     torch.testing.assert_close(optimizer.state[model[3].bias][name], old.state[model[3].bias][name].float(), **EXACT)
 
 
+def test_an_optimizer_whose_checkpoint_was_never_loaded_warns():
+    optimizer, _ = build(model := net())
+    with pytest.warns(ConfigWarning, match="no state yet"):
+        optimizer.adopt(torch.optim.AdamW(model.parameters()))
+    build(model, "optimizer=sgd", "optimizer.momentum=0")[0].adopt(torch.optim.SGD(model.parameters()))
+
+
 def test_a_copy_of_the_model_is_matched_by_name():
     advance(model := net(), old := torch.optim.AdamW(model.named_parameters()), None, [0])
     optimizer, _ = build(twin := net())

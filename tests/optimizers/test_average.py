@@ -118,7 +118,9 @@ def test_the_weights_come_back_bit_for_bit_whatever_happens_inside(dtype):
     with pytest.raises(KeyError), torch.inference_mode(), optimizer.averaged(), optimizer.averaged():
         assert not torch.equal(model[0].weight, models[1][0].weight)
         raise KeyError
-    for forbidden in (optimizer.step, lambda: optimizer.load_state_dict(optimizer.state_dict())):
+    with pytest.warns(ConfigWarning, match="Save checkpoints outside the block"), optimizer.averaged():
+        saved = optimizer.state_dict()
+    for forbidden in (optimizer.step, lambda: optimizer.load_state_dict(saved)):
         with pytest.raises(RuntimeError, match=r"inside `with optimizer.averaged"), optimizer.averaged():
             forbidden()
     for model, optimizer in zip(models, optimizers, strict=True):
