@@ -161,6 +161,10 @@ def compose(overrides: Sequence[str] = ()) -> DictConfig:
             cfg = loader.load_configuration(_ENTRY, list(overrides), RunMode.RUN, from_shell=False)
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(describe(error)) from error
+    except ValueError as error:  # Hydra's, for a number or null where an option's name belongs
+        raise ConfigError(
+            f"{error}. Choose an option and then set its key: clip=global_norm clip.max_norm=1."
+        ) from error
     with open_dict(cfg):
         del cfg["hydra"]
     return cfg

@@ -69,6 +69,8 @@ They are a `torch.optim.Optimizer` and an `LRScheduler`, with these additions:
 | `optimizer.backend` | `triton` or `torch`, whichever runs. |
 | `optimizer.averaged()`, `optimizer.keeps_average` | A context with the weight average in the model, if kept. |
 | `optimizer.adopt(old)` | Takes over [another optimizer's state](optimizer-state.md), by parameter. |
+| `scheduler.seek(updates)` | Moves the schedule, and its stages, to that update. |
+| `scheduler.lrs_at(t)`, `scheduler.weight_decays_at(t)` | Each group's value after `t` updates. |
 | `scheduler.step(metric=...)` | Reports a metric to `schedule=plateau`, and counts no update. |
 """
 

@@ -12,6 +12,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(autouse=True)
+def _no_pictures_in_sweeps(request, monkeypatch):
+    """Drawing a report takes longer than most sweeps here. tests/report has the pictures, and one sweep opts in."""
+    if request.path.parent.name in ("runs", "train", "tests") and not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr("hydra_optim.report.gallery.draw_sections", lambda *_: [])
+
+
 @pytest.fixture
 def one_rank(tmp_path):
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/rendezvous", rank=0, world_size=1)

@@ -45,6 +45,8 @@ def describe(error: BaseException) -> str:
         return f"{group}={option} is not an option. {suggest(option, error.options)}"
 
     if isinstance(error, OverrideParseException):
+        if error.override.startswith(("'", '"')):
+            return f"{error.override} is in quotes that only a shell needs. Leave them out."
         key, _, value = error.override.partition("=")
         return (
             f"{error.override} can't be parsed: {str(error).splitlines()[0]}. If its value is text, "

@@ -79,7 +79,10 @@ def compare(
     unexplained -= {setting for suggestion in suggestions for setting in suggestion.settings}
     notes = list(old.notes)
     if old.interval_is_assumed and SCHEDULE in unexplained:
-        notes.append("If your loop steps the old scheduler once an epoch, pass old_interval='epoch'.")
+        notes.append(
+            "No override was found for the schedule: only cosine, linear and constant are tried, so choose any other "
+            "yourself. If your loop steps the old scheduler once an epoch, pass old_interval='epoch'."
+        )
     notes.append(_note_on_gradients(groups))
     return Comparison(
         differences,

@@ -22,7 +22,9 @@ class UncountedUpdates:
         self._awaits_count = self._ever_counted = self._warned = False
 
     def scheduler_moved(self, position: int, *, by_step: bool) -> None:
-        self._position, self._missed, self._awaits_count = position, 0, False
+        self._position, self._awaits_count = position, False
+        if not by_step:  # missed updates add up across steps, as in a loop that steps only once an epoch
+            self._missed = 0
         self._ever_counted |= by_step
 
     def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

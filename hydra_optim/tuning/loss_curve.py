@@ -64,6 +64,8 @@ def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading
         f"The loss fell from {start:.4g} to {smoothed[bottom]:.4g}: fastest at a learning rate of "
         f"{lrs[steepest]:.2g}, and until {lrs[bottom]:.2g}."
     )
+    if steepest == bottom:
+        reason += " That fall was abrupt, and may be one batch's luck: repeat the test with more steps."
     return Reading(float(f"{suggestion:.2g}"), reason)
 
 

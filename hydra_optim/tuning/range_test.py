@@ -1,6 +1,7 @@
 """The learning-rate range test: train briefly while the learning rate grows, and see where the loss falls."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -146,10 +147,18 @@ def _checked(name: str, value: Any, check: checks.Check) -> Any:
         raise ConfigError(f"{name}={value!r} {problem}") from None
 
 
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
 def _check_arguments(model: Any, loss_fn: Any, batches: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"find_lr needs the model, an nn.Module, but got a {type(model).__name__}.")
-    if not callable(loss_fn) or type(loss_fn).__module__ == nn.MSELoss.__module__:
+    if not _takes_one_argument(loss_fn) or type(loss_fn).__module__ == nn.MSELoss.__module__:
         raise ConfigError(
             f"loss_fn is a {type(loss_fn).__name__}, but must take one batch and run the model, as in "
             "lambda batch: criterion(model(batch[0]), batch[1])."

@@ -99,7 +99,12 @@ class Trial:
         loss = self.loss_fn(batch)
         _check_loss(loss)
         share = loss / self.accumulate
-        (share if self.scaler is None else self.scaler.scale(share)).backward()
+        try:
+            (share if self.scaler is None else self.scaler.scale(share)).backward()
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                raise ConfigError("loss_fn must only give the loss: find_lr calls backward() itself.") from error
+            raise
         return loss.detach().float().reshape(())
 
     def _check_first_update(self, loss: float) -> None:

@@ -108,6 +108,16 @@ def test_timms_cosine_differs_from_ours_and_the_suggested_overrides_make_them_eq
     assert [group["lr"] for group in old.param_groups] == [1e-5, 1e-5]
 
 
+def test_a_floor_that_all_groups_share_is_suggested():
+    model = Tiny(4)
+    groups = [{"params": model.encoder.parameters(), "lr": 1e-4}, {"params": model.fc.parameters()}]
+    old = torch.optim.AdamW(groups, weight_decay=0)
+    scheduler = torch_schedulers.CosineAnnealingLR(old, 20, eta_min=1e-5)
+    cfg = config("grouping=backbone_head", "optimizer.weight_decay=0")
+    overrides = hydra_optim.compare(cfg, model, old, scheduler, total_steps=20).overrides
+    assert sorted(overrides) == ["schedule.min_lr=1e-05", "schedule.shared_limits=true"]
+
+
 def test_equal_differences_are_merged_and_layer_decay_gets_one_row():
     model = small_vit()
     scales = {"head": 1, "norm": 1, "blocks.1": 0.5, "blocks.0": 0.25, "": 0.125}

@@ -282,6 +282,13 @@ def test_a_scheduler_that_is_no_longer_stepped_warns_once():
     assert len(caught) == 1
 
 
+def test_a_scheduler_that_is_stepped_once_an_epoch_warns():
+    _, optimizer, scheduler = start()
+    with pytest.warns(ConfigWarning, match="after every update"):
+        for _ in range(3):
+            optimizer.step(), optimizer.step(), scheduler.step()
+
+
 def test_skipped_updates_need_no_scheduler_step(unbroken):
     model, optimizer, scheduler = start()
     for _ in range(15):

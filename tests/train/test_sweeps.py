@@ -9,6 +9,7 @@ from tests.runs.test_sweeps import summary
 from tests.train.test_resume import signal_group_at
 
 
+@pytest.mark.pictures
 def test_the_main_sweep_ends_with_a_command_that_repeats_its_best_job(tmp_path):
     job = (
         "optimizer=adamw",
@@ -74,6 +75,7 @@ def test_another_fixed_value_makes_new_jobs_and_a_dropped_one_is_refused(tmp_pat
     assert "already holds a run with other settings" in sweep(tmp_path, *TINY, "train.seed=0,1", status=1).err
 
 
+@pytest.mark.pictures
 def test_any_value_gives_a_safe_folder_and_stays_text(tmp_path):
     values = ["../../up", "<script>alert(1)</script>", "=cmd|' /C calc'!A0", "$a_b^$", "A", "a", "é" * 300]
     quoted = ",".join(f'"{value}"' for value in values)

@@ -205,6 +205,8 @@ def test_stages_are_left_out_and_an_earlier_optimizer_goes_on_as_if_nothing_happ
         (lambda f: {"loss_fn": lambda x: f(x) * math.nan}, "nan before any update"),
         (lambda f: {"loss_fn": regression()[1]}, "no parameter that trains"),
         (lambda f: {"loss_fn": nn.CrossEntropyLoss()}, "must take one batch"),
+        (lambda f: {"loss_fn": lambda model, x: f(x)}, "must take one batch"),
+        (lambda f: {"loss_fn": lambda x: ((loss := f(x)).backward(), loss)[1]}, "calls backward"),
         (lambda f: {"start_lr": 0}, "start_lr=0 must be"),
         (lambda f: {"end_lr": 1e-4}, "must be above start_lr"),
         (lambda f: {"steps": 3}, "at least 20"),

@@ -210,9 +210,10 @@ class _Guesser:
         yield from ({"schedule.warmup_mode": mode} for mode in _WARMUP_MODES)
         yield from ({"schedule": option} for option in _COMMON_SCHEDULES)
         for mode in _WARMUP_MODES:
-            together = {**keys, "schedule.warmup_mode": mode}
-            yield together
-            yield from ({"schedule": option, **together} for option in _COMMON_SCHEDULES)
+            for shared_limits in (False, True):
+                together = {**keys, "schedule.warmup_mode": mode, "schedule.shared_limits": shared_limits}
+                yield together
+                yield from ({"schedule": option, **together} for option in _COMMON_SCHEDULES)
 
     def _schedule_keys(self) -> Overrides:
         """What the old scheduler states, and what its curve shows."""
