@@ -49,12 +49,9 @@ def _launch(config_name: str, preview: str | None = None) -> None:
     )
     def job(cfg: DictConfig, run: Any) -> None:
         _need_extra()
-        from hydra_optim.train.monitor import warnings_in_log
-
         function = (preview or _EXPLAIN) if run.explaining else _TRAIN
         try:
-            with warnings_in_log():
-                pkgutil.resolve_name(function)(cfg, run)
+            pkgutil.resolve_name(function)(cfg, run)
         except OSError as error:
             raise RunError(str(error)) from error
 

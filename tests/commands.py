@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -18,6 +19,7 @@ import numpy
 import torch
 
 from hydra_optim import cli
+from hydra_optim.errors import ConfigWarning
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "scripts" / "train.py")
@@ -48,7 +50,9 @@ def call_function(function, program, *arguments):
         mock.patch.object(root, "handlers", []),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("always", ConfigWarning)  # an app logs them
         try:
             function()
         except SystemExit as stop:

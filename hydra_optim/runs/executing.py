@@ -3,8 +3,8 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from hydra_optim import api
@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
     """Gives the job's result, or None under `--explain`."""
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())  # so that each job of a sweep gives its own warnings
-        warnings.filterwarnings("default", category=ConfigWarning, append=True)
+        stack.enter_context(_warnings_in_log())
         session = Session(job, join_ranks(), stack)
         if not session.ranks.first:
             _log_only_errors(stack)
@@ -38,6 +37,25 @@ def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
         except (Exception, KeyboardInterrupt) as error:
             session.fail(error, reason_for(error))
             raise
+
+
+@contextmanager
+def _warnings_in_log() -> Iterator[None]:
+    """Our warnings as plain lines of the log, each once a job. Filters that the user has set still hold."""
+    seen: set[str] = set()
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        has_a_log = logging.getLogger().isEnabledFor(logging.WARNING)
+        if not issubclass(category, ConfigWarning) or not has_a_log:
+            original(message, category, *args, **kwargs)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            log.warning("Warning: %s", message)
+
+    with warnings.catch_warnings():
+        original, warnings.showwarning = warnings.showwarning, show
+        warnings.filterwarnings("always", category=ConfigWarning, append=True)
+        yield
 
 
 def _log_only_errors(stack: ExitStack) -> None:

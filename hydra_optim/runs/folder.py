@@ -4,8 +4,8 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from hydra_optim import checkpoint_files, records
-from hydra_optim.errors import RunError
+from hydra_optim.errors import RunError, warn
 from hydra_optim.runs.claiming import Claim, claim_folder
 from hydra_optim.runs.job import Job
 from hydra_optim.runs.progress import Progress
@@ -25,6 +25,7 @@ class RunFolder:
     def __init__(self, job: Job):
         self._job, self.path = job, job.folder
         self.writable = False  # an earlier run's files stay as they are until this job has restored that run
+        self._versions: dict[str, tuple[int, int]] = {}  # of the files as we left them
 
     def claim(self, stack: ExitStack) -> Claim:
         """Lock the folder until `stack` closes, and find out what it holds."""
@@ -38,6 +39,7 @@ class RunFolder:
 
     def take_over(self, result: dict[str, Any]) -> None:
         self.writable = True
+        self._versions = self._current_versions()
         self.write_result(result)
         # Hydra would write these itself, but before we know that the folder isn't another run's.
         (self.path / ".hydra").mkdir(exist_ok=True)
@@ -46,7 +48,8 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         if self.writable:
-            records.write_json(self.path / records.RESULT, result)
+            with self._replacing():
+                records.write_json(self.path / records.RESULT, result)
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         if self.writable:
@@ -81,13 +84,32 @@ class RunFolder:
             if path.exists():  # a checkpoint counts on the rows before it
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
-        checkpoint_files.write(self.path / records.LAST, checkpoint)
+        with self._replacing():
+            checkpoint_files.write(self.path / records.LAST, checkpoint)
         if is_best:
             self._copy_to_best(self.path / records.LAST)
 
     def _copy_to_best(self, source: Path) -> None:
-        with source.open("rb") as original, records.atomically(self.path / records.BEST) as file:
+        with self._replacing(), source.open("rb") as original, records.atomically(self.path / records.BEST) as file:
             shutil.copyfileobj(original, file, 1 << 22)
+
+    @contextmanager
+    def _replacing(self) -> Iterator[None]:
+        """An app may write a best.pt or a result.json of its own here. That is set aside, not overwritten."""
+        for name, version in self._current_versions().items():
+            if version != self._versions.get(name):
+                (self.path / name).replace(self.path / f"app_{name}")
+                warn(
+                    f"The app wrote {name}, which is the run's own file. Yours is now app_{name}: choose another name."
+                )
+        try:
+            yield
+        finally:
+            self._versions = self._current_versions()
+
+    def _current_versions(self) -> dict[str, tuple[int, int]]:
+        paths = [self.path / name for name in (records.RESULT, records.LAST, records.BEST)]
+        return {path.name: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()}
 
 
 def best_row_in(folder: Path) -> dict[str, Any] | None:

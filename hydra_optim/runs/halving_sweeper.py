@@ -56,7 +56,7 @@ class HalvingSweeper(Sweeper):
             if not results:
                 return
             survivors = halving.choose_survivors(results, share, keep, self._task.app)
-            log.info("At %.0f%% of the run, %d of %d settings go on.", 100 * share, len(survivors), len(settings))
+            log.info("Settings that go on from the rung at %g: %d of %d.", share, len(survivors), len(settings))
             if self._task.flags.keep_checkpoints is not None:
                 self._delete_checkpoints([results[setting] for setting in results if setting not in survivors])
             settings = {setting: settings[setting] for setting in survivors}

@@ -44,7 +44,10 @@ class Logbook:
         metric, progress = self._app.metric, self.progress
         numbers = {name: self._as_number(name, value) for name, value in values.items()}
         kind = "epoch" if metric in numbers else "train"
-        row = {"kind": kind, "epoch": self._current_epoch(), "update": progress.updates, **numbers}
+        row = {"kind": kind, "epoch": None, "update": 0, **numbers}
+        # An app's own `epoch` or `update` stands only where we don't count them.
+        row["epoch"] = self._current_epoch() or row["epoch"]
+        row["update"] = progress.updates or row["update"]
         progress.latest.update({name: value for name, value in numbers.items() if name not in _POSITION})
         progress.rows += 1
         if self.length is None:

@@ -16,6 +16,7 @@ from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.runs import explaining
 from hydra_optim.runs.changes import Change
+from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
@@ -31,6 +32,7 @@ class Run:
         self._builder: Builder | None = None
         self._counts_updates = False
         self._layer_monitor: LayerMonitor | None = None
+        self._schedule_checks: ScheduleChecks | None = None
 
     @property
     def folder(self) -> Path:
@@ -136,6 +138,7 @@ class Run:
         optimizer, scheduler = self._builder.build(model, total_steps, steps_per_epoch)
         self.keep(model=model, optimizer=optimizer, scheduler=scheduler)
         self._layer_monitor = LayerMonitor(optimizer, self._logbook.add_layer_row, plan=self.plan)
+        self._schedule_checks = ScheduleChecks(self._session.job.app, scheduler, total_steps)
         return optimizer, scheduler
 
     def _plan(self, model: nn.Module, example_inputs: Any, batch_size: int | None) -> Builder:
@@ -182,7 +185,8 @@ class Run:
 
         Args:
             count: The epochs in the whole run.
-            patience: Stop early when the metric has had no new best this many times in a row.
+            patience: Stop early when the metric has had no new best this many times in a row. After the loop, the
+                model then has the best epoch's weights.
 
         Returns:
             The epochs' numbers, from 0.
@@ -211,6 +215,8 @@ class Run:
             self.checkpoint(done, save=done % save_every == 0)
             if first < save_every == done and self._session.ranks.first:
                 self._warn_of_a_misspelt_metric()
+        if self._logbook.patience is not None and not self.paused:
+            self._session.restore_best()
 
     def _warn_of_a_misspelt_metric(self) -> None:
         """An app may evaluate seldom, so this can be an error only at the end."""
@@ -224,7 +230,7 @@ class Run:
         Args:
             epochs: The epochs in the whole run, for a loop that counts epochs.
             steps: The steps in the whole run, for a loop that counts steps.
-            patience: As for `epochs`.
+            patience: As for `epochs`, but the model keeps its last weights.
 
         Returns:
             The epochs or steps that are already done.
@@ -247,6 +253,8 @@ class Run:
         session.start()
         if self._layer_monitor is not None:
             self._layer_monitor.load_state_dict({"updates": logbook.progress.updates})
+        if not self.resuming:  # a checkpoint may be from the middle of an epoch
+            self._check_schedule()
         return logbook.progress.done
 
     def checkpoint(self, done: int, *, save: bool = True) -> None:
@@ -258,7 +266,16 @@ class Run:
         """
         if not self._session.started:
             raise ConfigError("run.checkpoint came before run.restore. Call that first.")
+        has_advanced = done != self._logbook.progress.done
         self._session.checkpoint(done, save)
+        if has_advanced:
+            self._check_schedule()
+
+    def _check_schedule(self) -> None:
+        progress, length = self._logbook.progress, self._logbook.length
+        if self._schedule_checks is not None and length is not None:
+            self._schedule_checks.check_pace(progress.done, length, progress.updates)
+            self._schedule_checks.check_plateau_mode(progress.latest.get(self._session.job.app.metric))
 
     def interrupted(self) -> bool:
         """Whether a signal has asked the run to stop. Leave a long stretch of work then, and call `checkpoint`."""
@@ -271,8 +288,11 @@ class Run:
             numbers: By name: numbers, or tensors of one element. A metric that isn't finite ends the run as diverged.
         """
         self._leave_if_finished()
-        if not self.explaining:
-            self._session.log(numbers)
+        if self.explaining:
+            return
+        self._session.log(numbers)
+        if self._logbook.progress.updates and not self._session.started:
+            warn("The app trains without run.epochs, run.steps or run.restore, so it saves no checkpoint.")
 
     def note(self, **values: Any) -> None:
         """Put values into `result.json` and `summary.csv`, with no row.

@@ -104,6 +104,19 @@ class Session:
             self._restore(checkpoint)
         self._stack.enter_context(self.signals)
         self.logbook.progress = self.ranks.on_first(self._prepare_folder)
+        if self.logbook.loop_has_ended() and self.claim.checkpoint != self.claim.folder / records.LAST:
+            self._save(is_best=False)  # another folder's checkpoint, from its very end
+
+    def restore_best(self) -> None:
+        """With early stopping the result is the best row's, so the app gets the model that it measured."""
+        progress = self.logbook.progress
+        if progress.best is not None and not progress.is_at_best():
+            self.kept.restore(read_run_checkpoint(self.claim.folder / records.BEST, self.job))
+            log.info(
+                "Ended at update %d. The model is now best.pt's, from update %s.",
+                progress.updates,
+                progress.best.get("update"),
+            )
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         progress, length = Progress.of_checkpoint(checkpoint), self.logbook.length or 0
@@ -203,8 +216,6 @@ class Session:
         paused = logbook.is_at_rung() and not logbook.is_complete()
         if self.started and not logbook.loop_has_ended():  # the app left its loop by `break`, after one more turn
             self.checkpoint(logbook.progress.done + 1, save=True)
-        elif self.started and not self.ranks.on_first((self._folder.path / records.LAST).exists):
-            self.checkpoint(logbook.progress.done, save=True)  # it was resumed from another folder, at its very end
         result = self.ranks.on_first(self._write_final_result, returned, "stopped" if paused else "finished")
         if self.started and self.job.sweep and self.is_interrupted():
             self.signals.obey()  # it came too late to stop this job, but not the next

@@ -20,6 +20,7 @@ class PlateauScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any):
         self._counts = PlateauCounts()
         self._updates_seen = 0
+        self.last_metric: float | None = None
         super().__init__(*args, **kwargs)
 
     @property
@@ -33,7 +34,8 @@ class PlateauScheduler(Scheduler):
             self._warn_if_no_metric_by_the_end(self.last_epoch)
         elif self.last_epoch >= self._timeline.warmup:
             self._catch_up_with_groups()
-            self._count(float(metric))
+            self.last_metric = float(metric)
+            self._count(self.last_metric)
             self._write_groups()
             self._in_use = True
 

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from hydra_optim.errors import ConfigError, ConfigWarning
+from hydra_optim.errors import ConfigError
 from hydra_optim.train.learner import Update
 
 log = logging.getLogger(__name__)
@@ -79,21 +78,3 @@ def logging_to(path: Path) -> Iterator[None]:
             yield
         finally:
             logging.getLogger().removeHandler(handler)
-
-
-@contextmanager
-def warnings_in_log() -> Iterator[None]:
-    """Our warnings as plain lines of the log, each once a job."""
-    seen: set[str] = set()
-
-    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
-        if not issubclass(category, ConfigWarning):
-            original(message, category, *args, **kwargs)
-        elif str(message) not in seen:
-            seen.add(str(message))
-            log.warning("Warning: %s", message)
-
-    with warnings.catch_warnings():
-        original, warnings.showwarning = warnings.showwarning, show
-        warnings.simplefilter("always", ConfigWarning)
-        yield

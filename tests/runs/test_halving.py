@@ -76,7 +76,6 @@ def judged_at_the_end(cfg, run):
     return problem.loss()
 
 
-@pytest.mark.filterwarnings("ignore::hydra_optim.errors.ConfigWarning")
 @pytest.mark.parametrize(
     ("function", "overrides", "words"),
     [

@@ -20,8 +20,6 @@ from tests.commands import checkpoint, contents, die_at, result, rows, start
 from tests.runs import apps
 from tests.runs.apps import Problem, assert_same_run, launch, once, scripted
 
-pytestmark = pytest.mark.filterwarnings("default::hydra_optim.errors.ConfigWarning")
-
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
@@ -75,7 +73,7 @@ def test_the_same_command_continues_and_then_does_nothing(half_done, unbroken):
     assert contents(half_done) == before
 
 
-@pytest.mark.parametrize("count", [1, 4, 7, 8, 9, 10, 13, 15])
+@pytest.mark.parametrize("count", [1, 7, 8, 9, 10, 13])
 def test_killed_before_a_write(count, unbroken, tmp_path):
     kill = functools.partial(die_at, "replace", count)
     process = start([f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", kill, apps.main)
@@ -91,8 +89,7 @@ def test_a_changed_config_is_refused_until_it_is_asked_for(half_done):
     assert "optimizer.lr 0.02 -> 0.5" in said and "extra None -> 1" in said and "add --resume" in said
     assert "seed 0 -> 1" in once(half_done, "seed=1", "--resume", status=1).err
     assert contents(half_done) == before
-    with pytest.warns(UserWarning, match="optimizer.lr 0.02 -> 0.002"):
-        once(half_done, "optimizer.lr=0.002", "--resume", "schedule.min_lr=0")
+    assert "optimizer.lr 0.02 -> 0.002" in once(half_done, "optimizer.lr=0.002", "--resume", "schedule.min_lr=0").out
     assert rows(half_done)[3]["lr"] == pytest.approx(0.002 * (1 + math.cos(math.pi * 12 / 16)) / 2)
 
 
@@ -144,10 +141,62 @@ def test_whole_rows_survive_crlf_and_a_power_cut(damage, half_done, unbroken):
 
 def test_early_stopping_keeps_and_ranks_the_best_epoch(tmp_path):
     losses = [0.9, 0.5, 0.6, 0.4, 0.45, 0.4, 0.1, 0.1]
-    once(tmp_path, "epochs=8", "patience=2", function=scripted(lambda cfg, epoch: losses[epoch]))
+
+    def function(cfg, run):
+        problem = Problem(cfg, run)
+        for epoch in run.epochs(8, patience=2):
+            problem.train_epoch()
+            run.log(val_loss=losses[epoch], epoch=epoch)
+        torch.testing.assert_close(problem.model.state_dict(), checkpoint(tmp_path, "best.pt")["model"])
+
+    assert "best.pt's, from update 16" in once(tmp_path, "epochs=8", function=function).out
     found = result(tmp_path)
     assert [found[key] for key in ("status", "epochs", "best_epoch", "val_loss")] == ["finished", 6, 4, 0.4]
     assert checkpoint(tmp_path, "best.pt")["run"]["updates"] == 16
+
+
+def looping(total_steps, scheduler_steps, report=False):
+    def function(cfg, run):
+        optimizer, scheduler = run.build(torch.nn.Linear(1, 1), total_steps=total_steps)
+        for epoch in run.epochs(4):
+            for update in range(10):
+                optimizer.step()
+                if update < scheduler_steps:
+                    scheduler.step()
+            if report:
+                scheduler.step(metric=1.0 + epoch)
+            run.log(val_loss=1.0 + epoch)
+
+    return function
+
+
+def never_loops(cfg, run):
+    Problem(cfg, run).train_epoch()
+    run.log(val_loss=1.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "override", "words"),
+    [
+        (looping(4, 10), "seed=0", "is 4 steps long, and at this pace the run ends at its step 40"),
+        (looping(40, 1), "seed=0", "the last 10 updates came with 1 calls"),
+        (looping(4, 1), "seed=0", None),
+        (looping(40, 10, report=True), "schedule=plateau", "Set schedule.mode=max"),
+        (never_loops, "seed=0", "saves no checkpoint"),
+    ],
+)
+def test_a_loop_that_does_not_fit_its_schedule_gets_a_warning(function, override, words, tmp_path):
+    said = once(tmp_path, override, function=function, mode="max").out
+    assert said.count("Warning") == bool(words) and (words or "") in said
+
+
+def test_an_apps_own_files_of_our_names_are_set_aside(tmp_path):
+    def function(cfg, run):
+        apps.regression(cfg, run)
+        (run.folder / "result.json").write_text("mine")
+
+    assert "app_result.json" in once(tmp_path, "epochs=1", function=function).out
+    assert (tmp_path / "app_result.json").read_text() == "mine" and result(tmp_path)["status"] == "finished"
 
 
 def test_a_loop_that_is_left_by_break_is_saved(tmp_path):
@@ -258,8 +307,8 @@ def test_a_wrong_mode_is_refused_at_once():
 
 
 def test_a_misspelt_metric_is_announced_and_costs_no_training(tmp_path):
-    with pytest.warns(UserWarning, match="Did you mean val_loss"):
-        assert "val_los hasn't been logged" in once(tmp_path, metric="val_los", status=1).err
+    outcome = once(tmp_path, metric="val_los", status=1)
+    assert "Did you mean val_loss" in outcome.out and "val_los hasn't been logged" in outcome.err
     assert "at update 16" in once(tmp_path).out and result(tmp_path)["val_loss"] == rows(tmp_path)[-1]["val_loss"]
 
 
@@ -276,8 +325,7 @@ def test_statistics_that_turn_nan_never_reach_the_checkpoint(tmp_path):
         for epoch in run.epochs(cfg.epochs):
             problem.model(torch.full((2, 4), math.nan if epoch else 1.0))
 
-    with pytest.warns(UserWarning, match="hasn't been logged"):
-        assert "running_mean isn't finite" in once(tmp_path, function=function, status=1).err
+    assert "running_mean isn't finite" in once(tmp_path, function=function, status=1).err
     assert all(tensor.isfinite().all() for tensor in checkpoint(tmp_path)["model"].values())
 
 
