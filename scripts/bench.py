@@ -11,7 +11,7 @@ import benchmarks
 import timm
 import torch
 
-_ON_EVERY_DEVICE = "benchmarks.step"
+_ON_EVERY_DEVICE = ("step", "step_swin", "step_extras", "training_step", "memory")
 
 
 def find_parts(listed_in: str) -> dict[str, Callable[[argparse.Namespace], None]]:
@@ -38,7 +38,7 @@ def main() -> None:
 
     print(f"torch {torch.__version__}, timm {timm.__version__}, {platform.machine()}, {os.cpu_count()} cores")
     for name in args.parts or usual:
-        for args.device in devices if parts[name].__module__ == _ON_EVERY_DEVICE else ["cpu"]:
+        for args.device in devices if name in _ON_EVERY_DEVICE else ["cpu"]:
             print(f"\n== {name} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}", flush=True)
             parts[name](args)
 

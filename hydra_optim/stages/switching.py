@@ -101,6 +101,18 @@ class StageSwitch:
         self._needs_check = False
         self._switch(optimizer, self._position)  # Accelerate may have swapped the groups' parameters for shards
         self._warn_of_missing_state(optimizer, self._position)
+        if self._position == 0:
+            self._warn_of_state_before_start(optimizer)
+
+    def _warn_of_state_before_start(self, optimizer: torch.optim.Optimizer) -> None:
+        for group, stage in self._timed_groups(optimizer):
+            if stage.start and any(optimizer.state.get(parameter) for parameter in group["params"]):
+                warn(
+                    f"The group {group['name']} has trained before, but the scheduler is at update 0, so it now waits "
+                    f"until update {stage.start}. To go on with a run, load the scheduler's state too, or call "
+                    "scheduler.seek."
+                )
+                return
 
     def _skip_groups_that_start_now(self, optimizer: torch.optim.Optimizer) -> None:
         """They have had no update yet, so a checkpoint from this position has no state for them."""

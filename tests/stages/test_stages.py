@@ -166,6 +166,14 @@ def test_a_copy_of_a_run_goes_on_alone(unbroken):
     assert not run[0].stem.weight.requires_grad and not moves_its_statistics(run[0], run[0].blocks[0].norm)
 
 
+def test_resuming_without_the_schedulers_state_warns():
+    first, second = start(), start()
+    train(*first, range(TOTAL - 1))
+    second[1].load_state_dict(first[1].state_dict())
+    with pytest.warns(ConfigWarning, match="load the scheduler's state too"):
+        train(*second, range(1))
+
+
 def test_resuming_with_another_start_says_so():
     first, second = (start(staged({"late": {"match": "stem", "start": time}})) for time in (4, 6))
     train(*first, range(5))
