@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo quick test lint bench docs matrix
 
+# Naming their files spares the imports of all the others.
+QUICK_TESTS = $(shell grep -rl 'pytest.mark.quick' tests --include='test_*.py')
+
 demo: $(VENV)/.train
 	$(BIN)/python scripts/train.py optimizer=adamw grouping=swin_layer_decay schedule=poly
 
@@ -12,7 +15,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest -q $(QUICK_TESTS) -m quick
+	$(BIN)/pytest -q -m quick $(QUICK_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,8 +38,9 @@ $(VENV)/.train $(VENV)/.dev: pyproject.toml constraints.txt
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
 NEXT_HYDRA := .venv-hydra-1.4
-LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/registration.py \
-	tests/config tests/grouping tests/optimizers tests/schedules tests/test_own_app.py
+LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/registration.py tests/config tests/grouping \
+	tests/migration tests/optimizers tests/schedules tests/stages tests/test_own_app.py \
+	tests/runs/test_runs.py tests/runs/test_sweeps.py tests/runs/test_halving.py
 
 matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 	$(BIN)/pytest $(LIBRARY_TESTS)

@@ -1,6 +1,10 @@
 """docs/library.md and docs/extending.md, run as they stand."""
 
+import functools
+import os
 import re
+import runpy
+import warnings
 
 import pytest
 import timm.optim
@@ -9,18 +13,32 @@ import torch
 import hydra_optim
 from hydra_optim import ConfigError
 from tests import manual
-from tests.commands import python
+from tests.commands import start
 from tests.helpers import EXACT, advance, assert_same_weights, config, net, settings, vit_tiny
+
+
+def run_script(folder, script):
+    os.chdir(folder)
+    warnings.simplefilter("error", UserWarning)
+    runpy.run_path(script, run_name="__main__")
 
 
 @pytest.fixture
 def project(tmp_path):
+    """Runs a script of the page in a new process, where nothing is registered yet, and gives what it printed."""
     manual.write_files("library.md", tmp_path)
-    return lambda *arguments, **keys: python("-W", "error::UserWarning", *arguments, cwd=tmp_path, **keys)
+
+    def run(script, *arguments):
+        process = start(arguments, tmp_path / "log", program=functools.partial(run_script, tmp_path, script))
+        process.join()
+        assert process.exitcode == 0, (tmp_path / "log").read_text()
+        return (tmp_path / "log").read_text()
+
+    return run
 
 
-def rates(done):
-    return [float(rate) for rate in re.findall(r"rate (\S+)", done.stdout)]
+def rates(said):
+    return [float(rate) for rate in re.findall(r"rate (\S+)", said)]
 
 
 def test_a_sweep_over_our_recipes_and_the_users(project):
@@ -28,10 +46,10 @@ def test_a_sweep_over_our_recipes_and_the_users(project):
 
 
 def test_help_lists_our_groups_and_the_users_options_but_not_the_trainers(project):
-    said = project("app.py", "--help").stdout
+    said = project("app.py", "--help")
     assert re.search(r"^optimizer: adafactor, .*gentle", said, re.M) and re.search("^recipe: .*ours", said, re.M)
     assert not re.search("^(model|data)", said, re.M)
-    assert "model: vit\n" in project("app.py", "+model=vit", "--cfg", "job").stdout
+    assert "model: vit\n" in project("app.py", "+model=vit", "--cfg", "job")
 
 
 def test_an_app_that_does_not_register_is_unchanged(project, tmp_path):
@@ -39,7 +57,7 @@ def test_an_app_that_does_not_register_is_unchanged(project, tmp_path):
     (tmp_path / "plain.py").write_text(app.replace('"conf"', '"other"'))
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / "config.yaml").write_text("optimizer: adam\n")
-    assert project("plain.py", "optimizer=mine", "--cfg", "job").stdout.strip() == "optimizer: mine"
+    assert project("plain.py", "optimizer=mine", "--cfg", "job").strip() == "optimizer: mine"
 
 
 def test_two_optimizers(project):

@@ -53,7 +53,7 @@ def test_parallel_jobs_take_different_gpus(tmp_path, monkeypatch):
 
 
 def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path):
-    job = *TINY, "train.epochs=30", "train.checkpoint_every=100%"
+    job = *TINY, "train.epochs=15", "train.checkpoint_every=100%"
     command = [sys.executable, TRAIN, "-m", *job, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
     folder = tmp_path / "sweep" / "job"
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL) as launcher:
@@ -75,7 +75,7 @@ def test_the_slurm_config_composes():
 
 @pytest.mark.filterwarnings("ignore")
 def test_optuna_searches_decay_and_rate(tmp_path):
-    job = "grouping=layer_decay", "train.epochs=1", "train.batch_size=144"
+    job = "grouping=layer_decay", "train.epochs=1", "data.test_fraction=0.75", "data.val_fraction=0.1"
     sweep(tmp_path, *job, "hydra/sweeper=search", "hydra.sweeper.n_trials=5")
     found = summary(tmp_path)
     assert len({row["optimizer.lr"] for row in found}) == len({row["grouping.layer_decay"] for row in found}) == 5

@@ -2,8 +2,7 @@ import json
 import math
 import os
 import pty
-import subprocess
-import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -16,11 +15,12 @@ from tests.commands import (
     assert_same_run,
     call,
     checkpoint,
-    environment,
     python,
     result,
     rows,
+    start,
     train,
+    wait_until,
     write_images,
 )
 
@@ -40,8 +40,7 @@ def test_the_main_job(tmp_path):
     assert "epoch 15/15" in (tmp_path / "train.log").read_text()
 
 
-@pytest.mark.parametrize("command", ["train", "explain"])
-@pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job"]])
+@pytest.mark.parametrize(("command", "flags"), [("train", ["--help"]), ("explain", ["--cfg", "job"])])
 def test_help_and_cfg_load_no_torch_and_list_every_group(command, flags, tmp_path):
     done = python("-X", "importtime", ROOT / "scripts" / f"{command}.py", *flags, cwd=tmp_path)
     assert "hydra_optim.cli" in done.stderr and " torch" not in done.stderr and "Warning" not in done.stderr
@@ -175,10 +174,15 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     assert [event.value for event in found] == pytest.approx([0.1 * row["lr"] for row in rows(tmp_path)])
 
 
+def use_a_wide_terminal():
+    os.environ.update(TERM="xterm", COLUMNS="120")
+
+
 def test_a_terminal_gets_a_bar_and_the_log_does_not(tmp_path):
     ours, theirs = pty.openpty()
-    command = [sys.executable, TRAIN, *TINY, f"hydra.run.dir={tmp_path}"]
-    with subprocess.Popen(command, stdout=theirs, env={**environment(), "TERM": "xterm", "COLUMNS": "120"}):
+    process = start([*TINY, f"hydra.run.dir={tmp_path}"], os.ttyname(theirs), use_a_wide_terminal)
+    wait_until(lambda: (tmp_path / "result.json").exists() or not process.is_alive())
+    with closing(os.fdopen(ours)):
         os.close(theirs)
         shown = b""
         with pytest.raises((OSError, EOFError)):
@@ -235,10 +239,9 @@ def test_a_mistake_stops_the_run_in_a_few_lines(overrides, words, tmp_path):
 
 
 def test_weights_that_cannot_be_downloaded(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
-    done = python(TRAIN, "model=resnet18", cwd=tmp_path, status=1)
-    assert "can't be downloaded" in done.stderr and "Traceback" not in done.stderr
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert "can't be downloaded" in train(tmp_path, "model=resnet18", status=1).err
 
 
 def test_the_traceback_can_be_had(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ def test_the_main_sweep_ends_with_a_command_that_repeats_its_best_job(tmp_path):
         "schedule=poly",
         "train.epochs=1",
         "train.device=cpu",
+        "data.test_fraction=0.7",
     )
     said = sweep(tmp_path / "sweep", *job, "grouping.layer_decay=0.65,0.75,0.85", "train.seed=0,1").out
     found = summary(tmp_path / "sweep")
