@@ -50,8 +50,8 @@ matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 
 $(OLDEST)/.ready: pyproject.toml
 	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install -q -e . torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
-		hydra-core==1.3.8 omegaconf==2.3.1 pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/python -m pip install -q -e ".[joblib,submitit]" torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
+		hydra-core==1.3.8 omegaconf==2.3.1 accelerate lightning schedulefree pytest pytest-timeout pytest-xdist
 	touch $@
 
 # Both packages are pure Python, so one copy serves both environments.

@@ -83,7 +83,7 @@ def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path)
 
 
 def signal_group_at(number, update):
-    """Just after `update`: the run stops in the validation that follows, at a save that is due, or after one more update."""
+    """Just after `update`: the run stops at a save that is due, in a validation, or after one more update."""
     from hydra_optim.train.monitor import Monitor
 
     Monitor.update = lambda self, epoch, done, *_: done == update and os.killpg(0, number)
