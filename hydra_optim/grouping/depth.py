@@ -86,7 +86,7 @@ def _read_root(
         raise _no_blocks(settings, f"{root} ({root.kind})")
     _separate(tree, reading.numberings)
     if clues:
-        place_by_flow(clues, reading.numberings, root, join_earlier=join_earlier)
+        place_by_flow(clues.flow, reading.numberings, root, join_earlier=join_earlier)
     if unclear:
         reading.doubt = f"found several runs of blocks, and can't tell how {some(unclear)} join the others"
         reading.only_trunks_in_doubt = not any(run in trunk.runs for trunk in trunks for run in unclear)
@@ -144,8 +144,12 @@ def _refusal(settings: LayerDecay, select: Selector, reading: Reading, has_flow:
         fix = backbone_override([numbering.scope for numbering in reading.numberings])
     else:
         fix = fix_by_layers(settings, select, reading)
-    message = f"Layer decay {reading.doubt}. For the likeliest reading, with the rest as head, add:\n  {fix}"
-    return message if has_flow else f"{message}\nOr pass example_inputs, and the data flow decides."
+    if has_flow:
+        return f"Layer decay {reading.doubt}. For the likeliest reading, with the rest as head, add:\n  {fix}"
+    return (
+        f"Layer decay {reading.doubt}. Pass example_inputs, and the data flow decides. Or add this guess from the "
+        f"names, with the rest as head, which the first pass will check:\n  {fix}"
+    )
 
 
 def fix_by_layers(settings: LayerDecay, select: Selector, reading: Reading) -> str:

@@ -1,8 +1,9 @@
 """Which parameters don't train, and making it so."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
-from hydra_optim.errors import ConfigError, some
+from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.grouping.options import Grouping
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.rules import Rules, setting
@@ -27,8 +28,28 @@ def find_frozen(settings: Grouping, select: Selector, rules: dict[NamedParameter
             f"Every parameter is frozen ({some(dict.fromkeys(frozen.values()))}), so nothing would train. "
             "Narrow grouping.freeze, or unfreeze part of the model."
         )
+    _check_late_starts(select.tree, rules)
     _complain_of_idle_rules(settings, select, rules, frozen)
     return frozen
+
+
+def _check_late_starts(tree: Tree, rules: dict[NamedParameter, Rules]) -> None:
+    """Freezing by hand what a rule starts later is a habit from loops without stages. Under peft it is meant."""
+    started: dict[str, list[NamedParameter]] = defaultdict(list)
+    for parameter in tree.parameters:
+        for name, rule in rules.get(parameter, {}).items():
+            if rule.start:
+                started[name].append(parameter)
+    for name, parameters in started.items():
+        by_hand = [parameter.name for parameter in parameters if not parameter.value.requires_grad]
+        problem = (
+            f"grouping.rules.{name} has a start, but {some(by_hand)} would never start: requires_grad is false. "
+            "Remove your own freezing, since the rule holds them until its start; or exclude them from the rule."
+        )
+        if len(by_hand) == len(parameters):
+            raise ConfigError(problem)
+        if by_hand and not any(".base_layer." in frozen_name for frozen_name in by_hand):
+            warn(problem)
 
 
 def _complain_of_idle_rules(

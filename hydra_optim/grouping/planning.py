@@ -73,6 +73,8 @@ def _check(plan: Plan, settings: Grouping, traced: Trace) -> None:
         plan.notes.append(traced.failure)
     if not isinstance(settings, LayerDecay):
         return
+    if len({entry.depth for entry in plan.entries if not entry.frozen}) == 1:
+        plan.notes.append("All that trains is at one level, so layer decay gives it one learning rate.")
     if settings.verify == "off":
         plan.check = Check("unchecked", "grouping.verify is off")
     elif traced.flow:

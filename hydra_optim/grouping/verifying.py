@@ -1,6 +1,7 @@
 """`grouping.verify`: checking a plan's levels against the data flow of an example, or of the first real pass."""
 
 from collections import defaultdict
+from itertools import permutations
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from hydra_optim.grouping.options import LayerDecay
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Check, Entry, Plan
 from hydra_optim.structure.checking import Claim, Contradiction, find_contradictions
+from hydra_optim.structure.clues import FlowClues
 from hydra_optim.structure.first_pass import FirstPass
 from hydra_optim.structure.flow import Flow
 
@@ -33,9 +35,10 @@ def verify_on_first_pass(plan: Plan, model: nn.Module) -> None:
 def verify(plan: Plan, settings: LayerDecay, flow: Flow, source: str) -> None:
     """Set `plan.check`, and warn or raise if the flow contradicts the plan. `source` says where the flow is from."""
     select = Selector(flow.tree, strict=False).silent()
-    claims = _claims(plan, settings, select, flow)
-    if contradictions := find_contradictions(flow, claims):
-        problem = _describe(plan, contradictions)
+    # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
+    reading = _read_flow(settings, select, flow) if settings.layers else None
+    contradictions = find_contradictions(flow, _claims(plan, settings, select, reading))
+    if problem := _describe(plan, contradictions) or _towers_in_a_row(plan, flow, reading):
         plan.check = Check("contradicted", f"in {source}, {problem}")
         message = f"Layer decay's levels contradict the model's data flow: {problem}. {_fix(settings, select, flow)}"
         if settings.verify == "error":
@@ -47,24 +50,39 @@ def verify(plan: Plan, settings: LayerDecay, flow: Flow, source: str) -> None:
     plan.check = Check("checked" if _covers_trunks(plan, reached) else "unchecked", detail)
 
 
-def _claims(plan: Plan, settings: LayerDecay, select: Selector, flow: Flow) -> dict[str, Claim]:
-    """What the user or a recipe has put in the head on purpose is not on trial, nor is what is frozen."""
-    numbered = {location.parameter.name for root in find_roots(settings, select) for location in flow.tree.under(root)}
-    traced_trunks = _traced_trunks(settings, select, flow) if settings.layers else {}
+def _claims(plan: Plan, settings: LayerDecay, select: Selector, reading: Reading | None) -> dict[str, Claim]:
+    """What the user or a recipe has put in the head on purpose is not on trial."""
+    tree = select.tree
+    numbered = {parameter.name for root in find_roots(settings, select) for parameter in tree.parameters_of(root)}
+    traced = combine(tree, reading.numberings, ()) if reading else {}
+    trunks = {parameter.name: level.trunk for parameter, level in traced.items()}
     claims = {}
     for entry in plan.entries:
         level = entry.level
         if level and entry.name in numbered and not level.by_convention:
-            trunk = traced_trunks.get(entry.name, level.trunk) if level.depth else None
-            claims[entry.name] = Claim(trunk, level.depth, is_stem=level.level == 0, is_frozen=bool(entry.frozen))
+            claims[entry.name] = Claim(
+                trunk=trunks.get(entry.name, level.trunk) if level.depth else None,
+                depth=level.depth,
+                is_stem=level.level == 0,
+                is_frozen=bool(entry.frozen),
+                is_timms=level.source == "group_matcher",
+            )
     return claims
 
 
-def _traced_trunks(settings: LayerDecay, select: Selector, flow: Flow) -> dict[str, str]:
-    """`grouping.layers` may number an encoder and a decoder side by side, and doesn't say which is which."""
-    reading = _read_flow(settings, select, flow)
-    levels = combine(flow.tree, reading.numberings, ()) if reading else {}
-    return {parameter.name: level.trunk for parameter, level in levels.items()}
+def _towers_in_a_row(plan: Plan, flow: Flow, reading: Reading | None) -> str:
+    """A sentence, if the levels put one trunk wholly below another that it doesn't feed."""
+    if reading is None or len(reading.numberings) < 2:
+        return ""
+    clues, depths = FlowClues(flow), {entry.name: entry.depth for entry in plan.entries}
+    trunks = [numbering.trunk for numbering in reading.numberings if numbering.trunk]
+    for lower, upper in permutations(trunks, 2):
+        last, first = lower.blocks[-1], upper.blocks[0]
+        last_depth, first_depth = (depths[flow.tree.parameters_of(block)[0].name] for block in (last, first))
+        both_ran = clues.reached(last) and clues.reached(first)
+        if last_depth > first_depth > 0 and both_ran and not clues.feeds(last, first):
+            return f"{lower} is listed below {upper}, but doesn't feed it"
+    return ""
 
 
 def _read_flow(settings: LayerDecay, select: Selector, flow: Flow) -> Reading | None:

@@ -1,12 +1,9 @@
-"""Checking levels against a data flow: no parameter may feed one of its trunk that is more than a level lower."""
+"""Checking levels against a data flow: within a trunk, levels must not fall along the way of the data."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from hydra_optim.structure.flow import Flow
-
-# The layers between two stages may go with either, so one level proves nothing.
-_TOLERANCE = 1
 
 
 @dataclass(frozen=True)
@@ -16,7 +13,8 @@ class Claim:
     trunk: Hashable
     depth: int
     is_stem: bool
-    is_frozen: bool  # then its level is of no consequence
+    is_frozen: bool
+    is_timms: bool  # a matcher may give the layers between two stages to either
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class _Highest:
 
     depth: int
     name: str
+    is_frozen: bool
 
 
 def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contradiction]:
@@ -44,8 +43,7 @@ def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contrad
             claim = claims.get(parameter.name)
             if claim is None or flow.uses[parameter][0] != at:
                 continue
-            feeder = _too_high(before, claim)
-            if feeder and not claim.is_frozen:
+            if feeder := _too_high(before, claim, step.is_linear_map):
                 found.append(Contradiction(feeder.name, parameter.name))
             _meet(after, claim, parameter.name)
         met.append(after)
@@ -61,9 +59,15 @@ def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
     return merged
 
 
-def _too_high(met: dict[Hashable, _Highest], claim: Claim) -> _Highest | None:
-    for highest in (met.get(claim.trunk), met.get(None)):
-        if highest and highest.depth + _TOLERANCE < claim.depth:
+def _too_high(met: dict[Hashable, _Highest], claim: Claim, is_linear_map: bool) -> _Highest | None:
+    if claim.is_frozen and claim.is_stem:  # only a guess, and of no consequence
+        return None
+    # A norm, a table or a stem that the first block uses may be one level lower than what feeds it.
+    is_strict = is_linear_map and not claim.is_stem and not claim.is_timms
+    allowed_fall = 0 if is_strict else 1
+    for highest in filter(None, (met.get(claim.trunk), met.get(None))):
+        both_frozen = highest.is_frozen and claim.is_frozen
+        if claim.depth - highest.depth > allowed_fall and not both_frozen:
             return highest
     return None
 
@@ -77,8 +81,8 @@ def _meet(met: dict[Hashable, _Highest], claim: Claim, name: str) -> None:
         met.pop(None, None)
     else:
         trunks = [claim.trunk]
-    if claim.is_frozen:
+    if claim.is_frozen and claim.trunk is None:  # likewise a guess of no consequence
         return
     for trunk in trunks:
         if trunk not in met or claim.depth < met[trunk].depth:
-            met[trunk] = _Highest(claim.depth, name)
+            met[trunk] = _Highest(claim.depth, name, claim.is_frozen)

@@ -62,8 +62,7 @@ class FirstPass:
         if fused_attention and not torch.is_grad_enabled():
             return  # wait for a training pass
         if obstacle := fused_attention or _compiled(module):
-            self._remove_hooks()
-            self._on_failure(obstacle)
+            self.give_up(obstacle)
             return
         if self._recording is None or module is self._root:
             self._recording = _Recording(Tree(self._model))
@@ -81,6 +80,10 @@ class FirstPass:
         elif module is self._root or recording.reached_all():
             self._finish(recording)
 
+    def give_up(self, reason: str) -> None:
+        self._remove_hooks()
+        self._on_failure(reason)
+
     def _finish(self, recording: "_Recording") -> None:
         self._remove_hooks()
         if recording.failure:
@@ -96,11 +99,13 @@ class FirstPass:
 
 
 class _Hooks:
-    """One module's two hooks. In a copied or unpickled model they only remove themselves."""
+    """One module's hooks. In a copied or unpickled model they only remove themselves."""
 
     def __init__(self, first_pass: FirstPass, module: nn.Module):
         self._first_pass: FirstPass | None = first_pass
-        self._module_id = id(module)  # DataParallel's replicas share their hooks with the module
+        self._module = module
+        # torch.jit.script would refuse the hooks, but calls this first.
+        vars(module)["__prepare_scriptable__"] = self.before_scripting
         self._handles = [
             module.register_forward_pre_hook(self.before, with_kwargs=True),
             module.register_forward_hook(self.after, prepend=True, always_call=True),
@@ -114,14 +119,21 @@ class _Hooks:
             return
         if self._first_pass is None:
             self.remove()
-        elif id(module) == self._module_id:
+        elif module is self._module:  # DataParallel's replicas share their hooks with it
             self._first_pass.enter(module, tensors_in((args, kwargs)))
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._first_pass is not None:
             self._first_pass.leave(module, output)
 
+    def before_scripting(self) -> nn.Module:
+        if self._first_pass:
+            self._first_pass.give_up("TorchScript hides the data flow")
+        self.remove()
+        return getattr(self._module, "__prepare_scriptable__", lambda: self._module)()
+
     def remove(self) -> None:
+        vars(self._module).pop("__prepare_scriptable__", None)
         for handle in self._handles:
             handle.remove()
 

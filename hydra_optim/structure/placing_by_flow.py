@@ -1,14 +1,16 @@
 """Giving what is not a block its level, by the blocks that feed it and those that it feeds."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
-from hydra_optim.structure.clues import FlowClues
+from torch import nn
+
 from hydra_optim.structure.flow import Flow, lowest_bit
 from hydra_optim.structure.numbering import STEM_LEVEL, Numbering
 from hydra_optim.structure.placing_by_name import block_to_join, is_norm_of_layer
 from hydra_optim.structure.tree import Location, Part, is_container, is_norm
-from hydra_optim.structure.trunks import Trunk, parallel_lists
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,9 @@ _HEAD = _Place(None, 0)
 class _TrunkFlow:
     """For each step of the flow, the levels of one trunk's blocks that feed it and that it feeds, as bit masks."""
 
-    def __init__(self, clues: FlowClues, numbering: Numbering):
-        flow = clues.flow
+    def __init__(self, flow: Flow, numbering: Numbering):
         self.numbering = numbering
-        self.fixed = _fixed_levels(clues, numbering)
+        self.fixed = _fixed_levels(flow, numbering)
         marks = [0] * len(flow.steps)
         self.first_steps: dict[int, int] = {}  # by level
         for location, level in self.fixed.items():
@@ -57,10 +58,9 @@ class _TrunkFlow:
         return previous + 1 + lowest_bit(later) if later else None
 
 
-def place_by_flow(clues: FlowClues, numberings: list[Numbering], root: Part, *, join_earlier: bool = False) -> None:
+def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, *, join_earlier: bool = False) -> None:
     """Correct the guesses in `numberings` for everything under `root` that the flow can place."""
-    flow = clues.flow
-    trunks = [_TrunkFlow(clues, numbering) for numbering in numberings]
+    trunks = [_TrunkFlow(flow, numbering) for numbering in numberings]
     fixed = {location for trunk in trunks for location in trunk.fixed}
     meets_blocks = _meets_blocks(flow, trunks)
 
@@ -71,8 +71,9 @@ def place_by_flow(clues: FlowClues, numberings: list[Numbering], root: Part, *, 
         if steps:
             candidates = [_place(location, step, trunks, join_earlier) for step in steps]
             places[location] = max(candidates, key=lambda place: place.depth)
-    for trunk in trunks:
-        trunk.numbering.levels.update(trunk.fixed)
+    for members in _lists(flow, root, fixed):
+        for trunk in trunks:
+            places.update(_paired_with_blocks(flow, members, trunk))
     places.update(_places_of_unreached(loose, places, {part for trunk in trunks for part in trunk.holders}))
 
     for numbering in numberings:
@@ -85,34 +86,41 @@ def place_by_flow(clues: FlowClues, numberings: list[Numbering], root: Part, *, 
             place.numbering.levels[location] = place.level
 
 
-def _fixed_levels(clues: FlowClues, numbering: Numbering) -> dict[Location, int]:
+def _fixed_levels(flow: Flow, numbering: Numbering) -> dict[Location, int]:
     """The blocks' own levels; or, for a timm model, all that its matcher gives."""
     if numbering.trunk is None:
         return dict(numbering.levels)
-    level_of = {block: level for level, block in enumerate(numbering.trunk.blocks, 1)}
-    level_of.update(_paired_with_blocks(clues, numbering.trunk, level_of))
-    return {location: level for part, level in level_of.items() for location in clues.flow.tree.under(part)}
+    numbered = enumerate(numbering.trunk.blocks, 1)
+    return {location: level for level, block in numbered for location in flow.tree.under(block)}
 
 
-def _paired_with_blocks(clues: FlowClues, trunk: Trunk, level_of: dict[Part, int]) -> dict[Part, int]:
-    """The members of lists such as `mlps` beside `attentions`, if each runs in turn with the block of its index."""
-    paired: dict[Part, int] = {}
-    for run in trunk.runs:
-        for other in parallel_lists(run):
-            if _take_turns(clues, run.blocks, other.children):
-                paired.update(zip(other.children, map(level_of.__getitem__, run.blocks), strict=True))
-    return paired
+def _lists(flow: Flow, root: Part, fixed: set[Location]) -> Iterator[list[list[Location]]]:
+    """The members of each list that has no blocks in it."""
+    for part in root.walk():
+        if isinstance(part.module, nn.ModuleList | nn.ParameterList) and fixed.isdisjoint(flow.tree.under(part)):
+            yield [[location] for location in part.own] + [flow.tree.under(child) for child in part.children]
 
 
-def _take_turns(clues: FlowClues, blocks: list[Part], members: list[Part]) -> bool:
-    """Whether they form one chain, in which each member comes right after its block, or each right before it."""
-    if not all(map(clues.reached, members)):
-        return False
-    for one, other in ((blocks, members), (members, blocks)):
-        in_turn = [part for pair in zip(one, other, strict=True) for part in pair]
-        if len(clues.split_chains(in_turn)) == 1:
-            return True
-    return False
+def _paired_with_blocks(flow: Flow, members: list[list[Location]], trunk: _TrunkFlow) -> dict[Location, _Place]:
+    """Give member i the level of block i, in a list such as `mlps` beside `attentions`, or one of adapters.
+
+    Each member takes its block's input or its output, and goes back into the trunk. Heads on each block don't.
+    """
+    numbering = trunk.numbering
+    run_lengths = [len(run.blocks) for run in numbering.trunk.runs] if numbering.trunk else []
+    steps = [flow.steps_of(location.parameter for location in member) for member in members]
+    if len(members) < 2 or len(members) not in (*run_lengths, numbering.top - 1) or not all(steps):
+        return {}
+    inputs = [trunk.previous_level(min(member_steps)) for member_steps in steps]
+    are_consecutive = inputs == list(range(inputs[0], inputs[0] + len(members)))
+    if not are_consecutive or not all(trunk.next_level(max(member_steps)) for member_steps in steps[:-1]):
+        return {}
+    run_starts = set(accumulate(run_lengths[:-1], initial=1))
+    first_level = inputs[0] if inputs[0] in run_starts else inputs[0] + 1
+    if first_level not in run_starts or first_level + len(members) > numbering.top:
+        return {}
+    numbered = enumerate(members, first_level)
+    return {location: _Place(numbering, level) for level, member in numbered for location in member}
 
 
 def _meets_blocks(flow: Flow, trunks: list[_TrunkFlow]) -> list[bool]:

@@ -63,6 +63,8 @@ class _Placer:
         between_blocks = 0 < blocks_before < len(self._starts)
         if has_word(part.name, HEAD) and (part.matrices or not between_blocks):
             return self.top
+        if any(part.holds(decoder.blocks[0]) for decoder in self._trunk.decoders):
+            return self.top
         if is_norm_of_layer(part, self._declared[-1]):
             return self.level_of[self._declared[-1]]
         return self._place(part.parent, blocks_before, has_word(part.name, STEM) or is_embedding_layer(part))

@@ -23,6 +23,7 @@ class Trunk:
     runs: list[Run]
     scope: Part
     has_parallel_lists: bool = False  # such as `attentions` and `mlps`, of which `runs` has only the first
+    decoders: list[Run] = field(default_factory=list)  # these are head, even if declared between its blocks
     blocks: list[Part] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from hydra_optim.structure.blocks import Run
 from hydra_optim.structure.clues import FlowClues
 from hydra_optim.structure.flow import lowest_bit
 from hydra_optim.structure.tree import Part, is_container, is_embedding_layer
-from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, parallel_lists, scope_of
+from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, scope_of
 from hydra_optim.structure.trunks_by_name import self_contained_trunk
 
 
@@ -40,21 +40,39 @@ class _Sorter:
         sources = [trunk for trunk in self._trunks if any(clues.feeds(block, blocks[0]) for block in trunk.blocks)]
         follows_known = any(clues.feeds(part, blocks[0]) for part in self._known)
         scope = self._scope([run])
-        if not (sources or follows_known) or self._has_own_input(run, scope):
+        if self._has_own_input(run, scope):
+            self._trunks.append(Trunk([run], scope))
+        elif partner := self._partner(blocks):
+            self._add_in_turns(partner, run)
+        elif any(clues.feeds(part, blocks[-1]) and clues.feeds(blocks[0], part) for part in self._known):
+            pass  # layers between a timm model's blocks
+        elif not (sources or follows_known):
             self._trunks.append(Trunk([run], scope))
         elif follows_known or len(sources) > 1:
             self._heads.append(run)
         else:
             self._add_after(sources[0], run, blocks[0])
 
-    def _add_after(self, trunk: Trunk, run: Run, first_block: Part) -> None:
-        if any(self._clues.feeds(first_block, block) for block in trunk.blocks):
-            # The two take turns. Unless its blocks are like the trunk's, they go with those, as layers in between do.
-            is_paired = any(run.parent in parallel_lists(other) for other in trunk.runs)
-            if first_block.kind == trunk.blocks[0].kind and not is_paired:
-                trunk.extend(run)
-                trunk.blocks.sort(key=self._clues.position)
+    def _partner(self, blocks: list[Part]) -> Trunk | None:
+        """The trunk with which these blocks take turns: each feeds the other."""
+        feeds = self._clues.feeds
+        for trunk in self._trunks:
+            is_fed = any(feeds(blocks[0], block) for block in trunk.blocks)
+            if is_fed and any(feeds(block, blocks[-1]) for block in trunk.blocks):
+                return trunk
+        return None
+
+    def _add_in_turns(self, trunk: Trunk, run: Run) -> None:
+        """Blocks like the trunk's fill a gap in it. Otherwise the longer run gives the levels."""
+        if any(len(run.blocks) == len(other.blocks) for other in trunk.runs):
             return
+        if run.blocks[0].kind == trunk.blocks[0].kind:
+            trunk.extend(run)
+            trunk.blocks.sort(key=self._clues.position)
+        elif len(run.blocks) > len(trunk.blocks):
+            self._trunks[self._trunks.index(trunk)] = Trunk([run], trunk.scope)
+
+    def _add_after(self, trunk: Trunk, run: Run, first_block: Part) -> None:
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
         if not follows_head and self._is_same_network(trunk, run) and could_continue(trunk, run, self._root):
             trunk.extend(run)

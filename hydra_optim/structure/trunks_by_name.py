@@ -23,6 +23,7 @@ from hydra_optim.structure.vocabulary import HEAD, POSITION, STEM, TRUNK, has_wo
 
 # A task's decoder has tables too, with a row for each mask or feature level. SAM's and Mask2Former's have 1 to 4.
 _MAX_FIXED_TOKENS = 4
+_WAY_UP = re.compile(r"up(?!er|date)|dec(?![a-z])")  # of a U-Net: `up1`, `upsamplers`, `dec1`
 
 
 @dataclass
@@ -77,7 +78,7 @@ def _is_task_decoder(run: Run, root: Part, taken: Collection[Part]) -> bool:
 
 
 def _is_named_decoder(run: Run, root: Part) -> bool:
-    is_way_up = any(re.match(r"up(?!er|date)", part.name) for part in run.blocks[0].lineage())  # of a U-Net
+    is_way_up = any(_WAY_UP.match(part.name) for part in run.blocks[0].lineage())
     return is_way_up or is_in_decoder(run, root)
 
 
@@ -131,6 +132,7 @@ def _likeliest_trunks(root: Part, runs: list[Run], taken: list[Part]) -> list[Tr
     trunk = Trunk(runs[:1], root)
     for run in runs[1:]:
         if _is_named_decoder(run, root):
+            trunk.decoders.append(run)
             continue
         last = trunk.runs[-1]
         is_parallel = run.parent in parallel_lists(last) and run.blocks[0].kind != last.blocks[0].kind

@@ -81,6 +81,16 @@ def test_a_grouping_alone_cannot_carry_stages(keys):
         grouping(small_vit(), lr=0.1, weight_decay=0.1, **keys)
 
 
+def test_a_start_on_what_was_frozen_by_hand():
+    model, cfg = small_vit(), config("+grouping.rules={a:{match:blocks,start:5}}")
+    model.blocks[0].requires_grad_(False)
+    with pytest.warns(UserWarning, match="blocks.0.*would never start"):
+        hydra_optim.plan(cfg, model)
+    model.blocks.requires_grad_(False)
+    with pytest.raises(ConfigError, match="Remove your own freezing"):
+        hydra_optim.plan(cfg, model)
+
+
 def test_wd_mult_multiplies_and_keeps_exemptions():
     rules = {"a": {"match": "blocks", "wd_mult": 4}, "b": {"match": "blocks.1", "wd_mult": 0.5}}
     found = plan_with(rules=rules).to_dict()["tensors"]

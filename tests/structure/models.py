@@ -88,6 +88,32 @@ def two_lists():
     return Model("embed early late fc", embed=table(), early=blocks(2), late=blocks(2), fc=linear())
 
 
+class Adapted(Model):
+    def forward(self, x):
+        x = self.base.embed(x)
+        for block, adapter in zip(self.base.blocks, self.adapters, strict=True):
+            x = block(x) + (adapter(x) if isinstance(adapter, nn.Module) else x @ adapter)
+        return self.base.fc(x)
+
+
+def adapters():
+    return Adapted("", base=in_order(), adapters=nn.ModuleList(nn.Sequential(linear(), linear()) for _ in range(3)))
+
+
+def bare_adapters():
+    matrices = nn.ParameterList(torch.zeros(WIDTH, WIDTH) for _ in range(3))
+    return Adapted("", base=in_order().requires_grad_(False), adapters=matrices)
+
+
+class Towers(Model):
+    def forward(self, x):
+        return self.fuse(super().forward(x) + self.b(self.b_in(x)))
+
+
+def towers():
+    return Towers("a_in a", a_in=linear(), b_in=linear(), a=blocks(4), b=nn.Sequential(*blocks(2)), fuse=linear())
+
+
 def mae():
     return Model(
         "patch_embed cls_token blocks norm decoder_embed mask_token decoder_blocks decoder_pred",

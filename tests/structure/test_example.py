@@ -37,6 +37,8 @@ CASES = [
     (models.parallel_lists, TOKENS, {"embed": 0, "attns.0": 1, "mlps.0": 1, "attns.2": 3, "mlps.2": 3, "fc": 4}),
     (models.two_lists, TOKENS, {"embed": 0, "early.1": 2, "late.0": 3, "fc": 5}),
     (models.mae, VECTORS, {"cls_token": 0, "patch_embed": 0, "blocks.2": 3, "mask_token": 4, "decoder_blocks": 4}),
+    (models.adapters, TOKENS, {"base.embed": 0, "base.blocks.2": 3, "adapters.0": 1, "adapters.2": 3, "base.fc": 4}),
+    (models.bare_adapters, TOKENS, {"adapters.0": 1, "adapters.1": 2, "adapters.2": 3}),
     (models.u_net, VECTORS, {"first": 0, "down1": 1, "down4": 4, "up1": 5}),
 ]
 
@@ -59,7 +61,7 @@ def test_without_an_example_a_plan_is_right_or_its_message_has_the_fix(make, exa
         line = []
     except ConfigError as error:
         line = oracle.line_to_paste(error)
-    assert bool(line) == (make in (models.head_first, models.input_last, models.parallel_lists, models.two_lists))
+    assert bool(line) == (make not in (models.unembed, models.mae, models.u_net))
     assert levels_of(plan(model, None, *line), expected) == list(expected.values())
 
 
@@ -222,6 +224,27 @@ def test_levels_that_you_list_are_checked_too():
         found = plan(models.in_order(), TOKENS, "grouping.layers=[blocks.0,blocks.1,blocks.2]")
     assert "CONTRADICTS" in str(found)
     assert oracle.line_to_paste(said[0].message) == ["grouping.layers=[embed,blocks.0,blocks.1,blocks.2]"]
+
+
+def test_a_guess_keeps_a_way_up_in_the_head_wherever_it_is_declared():
+    model = Model("first down mid ups", first=linear(), down=blocks(), ups=blocks(), mid=blocks(2))
+    with pytest.raises(ConfigError) as error:
+        plan(model, None)
+    assert levels_of(plan(model, VECTORS, *oracle.line_to_paste(error.value)), ["mid.1", "ups"]) == [5, 6]
+
+
+def test_swapped_neighbours_are_a_contradiction():
+    with pytest.warns(ConfigWarning, match=r"blocks.1.\S+ \(level 3\) feeds blocks.2"):
+        plan(models.in_order(), TOKENS, "grouping.layers=[embed,blocks.0,blocks.2,blocks.1]")
+
+
+def test_towers_that_a_guess_has_put_in_a_row():
+    with pytest.raises(ConfigError, match="Pass example_inputs") as error:
+        plan(models.towers(), None)
+    with pytest.warns(ConfigWarning, match="a.0 to a.3 is listed below b.0 to b.1") as said:
+        plan(models.towers(), VECTORS, *oracle.line_to_paste(error.value))
+    found = plan(models.towers(), VECTORS, *oracle.line_to_paste(said[0].message))
+    assert levels_of(found, ["a_in", "a.3", "b_in", "b.1", "fuse"]) == [0, 4, 2, 4, 5]
 
 
 def test_a_line_quotes_what_hydra_would_read_as_a_number():

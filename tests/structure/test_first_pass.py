@@ -103,6 +103,20 @@ def test_a_copy_checks_nothing_and_sheds_its_hooks(duplicate):
         model(TOKENS)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_can_be_scripted_after_build():
+    plan, model, _ = build(nn.Sequential(table(), *models.blocks(), linear()))
+    twin = copy.deepcopy(model)
+    torch.testing.assert_close(torch.jit.script(model)(TOKENS), torch.jit.script(twin)(TOKENS))
+    assert (hooks(model), plan.check.status) == (0, "unchecked")
+
+
+def test_a_head_at_the_stems_level_is_found_on_a_frozen_trunk():
+    _, model, _ = build(models.head_first(), "grouping.freeze=[embed,blocks]")
+    with pytest.warns(ConfigWarning, match=CONTRADICTION):
+        model(TOKENS)
+
+
 def test_a_pass_that_fails_does_not_count():
     plan, model, _ = build(models.in_order())
     with pytest.raises(IndexError):
