@@ -50,13 +50,25 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> lis
         runs = [run for run in found if len(run.blocks) > 1]
         outside_head = [run for run in runs if not _is_in_head(run, root)]
         if best := [run for run in outside_head if not _is_in_stem(run, root, outside_head, clues)]:
-            return best
+            return [_adapted_run(best[0], root, clues, known) or best[0]] if len(best) == 1 else best
         if known:
             return []
         if search is searches[0] and not runs and _is_only_block(found, root):
             return found
         in_reserve = in_reserve or runs
     return in_reserve
+
+
+def _adapted_run(run: Run, root: Part, clues: NameClues, known: Collection[Part]) -> Run | None:
+    """If `run` is a list of adapters, the run that they adapt. Its blocks may have only one matrix, but are larger."""
+    if any(block.norms for block in run.blocks):
+        return None
+    for other in find_runs(root, clues, known, SMALL_BLOCK):
+        first = other.blocks[0]
+        has_small_blocks = first.matrices == SMALL_BLOCK and first.norms > 0
+        if has_small_blocks and len(other.blocks) == len(run.blocks) and _size(first) > _size(run.blocks[0]):
+            return other
+    return None
 
 
 def _is_only_block(found: list[Run], root: Part) -> bool:

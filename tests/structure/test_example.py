@@ -233,6 +233,14 @@ def test_a_guess_keeps_a_way_up_in_the_head_wherever_it_is_declared():
     assert levels_of(plan(model, VECTORS, *oracle.line_to_paste(error.value)), ["mid.1", "ups"]) == [5, 6]
 
 
+def test_adapters_do_not_outrank_blocks_of_one_matrix():
+    small = nn.ModuleList(Model("norm fc", norm=nn.LayerNorm(8), fc=linear()) for _ in range(3))
+    adapters = nn.ModuleList(nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 8)) for _ in range(3))
+    model = models.Adapted("", base=Model("", embed=table(), blocks=small, fc=linear()), adapters=adapters)
+    paths = ["base.blocks.0", "adapters.0", "base.blocks.2", "adapters.2", "base.fc"]
+    assert levels_of(plan(model, TOKENS), paths) == [1, 1, 3, 3, 4]
+
+
 def test_swapped_neighbours_are_a_contradiction():
     with pytest.warns(ConfigWarning, match=r"blocks.1.\S+ \(level 3\) feeds blocks.2"):
         plan(models.in_order(), TOKENS, "grouping.layers=[embed,blocks.0,blocks.2,blocks.1]")
