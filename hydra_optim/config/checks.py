@@ -21,17 +21,22 @@ def number(
     low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False, hint: str = ""
 ) -> Check:
     """A finite number from `low` to `high`. `above` and `below` leave out the ends."""
-    bounds = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
-    bounds += [f"{'below' if below else 'at most'} {high:g}"] if high < math.inf else []
-    demand = f"must be a finite number, {' and '.join(bounds)}".rstrip(", ") + f". {hint}"
+    bounds = []
+    if low > -math.inf:
+        bounds.append(f"above {low:g}" if above else f"at least {low:g}")
+    if high < math.inf:
+        bounds.append(f"below {high:g}" if below else f"at most {high:g}")
+    demand = f"must be a finite number, {' and '.join(bounds)}".rstrip(", ")
 
     def check(value: Any) -> float:
         try:
             x = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError):
             x = math.nan
-        if not (math.isfinite(x) and low <= x <= high) or (above and x == low) or (below and x == high):
-            raise Invalid(demand.strip())
+        high_enough = x > low if above else x >= low
+        low_enough = x < high if below else x <= high
+        if not (math.isfinite(x) and high_enough and low_enough):
+            raise Invalid(f"{demand}. {hint}".strip())
         return x
 
     return check

@@ -84,7 +84,7 @@ class HalvingSweeper(Sweeper):
         (jobs,) = BasicSweeper.split_arguments(overrides, None)
         self.validate_batch_is_legal(jobs)
 
-        settings = defaultdict(list)
+        settings: dict[Any, list[Overrides]] = defaultdict(list)
         for job in jobs:
             without_seed = [text for text in job if text.partition("=")[0].lstrip("+") != self._task.app.seed_key]
             settings[tuple(without_seed)].append(job)

@@ -164,7 +164,7 @@ class Logbook:
             **measures,
             "updates": progress.updates,
             "share_done": progress.done / self.length if self.length else None,
-            **({"rungs": progress.rungs} if progress.rungs else {}),
+            "rungs": progress.rungs,
             "threads": torch.get_num_threads(),
             "shared": self._job.parallel != 1,
             "metric": app.metric,

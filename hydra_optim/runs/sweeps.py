@@ -38,7 +38,8 @@ class Setup(Callback):
         sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
         if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
             for_jobs.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
-        direction_is_given = any("hydra.sweeper.direction=" in text for text in OmegaConf.to_container(for_jobs))
+        written: Any = OmegaConf.to_container(for_jobs)
+        direction_is_given = any("hydra.sweeper.direction=" in text for text in written)
         if "direction" in hydra.sweeper and not direction_is_given:  # Optuna's
             hydra.sweeper.direction = "minimize" if self._mode == "min" else "maximize"
 

@@ -27,7 +27,7 @@ class PlateauScheduler(Scheduler):
     def mode(self) -> str:
         return self._settings.mode
 
-    def step(self, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
+    def step(self, metric: float | torch.Tensor | None = None) -> None:
         """Count one finished update. Or, with `metric`, report one and count nothing."""
         if metric is None:
             super().step()
