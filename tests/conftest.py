@@ -7,6 +7,7 @@ import torch.distributed as dist
 # One thread here and in every child: pytest's workers fill the cores, and results depend on the count.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child would compile the package anew
 os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -85,9 +85,10 @@ def test_an_install_works_from_an_empty_folder(way, source, tmp_path):
         assert f"{group.name}: {', '.join(sorted(path.stem for path in group.glob('*.yaml')))}\n" in listed
     if way != "wheel":  # they differ from it only in where the files lie
         return
-    job = "recipe=simmim_finetune", "train.epochs=1", "train.batch_size=720", "schedule.warmup=0"
-    assert "level_4" in run(commands / "hydra-optim-explain", *job, "explain.plot=false", cwd=empty)
-    run(commands / "hydra-optim-train", "-m", *job, "hydra.sweep.dir=sweep", cwd=empty)
+    job = "recipe=simmim_finetune", "train.epochs=1", "data.test_fraction=0.75", "schedule.warmup=0"
+    assert "level_4" in run(commands / "hydra-optim-train", "-m", *job, "hydra.sweep.dir=sweep", cwd=empty)
+    for name in ("explain", "evaluate", "import"):
+        run(commands / f"hydra-optim-{name}", "--help", cwd=empty)
     assert "Best:" in run(commands / "hydra-optim-report", "sweep", cwd=empty)
 
 

@@ -7,6 +7,8 @@ import torch
 
 from tests.commands import ROOT, call, checkpoint, result, rows, sweep, train
 
+pytestmark = pytest.mark.quick
+
 # version_1 is a sweep of this over optimizer.lr=0.01,0.02, whose second job was interrupted at update 7.
 JOB = [
     "model=vit_mini",

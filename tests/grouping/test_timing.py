@@ -8,6 +8,8 @@ from hydra_optim import ConfigError
 from hydra_optim.grouping.timing import Timing
 from tests.helpers import config, small_vit, tensors
 
+pytestmark = pytest.mark.quick
+
 
 def plan_with(*overrides, **grouping):
     cfg = config(*overrides)

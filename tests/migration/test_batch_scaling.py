@@ -11,6 +11,8 @@ from hydra_optim.errors import ConfigWarning
 from hydra_optim.migration.recipe import target_of
 from tests.helpers import Tiny
 
+pytestmark = pytest.mark.quick
+
 
 def scaled(scaling, schedule=None, base=64):
     rules = {"bias": {"match": "fc.bias", "lr": 0.3}, "norm": {"match": "encoder.1", "lr_mult": 2}}

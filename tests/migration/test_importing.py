@@ -15,6 +15,8 @@ from hydra_optim.migration.importing import read_recipe
 from hydra_optim.migration.recipe import target_of
 from tests.helpers import Holder, Tiny, small_swin, small_vit
 
+pytestmark = pytest.mark.quick
+
 
 class Imported:
     """A file's recipe, built on a model. It skips composing, which `test_command.py` covers."""

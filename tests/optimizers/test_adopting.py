@@ -15,6 +15,8 @@ from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, net, settings
 from tests.optimizers.support import build, build_foreign
 
+pytestmark = pytest.mark.quick
+
 SAME = "optimizer.lr=0.01", "optimizer.weight_decay=0.1", "grouping=none", "schedule=constant"
 
 

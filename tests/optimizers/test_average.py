@@ -15,6 +15,8 @@ from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
 from tests.optimizers.support import build, build_foreign, through_a_file
 
+pytestmark = pytest.mark.quick
+
 EMA = "optimizer.ema_decay=0.8", "optimizer.lr=0.05"
 
 

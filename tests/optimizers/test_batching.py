@@ -14,6 +14,8 @@ from hydra_optim.torch_private import TorchDispatchMode
 from tests.helpers import Holder, advance, give_gradients
 from tests.optimizers.support import build, compare, skips_without_a_trace
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):

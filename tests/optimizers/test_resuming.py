@@ -16,6 +16,8 @@ from hydra_optim.schedules import options as schedules
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, net, settings, small_vit
 from tests.optimizers.support import build
 
+pytestmark = pytest.mark.quick
+
 
 def moments(optimizer):
     pairs = (pair for g in optimizer.param_groups for pair in zip(g["param_names"], g["params"], strict=True))

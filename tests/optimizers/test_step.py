@@ -12,6 +12,8 @@ from hydra_optim.optimizers.norms import norms
 from tests.helpers import Holder, advance, assert_same_weights, give_gradients, meta, net
 from tests.optimizers.support import build, config
 
+pytestmark = pytest.mark.quick
+
 PLAIN = "optimizer=sgd", "optimizer.momentum=0", "schedule=constant"
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -15,6 +15,8 @@ from tests.commands import ROOT, python
 from tests.helpers import config
 from tests.report.sweeps import csv_rows, report, table, write_job
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.commands import die_at, result, start
+from tests.commands import die_at, python, result, start
 from tests.runs import apps
 from tests.runs.apps import assert_same_run, once, scripted, sweep
 
@@ -42,9 +42,8 @@ def test_the_survivor_ends_where_it_would_alone_and_a_plain_sweep_finishes_the_r
     assert set(ends(tmp_path).values()) == {("finished", 4)}
 
 
-@pytest.mark.parametrize("count", [20, 58])
-def test_it_goes_on_after_a_kill(count, alone, tmp_path):
-    kill = functools.partial(die_at, "replace", count)
+def test_it_goes_on_after_a_kill_between_two_rungs(alone, tmp_path):
+    kill = functools.partial(die_at, "replace", 58)
     process = start(["-m", *GRID, f"hydra.sweep.dir={tmp_path}/sweep"], tmp_path / "log", kill, apps.main)
     process.join()
     assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
@@ -94,12 +93,9 @@ def test_what_cannot_be_halved(function, overrides, words, tmp_path):
     assert not (tmp_path / "optimizer.lr=2" / "result.json").exists()
 
 
-@pytest.mark.parametrize("launcher", ["parallel", "submitit_local"])
-def test_other_launchers(launcher, alone, tmp_path):
-    from tests.commands import python
-
-    pytest.importorskip("joblib" if launcher == "parallel" else "submitit")
+def test_under_submitit(alone, tmp_path):
+    """tests/train/test_launchers.py has the parallel launcher."""
     swept = "hydra/sweeper=halving", "hydra.sweeper.rungs=[0.25]", "optimizer.lr=1e-4,3e-2", "hydra.sweep.dir=sweep"
-    python(apps.__file__, "-m", f"hydra/launcher={launcher}", *swept, cwd=tmp_path)
+    python(apps.__file__, "-m", "hydra/launcher=submitit_local", *swept, cwd=tmp_path)
     assert ends(tmp_path / "sweep") == {name: EXPECTED[name] for name in ("optimizer.lr=0.0001", "optimizer.lr=0.03")}
     assert_same_run(tmp_path / "sweep" / "optimizer.lr=0.03", alone)

@@ -12,6 +12,8 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options
 
+pytestmark = pytest.mark.quick
+
 
 def sgd(*lrs):
     return torch.optim.SGD([{"params": [nn.Parameter(torch.ones(1))], "lr": lr} for lr in lrs], lr=lrs[0])

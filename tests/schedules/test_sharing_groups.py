@@ -15,6 +15,8 @@ from hydra_optim.schedules import options
 from tests import manual
 from tests.helpers import build, net
 
+pytestmark = pytest.mark.quick
+
 
 def lr(optimizer, at=0):
     return float(optimizer.param_groups[at]["lr"])

@@ -18,6 +18,8 @@ from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, batch, loss_of, train, train_by_hand
 
+pytestmark = pytest.mark.quick
+
 CLOSE = {"rtol": 1e-4, "atol": 1e-6}
 
 

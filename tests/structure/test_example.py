@@ -18,6 +18,8 @@ from tests.helpers import EXACT, config, meta, small_vit
 from tests.structure import models, oracle
 from tests.structure.models import TOKENS, VECTORS, Block, Model, blocks, linear, table, token
 
+pytestmark = pytest.mark.quick
+
 
 def plan(model, example, *overrides):
     return hydra_optim.plan(config("grouping=layer_decay", *overrides), model, example_inputs=example)

@@ -18,6 +18,8 @@ from tests.structure import models
 from tests.structure.models import TOKENS, Model, linear, table
 from tests.structure.test_example import shard
 
+pytestmark = pytest.mark.quick
+
 CONTRADICTION = r"blocks.2.\S+ \(level 3\) feeds fc.\w+ \(level 0\)"
 
 

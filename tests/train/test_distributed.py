@@ -47,24 +47,23 @@ def test_the_library_on_shards(tmp_path):
     assert torchrun(Path(__file__).with_name("two_ranks.py"), tmp_path).stdout.count("agrees") == 2
 
 
-def test_two_ranks_train_as_one_in_one_folder_and_resume_on_one(tmp_path):
-    train(tmp_path / "alone", *JOB)
-    (work := tmp_path / "work").mkdir()
-    said = torchrun(TRAIN, "-m", *JOB, "train.strategy=auto,fsdp2", cwd=work).stdout
-    jobs = sorted(path.parent for path in work.rglob("result.json"))
-    assert len(jobs) == said.count("Finished") == 2 and len(list(work.glob("*/*/*"))) == 1
-    for job in jobs:
-        assert_close_runs(job, tmp_path / "alone")
-    for folder in (*jobs, tmp_path / "alone"):
-        train(tmp_path / f"more-{len(folder.name)}", *JOB, f"train.resume='{folder}/last.pt'", "train.epochs=3")
-    for job in jobs:
-        assert_close_runs(tmp_path / f"more-{len(job.name)}", tmp_path / "more-5")
-
-
-def test_one_ranks_checkpoint_resumes_on_two(tmp_path):
+def test_two_ranks_train_as_one_in_one_folder_and_checkpoints_move_between_one_and_two(tmp_path):
     train(tmp_path / "alone", *JOB)
     stop = functools.partial(signal_group_at, signal.SIGTERM, 2)
-    start([*JOB, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", stop).join()
-    assert result(tmp_path / "run")["updates"] == 3
-    torchrun(TRAIN, *JOB, "train.strategy=fsdp2", "train.resume=auto", f"hydra.run.dir={tmp_path}/run")
-    assert_close_runs(tmp_path / "run", tmp_path / "alone")
+    start([*JOB, f"hydra.run.dir={tmp_path}/stopped"], tmp_path / "log", stop).join()
+    assert result(tmp_path / "stopped")["updates"] == 3
+
+    (work := tmp_path / "work").mkdir()
+    swept = "train.strategy=auto,fsdp2", f"train.resume=null,{tmp_path}/stopped/last.pt"
+    said = torchrun(TRAIN, "-m", *JOB, *swept, cwd=work).stdout
+    jobs = sorted(path.parent for path in work.rglob("result.json"))
+    assert len(jobs) == said.count("Finished") == 4 and said.count("Resuming") == 2
+    assert len(list(work.glob("*/*/*"))) == 1
+    for job in jobs:
+        assert_close_runs(job, tmp_path / "alone")
+
+    longer = *JOB, "train.epochs=3"
+    train(tmp_path / "longer", *longer, f"train.resume={tmp_path}/alone/last.pt")
+    for number, job in enumerate(job for job in jobs if not result(job)["resumed_from"]):
+        train(tmp_path / f"longer-{number}", *longer, f"train.resume='{job}/last.pt'")
+        assert_close_runs(tmp_path / f"longer-{number}", tmp_path / "longer")

@@ -29,10 +29,10 @@ from tests.commands import (
 from tests.runs.test_sweeps import summary
 
 
-def test_joblib_shares_out_the_cores_and_survives_a_failure(tmp_path):
-    swept = "hydra/launcher=parallel", "optimizer.lr=-1,0.01,0.02", "hydra.sweep.dir=sweep"
+def test_joblib_shares_out_the_cores_under_halving_and_survives_a_failure(tmp_path):
+    swept = "hydra/launcher=parallel", "hydra/sweeper=halving", "optimizer.lr=-1,0.01,0.001", "hydra.sweep.dir=sweep"
     done = python(TRAIN, "-m", *TINY, *swept, cwd=tmp_path, status=1)
-    assert [row["status"] for row in summary(tmp_path / "sweep")] == ["failed", "finished", "finished"]
+    assert [row["status"] for row in summary(tmp_path / "sweep")] == ["failed", "stopped", "finished"]
     job, threads = tmp_path / "sweep" / "optimizer.lr=0.01", max(1, len(os.sched_getaffinity(0)) // 2)
     assert result(job)["threads"] == threads and f"train.threads={threads}" in done.stdout
     assert "Traceback" not in done.stderr

@@ -10,6 +10,8 @@ from hydra_optim import ConfigError
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 from tests.helpers import EXACT, advance, assert_same_weights, build, config, give_gradients, small_vit
 
+pytestmark = pytest.mark.quick
+
 VIT = ("grouping=vit_layer_decay", "schedule=constant")
 LEVELS = {
     "stem": ("cls_token", "pos_embed", "patch_embed"),
