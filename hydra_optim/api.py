@@ -148,7 +148,7 @@ class Builder:
         What the config freezes is frozen, norm statistics included, but only inside the `with` block.
         """
         with without_earlier_stages(model, keep_changes=False):
-            optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model), model)
+            optimizer = _build_optimizer(self.groups, apply_plan(self.plan, model, watch=False), model)
             if self.plan.freeze_norm_stats:
                 NormStats(model, optimizer).switch(0)
             yield optimizer

@@ -16,14 +16,15 @@ def freeze_planned(plan: Plan) -> None:
     freeze(plan.tree, (entry.named for entry in plan.entries if entry.frozen))
 
 
-def apply_plan(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
+def apply_plan(plan: Plan, model: nn.Module, *, watch: bool = True) -> list[dict[str, Any]]:
     """Freeze what the plan freezes, and give its groups as torch takes them.
 
-    `model` may have been wrapped since it was planned.
+    `model` may have been wrapped since it was planned. With `watch`, its first pass will check the plan.
     """
     _follow_replaced_parameters(plan, model)
     freeze_planned(plan)
-    verify_on_first_pass(plan, model)
+    if watch:
+        verify_on_first_pass(plan, model)
     groups: list[dict[str, Any]] = []
     for name, entries in plan.groups.items():
         first = entries[0]
