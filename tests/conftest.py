@@ -8,7 +8,7 @@ import torch.distributed as dist
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child would compile the package anew
-os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*"
+os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*,schedulefree.*,bitsandbytes.*,torchao.*"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

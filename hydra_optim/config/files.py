@@ -33,12 +33,11 @@ def check_package_line(path: Path) -> None:
 
 def name_the_file(error: Exception, folders: list[Path]) -> None:
     """Raise a `ConfigError` if one of the files in `folders` explains an error of Hydra's."""
-    if isinstance(error, MissingConfigException):
-        for folder in folders:
-            path = folder / f"{str(error.missing_cfg_file).removesuffix('.yaml')}.yml"
-            if path.exists():
+    if isinstance(error, MissingConfigException) or "'.yml'" in str(error):  # Hydra 1.3's, and 1.4's
+        for path in _config_files(folders, "yml"):
+            if path.stem in str(getattr(error, "missing_cfg_file", path.stem)):
                 raise ConfigError(f"{path} ends in .yml, and Hydra reads only .yaml. Rename it.") from error
-    elif isinstance(error, ConfigCompositionException) and "Could not override" in str(error):
+    elif isinstance(error, ConfigCompositionException) and "override" in str(error):
         for path in _config_files(folders):
             if f"@{path.parent.name}" in str(error):  # Hydra has put the file's overrides under its group
                 check_package_line(path)
@@ -50,7 +49,7 @@ def name_the_file(error: Exception, folders: list[Path]) -> None:
                 raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def _config_files(folders: Iterable[Path]) -> Iterator[Path]:
+def _config_files(folders: Iterable[Path], suffix: str = "yaml") -> Iterator[Path]:
     """The configs, and the options of config groups."""
     for folder in folders:
-        yield from sorted([*folder.glob("*.yaml"), *folder.glob("*/*.yaml")])
+        yield from sorted([*folder.glob(f"*.{suffix}"), *folder.glob(f"*/*.{suffix}")])

@@ -10,6 +10,7 @@ from hydra_optim.errors import ConfigError, some
 from hydra_optim.runs.app import App
 
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
+_STOP_AT = "HYDRA_OPTIM_STOP_AT"
 
 
 class CannotHalve(ConfigError):
@@ -27,11 +28,16 @@ class Rungs:
     stop_at: float
 
     @classmethod
-    def read(cls, sweeper: Any) -> "Rungs | None":
-        """From Hydra's config of the sweeper, which passes `stop_at` to each job as an override."""
-        if sweeper.get("_target_") != SWEEPER:
+    def read(cls, hydra: Any) -> "Rungs | None":
+        """From a job's Hydra config."""
+        if hydra.sweeper.get("_target_") != SWEEPER:
             return None
-        return cls(tuple(sweeper.rungs), sweeper.stop_at)
+        return cls(tuple(hydra.sweeper.rungs), float(hydra.job.env_set[_STOP_AT]))
+
+    @staticmethod
+    def override_to_stop_at(share: float) -> str:
+        """Hydra 1.4 lets no job change the sweeper's keys, so this travels as one of the job's own."""
+        return f"++hydra.job.env_set.{_STOP_AT}={share}"
 
     def check_length(self, length: int) -> None:
         if _position(self.shares[0], length) >= length:

@@ -34,7 +34,7 @@ class HalvingSweeper(Sweeper):
 
     __module__ = "hydra_plugins.hydra_optim"  # see `offer_halving`
 
-    def __init__(self, rungs: Sequence[float], keep: float, stop_at: float, params: Any = None):
+    def __init__(self, rungs: Sequence[float], keep: float, params: Any = None):
         self._params = params or {}
         self._given = {"rungs": list(rungs), "keep": keep}
         self._launched = 0
@@ -92,7 +92,7 @@ class HalvingSweeper(Sweeper):
 
     def _run_until(self, share: float, settings: dict[Any, list[Overrides]]) -> dict[Any, list[dict[str, Any]]]:
         """The results of each setting's jobs. A setting with a job that failed is left out."""
-        batch = [[*job, f"hydra.sweeper.stop_at={share}"] for jobs in settings.values() for job in jobs]
+        batch = [[*job, halving.Rungs.override_to_stop_at(share)] for jobs in settings.values() for job in jobs]
         outcomes = iter(self._launcher.launch(batch, initial_job_idx=self._launched))
         self._launched += len(batch)
 

@@ -45,7 +45,7 @@ class Job:
         sweep, parallel, rungs = None, 1, None
         folder_keys: Any = OmegaConf.to_container(hydra.run)
         if hydra.mode == RunMode.MULTIRUN:
-            sweep, rungs = Path(hydra.runtime.cwd, hydra.sweep.dir), Rungs.read(hydra.sweeper)
+            sweep, rungs = Path(hydra.runtime.cwd, hydra.sweep.dir), Rungs.read(hydra)
             folder_keys = OmegaConf.to_container(hydra.sweep)
             if "joblib" in hydra.launcher._target_:
                 parallel = int(hydra.launcher.n_jobs)

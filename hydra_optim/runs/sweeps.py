@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_optim import records
 
@@ -33,21 +33,25 @@ class Setup(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         hydra = config.hydra
-        for_jobs = hydra.overrides.hydra  # each job's config is composed anew, with these
-        for_jobs.append("hydra.output_subdir=null")
-        sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
-        if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
-            for_jobs.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
-        written: Any = OmegaConf.to_container(for_jobs)
-        direction_is_given = any("hydra.sweeper.direction=" in text for text in written)
-        if "direction" in hydra.sweeper and not direction_is_given:  # Optuna's
-            hydra.sweeper.direction = "minimize" if self._mode == "min" else "maximize"
-
+        with read_write(hydra):
+            self._set_for_all_jobs(hydra)
         folder = Path(hydra.sweep.dir).absolute()
         if folder not in self.sweep_folders:
             self.sweep_folders.append(folder)
         if not (folder / _SWEEP).exists():
             _note_first_launch(folder, config)
+
+    def _set_for_all_jobs(self, hydra: DictConfig) -> None:
+        overrides = hydra.overrides.hydra  # each job's config is composed anew, with these
+        written: Any = OmegaConf.to_container(overrides)
+        overrides.append("hydra.output_subdir=null")
+        sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
+        if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
+            overrides.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
+        direction_is_given = any("hydra.sweeper.direction=" in text for text in written)
+        if "direction" in hydra.sweeper and not direction_is_given:  # Optuna's
+            hydra.sweeper.direction = direction = "minimize" if self._mode == "min" else "maximize"
+            overrides.append(f"hydra.sweeper.direction={direction}")
 
 
 def _note_first_launch(folder: Path, config: DictConfig) -> None:

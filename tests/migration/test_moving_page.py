@@ -59,4 +59,5 @@ def test_a_hand_written_builder(capsys):
 
 
 def test_transformers_trainer():
+    pytest.importorskip("transformers")
     assert len(manual.run(PAGE, "trainer")["trainer"].optimizer.param_groups) == 2

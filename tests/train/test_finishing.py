@@ -103,9 +103,7 @@ def test_cutmix_gives_each_label_its_share_of_the_pixels(seed):
 
 def test_a_schedule_free_optimizer_is_validated_and_saved_in_eval_mode(tmp_path):
     own = "~optimizer", "+optimizer={_target_:schedulefree.AdamWScheduleFree,lr:0.01}", "schedule=constant"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HYDRA_OPTIM_ALLOW", "tests.*,schedulefree.*")
-        train(tmp_path, *TINY, *own)
+    train(tmp_path, *TINY, *own)
     assert result(tmp_path)["val_accuracy"] > 0.5
     assert not any(group["train_mode"] for group in checkpoint(tmp_path)["optimizer"]["param_groups"])
 

@@ -3,4 +3,3 @@ _target_: hydra_plugins.hydra_optim.HalvingSweeper
 rungs: [0.22, 0.33]  # the shares of a run at which settings are compared
 keep: 0.334  # the share of the settings that goes on from each rung
 params: null  # as for Hydra's basic sweeper
-stop_at: 1.0  # the sweeper sets this for each job
