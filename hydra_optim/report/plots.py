@@ -205,4 +205,4 @@ def _draw_weight_decays(axes: Axes, record: dict[str, Any]) -> None:
             axes.plot(steps, values, color=GREY, linewidth=0.6, zorder=1)
     highest = max(map(max, sizes)) or 1
     axes.set(title="Weight decay", ylim=(-0.1 * highest, 1.15 * highest))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1.15), title="of the weights")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1.15), title="weights with it")
