@@ -1,4 +1,4 @@
-"""Successive halving and the range test, judged against full grids. It takes about half an hour, so it runs only by name."""
+"""Successive halving and the range test, judged against full grids. It is slow, so it runs only by name."""
 
 import argparse
 import json
