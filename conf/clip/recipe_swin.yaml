@@ -1,4 +1,4 @@
-# Part of recipe=swin, simmim_pretrain and simmim_finetune.
+# Part of recipe=swin, and of the SimMIM recipes.
 defaults:
   - global_norm
   - _self_

@@ -1,8 +1,9 @@
 # Part of recipe=simmim_pretrain.
 defaults:
-  - multistep
+  - cosine
   - _self_
 
-warmup: 1.25%  # 10 of 800 epochs
-warmup_lr: 2.0e-6
-milestones: [87.5%]  # epoch 700
+warmup: 10%  # 10 of 100 epochs
+warmup_lr: 4.0e-6
+warmup_mode: jump
+min_lr: 4.0e-5

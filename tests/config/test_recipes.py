@@ -13,6 +13,7 @@ FITTING = {
     "grit": small_vit,
     "swin": small_swin,
     "simmim_pretrain": small_swin,
+    "simmim_pretrain_800ep": small_swin,
     "simmim_finetune": small_swin,
     "dfdc": lambda: Tiny(4, dropout=0),
     "paddlevideo": small_vit,
@@ -53,7 +54,8 @@ def test_a_recipe_trains_also_with_a_group_swapped(recipe, swaps):
 PUBLISHED = {
     "grit": (64, 180_000, 1e-4, ("value", 1), {0: 8e-8, 500: 4.00369539e-5, 1000: 7.99939078e-5, 90_000: 4e-5}),
     "swin": (1024, 375_300, 0.05, ("global_norm", 5), {0: 1e-6, 25_020: 1e-3, 200_160: 5.05e-4, 375_300: 1e-5}),
-    "simmim_pretrain": (2048, 8000, 0.05, ("global_norm", 5), {0: 2e-6, 50: 2.01e-4, 6999: 4e-4, 7000: 4e-5}),
+    "simmim_pretrain": (2048, 1000, 0.05, ("global_norm", 5), {0: 4e-6, 50: 4.02e-4, 500: 4.2e-4, 1000: 4e-5}),
+    "simmim_pretrain_800ep": (2048, 8000, 0.05, ("global_norm", 5), {0: 2e-6, 50: 2.01e-4, 6999: 4e-4, 7000: 4e-5}),
     "simmim_finetune": (2048, 1000, 0.05, ("global_norm", 5), {0: 1e-6, 200: 5e-3, 600: 2.5005e-3, 1000: 1e-6}),
     "dfdc": (48, 100_000, 1e-4, ("global_norm", 1), {0: 0.01, 50_250: 0.01 * 0.5**0.9, 99_999: 8.47041127e-5}),
     "paddlevideo": (128, 500, 0, ("global_norm", 20), {199: 5 * 0.02, 200: 5 * 2e-3, 400: 5 * 2e-4}),
