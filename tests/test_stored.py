@@ -1,5 +1,6 @@
 """What each format version stored must open in every later release. Never regenerate tests/stored/."""
 
+import copy
 import shutil
 
 import pytest
@@ -47,3 +48,22 @@ def test_its_weights_start_a_new_run(stored, tmp_path):
     job = stored / "optimizer.lr=0.01"
     train(tmp_path / "new", *JOB, f"model.checkpoint='{job}/last.pt'", "optimizer.lr=0")
     assert result(tmp_path / "new")["val_loss"] == pytest.approx(result(job)["val_loss"], rel=1e-4)
+
+
+def test_pickled_optimizers_and_schedulers_go_on_as_in_the_release_that_made_them():
+    """Each case is keyed by its config, and holds the weights and learning rates of five further updates."""
+    cases = torch.load(ROOT / "tests/stored/version_1_pickled.pt", weights_only=False)
+    assert len(cases) == 9
+    for config, case in cases.items():
+        for model, optimizer, scheduler in (copy.deepcopy(case["objects"]), case["objects"]):
+            for update in range(5):
+                for parameter in model.parameters():
+                    parameter.grad = (parameter.detach().float() - 0.25).to(parameter.dtype)
+                optimizer.step()
+                scheduler.step()
+                scheduler.step(metric=1.0)
+                if update == 2:
+                    optimizer.load_state_dict(optimizer.state_dict())
+                    scheduler.load_state_dict(scheduler.state_dict())
+            assert scheduler.get_last_lr() == pytest.approx(case["lrs"], rel=1e-12), config
+            torch.testing.assert_close(model.state_dict(), case["weights"], rtol=1e-5, atol=1e-6, msg=config)

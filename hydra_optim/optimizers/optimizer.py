@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hydra_optim import torch_private
 from hydra_optim.errors import ConfigError, suggest, warn
-from hydra_optim.optimizers import algorithms, checkpoint, closures, layout, loading, standalone
+from hydra_optim.optimizers import algorithms, checkpoint, closures, layout, loading, old_pickles, standalone
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform
 from hydra_optim.optimizers.clip import GlobalNorm
@@ -296,7 +296,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         return {name: vars(self)[name] for name in ("_step", "_kind", "_configured")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(old_pickles.upgraded(state))
         self._watcher = None
         self._has_stepped = False
         self._add_param_group_hooks: list[Callable[[Optimizer], None]] = []

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hydra_optim.errors import ConfigError, warn
+from hydra_optim.schedules import old_pickles
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.group_lrs import WrittenLrs, set_lr
 from hydra_optim.schedules.options import MomentumCycle, Schedule
@@ -342,6 +343,9 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         return {name: value for name, value in vars(self).items() if name != "_timeline"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if old_pickles.is_old(state):
+            old_pickles.rebuild(self, state)
+            return
         vars(self).update(state)
         self._timeline = self._make_timeline()
         self._register_hooks()  # a copied optimizer has none
