@@ -9,12 +9,14 @@ import torch
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules import old_pickles
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.epoch_stepping import EpochStepping
 from hydra_optim.schedules.group_lrs import WrittenLrs, set_lr
 from hydra_optim.schedules.options import MomentumCycle, Schedule
 from hydra_optim.schedules.saving import SavedSchedule, describe
 from hydra_optim.schedules.stage import THROUGHOUT, Stage
 from hydra_optim.schedules.timeline import Timeline
 from hydra_optim.schedules.uncounted import UncountedUpdates
+from hydra_optim.torch_private import never_compiled
 
 SwitchStages = Callable[[torch.optim.Optimizer, int], None]  # makes the right groups train after that many updates
 
@@ -53,6 +55,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._bases_are_stale = False  # the optimizer was loaded, and we haven't read its groups since
         self._saved_by_hand: dict[int, list[float]] = {}  # from a loaded state, until the next update
         self._uncounted = self._watch_for_uncounted_updates()
+        self._epoch_stepping = EpochStepping(clock)
         self._register_hooks()
         self._read_bases()
         self._write_groups()
@@ -304,6 +307,12 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         on_new_group(weak_hook(self._start_new_groups))
         if self._uncounted:
             optimizer.register_step_pre_hook(self._uncounted)
+        else:
+            optimizer.register_step_pre_hook(weak_hook(self._before_update))
+
+    @never_compiled  # its counts would cause a recompilation in every step
+    def _before_update(self) -> None:
+        self._epoch_stepping.before_update(self.last_epoch, self.factor)
 
     # Saving and loading.
 
