@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers import batching, layout
-from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, State, take_shared
+from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, State, pop_shared_average
 from hydra_optim.torch_private import RunningNormBase, own_buffers, write_count
 from hydra_optim.wrappers import without_wrappers
 
@@ -74,7 +74,7 @@ class WeightAverage:
             statistic.average = statistic.average.to(statistic.current.device)
 
         for state in states:
-            take_shared(state)
+            pop_shared_average(state)
         states[-1][_UPDATES] = self._updates
         states[-1].update({SHARED_PREFIX + name: found.average for name, found in self._statistics.items()})
 
@@ -93,7 +93,7 @@ class WeightAverage:
         return share
 
     def load(self, shared: State) -> None:
-        """Go on from what `take_shared` found in a checkpoint. Statistics that it lacks start afresh."""
+        """Go on from what `pop_shared_average` found in a checkpoint. Statistics that it lacks start afresh."""
         self._updates = torch.as_tensor(shared.get(_UPDATES, 0)).to("cpu", torch.float32, copy=True)
         for name, statistic in self._statistics.items():
             saved = shared.get(SHARED_PREFIX + name)

@@ -13,8 +13,8 @@ from torch import Tensor
 from hydra_optim.errors import ConfigError, require_version, some
 from hydra_optim.optimizers import algorithms, standalone
 from hydra_optim.optimizers.groups import PER_PARAMETER_KEYS, Group, parameters_in
-from hydra_optim.optimizers.matching import Saved, SavedGroup, labels_of, numbered
-from hydra_optim.optimizers.state import is_ours
+from hydra_optim.optimizers.matching import SavedGroup, SavedParameter, labels_of, unique_names
+from hydra_optim.optimizers.state import is_master_or_average
 from hydra_optim.optimizers.step import Step
 
 _VERSION = 1
@@ -47,19 +47,19 @@ def settings_of(group: Group) -> Group:
 
 def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]:
     algorithm = step.algorithm
-    with standalone.as_if_alone(algorithm):
+    with standalone.as_plain_optimizer(algorithm):
         packed = dict(algorithm.state_dict())
         state = {key: dict(value) if isinstance(value, dict) else value for key, value in packed["state"].items()}
     packed["state"] = state
 
     indices = parameters_in(packed["param_groups"])
     for index, param in zip(indices, parameters_in(algorithm.param_groups), strict=True):
-        if ours := {key: value for key, value in algorithm.state.get(param, {}).items() if is_ours(key)}:
+        if ours := {key: value for key, value in algorithm.state.get(param, {}).items() if is_master_or_average(key)}:
             state[index] = {**state.get(index, {}), **ours}
 
     for saved, group, settings in zip(packed["param_groups"], algorithm.param_groups, configured, strict=True):
         tensors = {}
-        for label, param in zip(numbered(labels_of(saved)), group["params"], strict=True):
+        for label, param in zip(unique_names(labels_of(saved)), group["params"], strict=True):
             dtype = step.made_for[param].dtype if param in step.made_for else str(param.dtype)
             tensors[label] = {"shape": list(param.shape), "dtype": dtype}
         saved.update({key: list(value) for key, value in saved.items() if isinstance(value, list)})
@@ -73,8 +73,8 @@ def read(state_dict: dict[str, Any], kind: StateKind, algorithm: Any) -> list[Sa
         raise ConfigError(f"This is no optimizer's state: its keys are {some(state_dict)}.")
     groups = [_read_group(index, state_dict, kind) for index in range(len(state_dict["param_groups"]))]
     for group in groups:
-        if not group.is_ours and (other := _describe_other_algorithm(group, kind, algorithm)):
-            raise _refusal(other, kind)
+        if not group.was_saved_by_us and (other := _describe_other_algorithm(group, kind, algorithm)):
+            raise _other_algorithm_error(other, kind)
     return groups
 
 
@@ -84,7 +84,7 @@ def _read_group(group_index: int, state_dict: dict[str, Any], kind: StateKind) -
         note = json.loads(group[_NOTE])
         require_version("The optimizer's state", note["version"], _VERSION)
         if note["algorithm"] != kind.name:
-            raise _refusal(note["algorithm"], kind)
+            raise _other_algorithm_error(note["algorithm"], kind)
         configured, tensors = note["config"], note["tensors"]
     else:
         initial = {key: group.get(f"initial_{key}", value) for key, value in group.items()}
@@ -92,13 +92,13 @@ def _read_group(group_index: int, state_dict: dict[str, Any], kind: StateKind) -
         tensors = {}
 
     params, labels = [], labels_of(group)
-    for index, label, unique_label in zip(group["params"], labels, numbered(labels), strict=True):
+    for index, label, unique_label in zip(group["params"], labels, unique_names(labels), strict=True):
         # When it unflattens, `torch.distributed.checkpoint` gives an empty dict for a key that wasn't saved.
         items = state_dict["state"].get(index, {}).items()
         state = {key: value for key, value in items if not (isinstance(value, dict) and not value)}
         described = tensors.get(unique_label, {})
-        params.append(Saved(label, state, group_index, described.get("shape"), described.get("dtype")))
-    return SavedGroup(group, configured, params, is_ours=_NOTE in group)
+        params.append(SavedParameter(label, state, group_index, described.get("shape"), described.get("dtype")))
+    return SavedGroup(group, configured, params, was_saved_by_us=_NOTE in group)
 
 
 def _describe_other_algorithm(group: SavedGroup, kind: StateKind, algorithm: Any) -> str | None:
@@ -112,7 +112,7 @@ def _describe_other_algorithm(group: SavedGroup, kind: StateKind, algorithm: Any
 
     needed = set(algorithm.state_keys(keys)) if isinstance(algorithm, algorithms.BuiltIn) else set()
     for saved in group.params:
-        found = {key for key in saved.state if not is_ours(key)}
+        found = {key for key in saved.state if not is_master_or_average(key)}
         if kind.keys is not None and (unknown := found - set(kind.keys)):
             return f"an optimizer that keeps {some(sorted(unknown))}"
         counts_by_group = {"step"} & keys.keys()
@@ -121,7 +121,7 @@ def _describe_other_algorithm(group: SavedGroup, kind: StateKind, algorithm: Any
     return None
 
 
-def _refusal(other: str, kind: StateKind) -> ConfigError:
+def _other_algorithm_error(other: str, kind: StateKind) -> ConfigError:
     return ConfigError(
         f"The checkpoint holds the state of {other}, and the config has {kind.name}. One algorithm can't go on "
         "from another's state: choose the same one, or load the model's weights alone."

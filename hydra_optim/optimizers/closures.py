@@ -38,7 +38,7 @@ def run_second_step(step: Step, second_step: Callable[[], Any]) -> None:
     step.run(LossScaling(), second_step)
     if step.skip is not None and step.skip.item():
         zero_gradients(step.algorithm.param_groups)
-        with step.handing_over():
+        with step.running_algorithm_method():
             second_step()
 
 
@@ -79,7 +79,7 @@ class _InnerClosure:
         if can_reuse_loss:
             return self.first_loss
         if self._step.has_masters:
-            raise standalone.refusal_of_masters(self._step.algorithm, standalone.RUNS_THE_MODEL_AGAIN)
+            raise standalone.no_masters_error(self._step.algorithm, standalone.RUNS_THE_MODEL_AGAIN)
         loss = self._evaluate()
         self._step.retake_gradients()
         return loss

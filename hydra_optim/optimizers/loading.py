@@ -40,7 +40,7 @@ def load(step: Step, kind: StateKind, configured: list[Group], state_dict: dict[
     new_settings = []
     differences = defaultdict(list)
     for index, (group, now) in enumerate(zip(groups, configured, strict=True)):
-        sources = _sources_of(group, saved_groups, pairs)
+        sources = _saved_groups_of(group, saved_groups, pairs)
         changed = set()
         for then in (source.configured for source in sources):
             for key in now.keys() & then.keys():
@@ -50,7 +50,7 @@ def load(step: Step, kind: StateKind, configured: list[Group], state_dict: dict[
         new_settings.append(_settings_to_resume(sources[0].keys, changed) if sources else {})
 
     changes = [f"{key} {some(dict.fromkeys(cases), 2)}" for key, cases in sorted(differences.items())]
-    changes += _describe_losses(step, saved_groups, pairs)
+    changes += _describe_what_is_lost(step, saved_groups, pairs)
     was_updated = any(saved.state.keys() - {"step"} for saved in pairs.values())
     if step.average is not None and was_updated and not _has_average(pairs):
         changes.append("the weight average starts afresh")
@@ -73,10 +73,10 @@ def adopt(step: Step, kind: StateKind, old: Any) -> list[str]:
 
     new_settings = []
     for group in groups:
-        sources = _sources_of(group, saved_groups, pairs)
+        sources = _saved_groups_of(group, saved_groups, pairs)
         keeps_progress_in_groups = bool(sources) and not isinstance(algorithm, algorithms.BuiltIn)
         new_settings.append(_progress_in(sources[0].keys, old.defaults, group) if keeps_progress_in_groups else {})
-    losses = _describe_losses(step, saved_groups, pairs)
+    losses = _describe_what_is_lost(step, saved_groups, pairs)
     is_stateless = isinstance(algorithm, algorithms.BuiltIn) and not any(map(algorithm.state_keys, groups))
     if not is_stateless and not any(saved.state for saved in pairs.values()):
         losses.append("it has no state yet, so all parameters start afresh (load its checkpoint into it first)")
@@ -84,7 +84,7 @@ def adopt(step: Step, kind: StateKind, old: Any) -> list[str]:
     return losses
 
 
-def _sources_of(group: Group, saved_groups: list[SavedGroup], pairs: Pairs) -> list[SavedGroup]:
+def _saved_groups_of(group: Group, saved_groups: list[SavedGroup], pairs: Pairs) -> list[SavedGroup]:
     """The saved groups that this group's parameters were in."""
     indices = dict.fromkeys(pairs[param].group_index for param in group["params"] if param in pairs)
     return [saved_groups[index] for index in indices]
@@ -119,7 +119,7 @@ def _has_average(pairs: Pairs) -> bool:
     return any(AVERAGE in saved.state for saved in pairs.values())
 
 
-def _describe_losses(step: Step, saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
+def _describe_what_is_lost(step: Step, saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
     losses = matching.describe_unmatched(step.algorithm.param_groups, saved_groups, pairs)
     for key, neutral in _SWITCHES_WE_LACK.items() if isinstance(step.algorithm, algorithms.BuiltIn) else ():
         if any(group.keys.get(key, neutral) != neutral for group in saved_groups):
@@ -138,11 +138,11 @@ def _restore(
     for param, saved in pairs.items():
         state = _copy_state(step, saved.state, saved_groups[saved.group_index])
         if state.keys() - {"step"}:
-            weight = states.follow_with_master(state, param, step.settings.master_weights)
+            weight = states.prepare_master(state, param, step.settings.master_weights)
             if AVERAGE in state:
-                states.follow_with_average(state, param)
+                states.prepare_average(state, param)
             cast = isinstance(algorithm, algorithms.BuiltIn) or saved.dtype != str(weight.dtype)
-            states.follow_with_algorithm_state(state, weight, cast=cast and not _loads_by_itself(algorithm))
+            states.move_algorithm_state(state, weight, cast=cast and not _has_own_load_state_dict(algorithm))
             made_for[param] = MadeFor(param.shape, str(weight.dtype))
         if state:
             new_state[param] = state
@@ -162,7 +162,7 @@ def _restore(
         shared: State = {}
         for saved_group in saved_groups:
             for saved in saved_group.params:
-                shared.update(states.take_shared(dict(saved.state)))
+                shared.update(states.pop_shared_average(dict(saved.state)))
         step.average.load(shared)
         all_state = [algorithm.state.get(param, {}) for param in parameters_in(algorithm.param_groups)]
         if averaged := [state for state in all_state if AVERAGE in state]:
@@ -171,7 +171,7 @@ def _restore(
 
 def _copy_state(step: Step, saved: State, saved_group: SavedGroup) -> State:
     state = dict(saved)
-    states.take_shared(state)
+    states.pop_shared_average(state)
     if step.average is None:
         state.pop(AVERAGE, None)
     if isinstance(step.algorithm, algorithms.BuiltIn) and "step" in saved_group.keys:
@@ -193,7 +193,7 @@ def _update_group(group: Group, settings: Group) -> None:
     group.update(settings, lr=own_lr.fill_(lr) if isinstance(own_lr, Tensor) else lr)
 
 
-def _loads_by_itself(algorithm: torch.optim.Optimizer) -> bool:
+def _has_own_load_state_dict(algorithm: torch.optim.Optimizer) -> bool:
     """torch's own `load_state_dict` would only round all state to its parameter's dtype, so we place it instead."""
     return type(algorithm).load_state_dict is not torch.optim.Optimizer.load_state_dict
 
@@ -213,10 +213,10 @@ def _restore_through_algorithm(
         for group, settings in zip(groups, new_settings, strict=True)
     ]
     kept_back = new_state
-    if _loads_by_itself(algorithm):
+    if _has_own_load_state_dict(algorithm):
         kept_back = {}
         for param, state in new_state.items():
-            kept_back[param] = {key: state.pop(key) for key in list(state) if states.is_ours(key)}
+            kept_back[param] = {key: state.pop(key) for key in list(state) if states.is_master_or_average(key)}
             if state:
                 packed_state[numbers[param]] = state
 
@@ -225,7 +225,7 @@ def _restore_through_algorithm(
     algorithm.state.update({param: state for param, state in kept_back.items() if state})  # so that it sees masters
     own_state = {param: dict(state) for param, state in kept_back.items() if state}
     try:
-        with standalone.as_if_alone(algorithm):
+        with standalone.as_plain_optimizer(algorithm):
             algorithm.load_state_dict({**state_dict, "state": packed_state, "param_groups": packed_groups})
             for key in [key for key, state in algorithm.state.items() if state is None]:
                 del algorithm.state[key]  # ZeRO leaves None for the parameters of other ranks

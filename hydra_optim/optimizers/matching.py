@@ -10,14 +10,14 @@ from torch import Tensor
 
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
-from hydra_optim.optimizers.state import State, is_ours
+from hydra_optim.optimizers.state import State, is_master_or_average
 from hydra_optim.wrappers import plain_name, without_wrappers
 
 _USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
 
 
 @dataclass(eq=False)
-class Saved:
+class SavedParameter:
     """One parameter of a checkpoint."""
 
     label: str  # its name, or else its number
@@ -31,15 +31,15 @@ class Saved:
 class SavedGroup:
     keys: Group  # as in the checkpoint's `param_groups`
     configured: Group  # its settings before any scheduler moved them
-    params: list[Saved]
-    is_ours: bool
+    params: list[SavedParameter]
+    was_saved_by_us: bool  # and not by a plain torch optimizer
 
     @property
     def has_names(self) -> bool:
         return "param_names" in self.keys or all(isinstance(index, str) for index in self.keys["params"])
 
 
-Pairs = dict[Tensor, Saved]
+Pairs = dict[Tensor, SavedParameter]
 
 
 def labels_of(group: Group) -> list[str]:
@@ -50,7 +50,7 @@ def labels_of(group: Group) -> list[str]:
     return [str(label) for label in group.get("param_names") or params]
 
 
-def numbered(names: Iterable[str]) -> list[str]:
+def unique_names(names: Iterable[str]) -> list[str]:
     """Tell repeated names apart by their order. Two modules in one optimizer may each have a `weight`."""
     seen: Counter[str] = Counter()
     unique = []
@@ -87,7 +87,7 @@ def match_live(groups: list[Group], old_groups: list[Group], saved_groups: list[
     )
 
 
-def _all_saved(saved_groups: list[SavedGroup]) -> list[Saved]:
+def _all_saved(saved_groups: list[SavedGroup]) -> list[SavedParameter]:
     return [saved for group in saved_groups for saved in group.params]
 
 
@@ -101,8 +101,8 @@ def _match_by_name(groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs
     if set(names).isdisjoint(saved_names):  # torch's own `named_parameters` under DDP
         names = [name.removeprefix("module.") for name in names]
         saved_names = [name.removeprefix("module.") for name in saved_names]
-    params = dict(zip(numbered(names), parameters_in(groups), strict=True))
-    saved = dict(zip(numbered(saved_names), _all_saved(saved_groups), strict=True))
+    params = dict(zip(unique_names(names), parameters_in(groups), strict=True))
+    saved = dict(zip(unique_names(saved_names), _all_saved(saved_groups), strict=True))
 
     pairs = {params.pop(name): saved.pop(name) for name in list(params) if name in saved}
     # Pruning and parametrizations rename a parameter.
@@ -129,7 +129,9 @@ def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], 
         if group["params"]:
             indices_by_shapes[tuple(param.shape for param in group["params"])].append(index)
     # Without names on either side, our own checkpoint has the order that the user's code gives the groups.
-    has_our_order = "param_names" not in groups[0] and all(group.is_ours and not group.has_names for group in saved)
+    has_our_order = "param_names" not in groups[0] and all(
+        group.was_saved_by_us and not group.has_names for group in saved
+    )
 
     told_apart = []
     for indices in indices_by_shapes.values():
@@ -181,7 +183,7 @@ def _shape_that_does_not_fit(param: Tensor, state: State) -> list[int] | None:
             return False
         return all(size in (1, full_size) for size, full_size in zip(shape, param.shape, strict=True))
 
-    tensors = [value for key, value in state.items() if isinstance(value, Tensor) and not is_ours(key)]
+    tensors = [value for key, value in state.items() if isinstance(value, Tensor) and not is_master_or_average(key)]
     shapes = [list(tensor.shape) for tensor in tensors if tensor.ndim]
     return shapes[0] if shapes and not any(map(fits, shapes)) else None
 

@@ -21,7 +21,7 @@ _MUON_KEYS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "saf
 
 
 @dataclass
-class _Member:
+class _ActiveParameter:
     """A parameter that has a gradient."""
 
     param: Tensor
@@ -74,7 +74,7 @@ class Muon(timm_muon.Muon):
         if left_to_timm:
             self._run_timms_step(left_to_timm)
 
-    def _members(self) -> Iterator[_Member]:
+    def _members(self) -> Iterator[_ActiveParameter]:
         for group in self.param_groups:
             fallback_group = {**group, **self.fallback}
             roles = group.get("param_roles") or ["hidden"] * len(group["params"])
@@ -82,12 +82,14 @@ class Muon(timm_muon.Muon):
                 if param.grad is None:
                     continue
                 is_matrix = role in ("hidden", "experts") and param.ndim > 1
-                member = _Member(param, group if is_matrix else fallback_group, self.state[param], role == "experts")
+                member = _ActiveParameter(
+                    param, group if is_matrix else fallback_group, self.state[param], role == "experts"
+                )
                 if "use_muon" not in member.state:
                     member.state["use_muon"] = _suits_muon(member)
                 yield member
 
-    def _run_timms_step(self, members: list[_Member]) -> None:
+    def _run_timms_step(self, members: list[_ActiveParameter]) -> None:
         own_groups = self.param_groups
         experts = [member for member in members if member.is_experts and member.state["use_muon"]]
         with self._with_experts_last(experts) as stand_ins:
@@ -103,7 +105,7 @@ class Muon(timm_muon.Muon):
                 self.param_groups = own_groups
 
     @contextmanager
-    def _with_experts_last(self, members: list[_Member]) -> Iterator[list[Group]]:
+    def _with_experts_last(self, members: list[_ActiveParameter]) -> Iterator[list[Group]]:
         """Groups of views in which the experts are the last dimension, over which timm can batch."""
 
         def permuted(state: dict[str, Any], order: tuple[int, ...]) -> dict[str, Any]:
@@ -142,7 +144,7 @@ def _lacks_roles(group: Group) -> bool:
     return not is_marked and any(param.ndim > 1 for param in group["params"])
 
 
-def _suits_muon(member: _Member) -> bool:
+def _suits_muon(member: _ActiveParameter) -> bool:
     if member.group.get("use_fallback"):
         return False
     if "use_muon" in member.group:
@@ -151,14 +153,14 @@ def _suits_muon(member: _Member) -> bool:
     return bool(timm_muon._is_suitable_for_muon(torch.empty(shape, device="meta")))
 
 
-def _in_batches(members: list[_Member]) -> list[list[_Member]]:
+def _in_batches(members: list[_ActiveParameter]) -> list[list[_ActiveParameter]]:
     if layout.one_at_a_time(members[0].param.device):
         return [[member] for member in members]
     batches = batching.batches([member.param for member in members])
     return [[members[index] for index in indices] for indices in batches]
 
 
-def _state(members: list[_Member], key: str) -> list[Tensor]:
+def _state(members: list[_ActiveParameter], key: str) -> list[Tensor]:
     for member in members:
         if key not in member.state:
             member.state[key] = torch.zeros_like(member.param)
@@ -169,13 +171,13 @@ def _shards(tensors: Any) -> list[Tensor]:
     return [layout.local(tensor) for tensor in tensors]
 
 
-def _decay(members: list[_Member], learning_rates: list[float]) -> None:
+def _decay(members: list[_ActiveParameter], learning_rates: list[float]) -> None:
     factors = [1 - lr * member.group["weight_decay"] for member, lr in zip(members, learning_rates, strict=True)]
     if any(factor != 1 for factor in factors):
         foreach.mul_(_shards(member.param for member in members), factors)
 
 
-def _run_muon(members: list[_Member]) -> None:
+def _run_muon(members: list[_ActiveParameter]) -> None:
     """Update matrices of one shape."""
     group, shape = members[0].group, members[0].matrix_shape
     params = [member.param for member in members]
@@ -210,7 +212,7 @@ def _run_muon(members: list[_Member]) -> None:
     foreach.sub_(_shards(params), directions)
 
 
-def _run_adamw(members: list[_Member]) -> None:
+def _run_adamw(members: list[_ActiveParameter]) -> None:
     """torch's AdamW takes one learning rate a call. This takes one for each parameter."""
     (beta1, beta2), eps = members[0].group["betas"], members[0].group["eps"]
     for member in members:

@@ -18,7 +18,7 @@ from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import Group, as_added_group, as_groups, check_labels, names_in, parameters_in
 from hydra_optim.optimizers.state import MASTER
 from hydra_optim.optimizers.step import LossScaling, Step, StepSettings
-from hydra_optim.optimizers.table import refusal_to_fuse
+from hydra_optim.optimizers.table import cannot_fuse_message
 from hydra_optim.optimizers.watching import ModelWatcher, is_inside_zero_redundancy
 from hydra_optim.parameter_group import rule_options_of
 
@@ -143,7 +143,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         def call(*args: Any, **kwargs: Any) -> Any:
             if name == "second_step" and standalone.takes_two_steps(self.algorithm):
                 return closures.run_second_step(self._step, lambda: found(*args, **kwargs))
-            with self._step.handing_over():
+            with self._step.running_algorithm_method():
                 return found(*args, **kwargs)
 
         return call
@@ -220,7 +220,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
             raise ConfigError("optimizer=adafactor can't update sharded parameters. Use DDP, or another optimizer.")
         needs_masters = settings.master_weights and any(param.dtype in layout.HALF_DTYPES for param in params)
         if needs_masters and (reason := standalone.why_masters_cannot_work(algorithm)):
-            raise standalone.refusal_of_masters(algorithm, reason)
+            raise standalone.no_masters_error(algorithm, reason)
 
         if "lr_scale" in group:  # timm's groups have it, and only timm's schedulers would apply it
             group["lr"] = group["lr"] * group.pop("lr_scale")
@@ -233,7 +233,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
             misfits = [(name, param) for name, param in named if not layout.can_fuse(param)]
             for name, param in misfits:
                 if settings.requires_fused and not param.is_meta:
-                    raise ConfigError(refusal_to_fuse(name, param))
+                    raise ConfigError(cannot_fuse_message(name, param))
             group["fused"] = None if misfits else True
         self._configured.append(checkpoint.settings_of(group))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers.groups import parameters_in
-from hydra_optim.optimizers.state import MASTER, is_ours
+from hydra_optim.optimizers.state import MASTER, is_master_or_average
 from hydra_optim.torch_private import write_count
 
 RUNS_THE_MODEL_AGAIN = "runs the model again in the middle of its step"
@@ -16,12 +16,12 @@ KEEPS_ITS_OWN_LIST = "updates a list of parameters of its own"
 
 
 @contextmanager
-def as_if_alone(algorithm: torch.optim.Optimizer) -> Iterator[None]:
+def as_plain_optimizer(algorithm: torch.optim.Optimizer) -> Iterator[None]:
     """Show the algorithm masters in place of half-precision parameters, and only its own keys in their state."""
     hidden = {}
     for param in parameters_in(algorithm.param_groups):
         state = algorithm.state.get(param, {})
-        if our_keys := [key for key in state if is_ours(key)]:
+        if our_keys := [key for key in state if is_master_or_average(key)]:
             hidden[param] = state, {key: state.pop(key) for key in our_keys}
     masters = {param: ours[MASTER] for param, (_, ours) in hidden.items() if MASTER in ours}
     for param in hidden:
@@ -62,7 +62,7 @@ def takes_two_steps(algorithm: torch.optim.Optimizer) -> bool:
     return hasattr(algorithm, "first_step") and hasattr(algorithm, "second_step")
 
 
-def refusal_of_masters(algorithm: torch.optim.Optimizer, reason: str) -> ConfigError:
+def no_masters_error(algorithm: torch.optim.Optimizer, reason: str) -> ConfigError:
     return ConfigError(
         f"{type(algorithm).__name__} {reason}, so it can't work on fp32 masters of a half-precision model. "
         "Set optimizer.master_weights=false, or keep the model in fp32 under autocast."
@@ -86,4 +86,4 @@ def refusing_writes_to(params: list[Tensor], algorithm: torch.optim.Optimizer) -
     counts = list(map(write_count, params))
     yield
     if counts != list(map(write_count, params)):
-        raise refusal_of_masters(algorithm, KEEPS_ITS_OWN_LIST)
+        raise no_masters_error(algorithm, KEEPS_ITS_OWN_LIST)

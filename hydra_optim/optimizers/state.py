@@ -30,12 +30,12 @@ class MadeFor:
     dtype: str
 
 
-def is_ours(key: Any) -> bool:
+def is_master_or_average(key: Any) -> bool:
     """Whether a key of the state belongs to our step, and not to the algorithm."""
     return key in (MASTER, AVERAGE) or str(key).startswith(SHARED_PREFIX)
 
 
-def take_shared(state: State) -> State:
+def pop_shared_average(state: State) -> State:
     """Remove what belongs to the average as a whole from a parameter's state, and return it."""
     return {key: state.pop(key) for key in list(state) if str(key).startswith(SHARED_PREFIX)}
 
@@ -50,7 +50,7 @@ def laid_out_like(value: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(weight, dtype=dtype, requires_grad=False).copy_(value)
 
 
-def follow_with_master(state: State, param: Tensor, wanted: bool) -> Tensor:
+def prepare_master(state: State, param: Tensor, wanted: bool) -> Tensor:
     """Make, move or drop the master of `param`. Returns the weight that the algorithm updates."""
     if not (wanted and param.dtype in layout.HALF_DTYPES):
         state.pop(MASTER, None)
@@ -62,7 +62,7 @@ def follow_with_master(state: State, param: Tensor, wanted: bool) -> Tensor:
     return state[MASTER]
 
 
-def follow_with_average(state: State, param: Tensor) -> None:
+def prepare_average(state: State, param: Tensor) -> None:
     """Make or move the average of `param`. It starts as the weights."""
     dtype = torch.promote_types(param.dtype, torch.float32)
     if AVERAGE in state:
@@ -71,10 +71,10 @@ def follow_with_average(state: State, param: Tensor) -> None:
         state[AVERAGE] = param.detach().to(dtype, copy=True)
 
 
-def follow_with_algorithm_state(state: State, weight: Tensor, *, cast: bool) -> None:
+def move_algorithm_state(state: State, weight: Tensor, *, cast: bool) -> None:
     """Bring the algorithm's state to where `weight` now is. With `cast`, also to its dtype."""
     for key, value in state.items():
-        if is_ours(key) or key in _SCALARS:
+        if is_master_or_average(key) or key in _SCALARS:
             continue
         if isinstance(value, list):
             state[key] = [item.to(weight.device) if isinstance(item, Tensor) else item for item in value]
@@ -89,7 +89,7 @@ def check_shapes(name: str, param: Tensor, state: State, full_size_keys: tuple[s
     wrong = [shapes[key] for key in (*full_size_keys, MASTER, AVERAGE) if shapes.get(key, param.shape) != param.shape]
     if made_for.shape != param.shape:
         # Another algorithm's state may have any shape. It fits only if the user has resized it too.
-        own_shapes = [shape for key, shape in shapes.items() if not is_ours(key)]
+        own_shapes = [shape for key, shape in shapes.items() if not is_master_or_average(key)]
         was_resized = param.shape in own_shapes and made_for.shape not in own_shapes
         if own_shapes and not was_resized:
             wrong.append(made_for.shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hydra_optim.optimizers import algorithms, graphs, standalone
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform, NormLimits
-from hydra_optim.optimizers.backends.selection import Choice, choose_backend
+from hydra_optim.optimizers.backends.selection import BackendChoice, choose_backend
 from hydra_optim.optimizers.backends.torch_kernels import TorchKernels, round_masters_into_weights, with_masters
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import Labels, zero_gradients
@@ -58,7 +58,7 @@ class Step:
         self.skip: Tensor | None = None
         self._paused: set[Tensor] | None = None  # None unless the run has stages
         self._backend: TorchKernels | None = None
-        self._choice: Choice | None = None
+        self._choice: BackendChoice | None = None
 
     @torch.no_grad()
     def run(self, scaling: LossScaling, run_algorithm: Callable[[], Any] | None = None) -> None:
@@ -122,7 +122,7 @@ class Step:
         backend.apply_pending()
         with (
             standalone.refusing_writes_to([entry.param for entry in with_masters(backend.active)], self.algorithm),
-            standalone.as_if_alone(self.algorithm),
+            standalone.as_plain_optimizer(self.algorithm),
             standalone.learning_rates_as_numbers(self.algorithm),
             without_global_step_hooks(),
         ):
@@ -151,13 +151,13 @@ class Step:
         return self._backend is not None and bool(with_masters(self._backend.table.started))
 
     @contextmanager
-    def handing_over(self) -> Iterator[None]:
+    def running_algorithm_method(self) -> Iterator[None]:
         """For a further method of the algorithm that may move the weights, such as schedulefree's `eval`."""
         self.refuse_while_averaged("A method of the optimizer")
         backend = self.current_backend()
         with torch.no_grad():
             backend.refresh_masters(with_masters(backend.table.started))
-        with standalone.as_if_alone(self.algorithm), without_global_step_hooks():
+        with standalone.as_plain_optimizer(self.algorithm), without_global_step_hooks():
             yield
         with torch.no_grad():
             round_masters_into_weights(backend.table.started)
@@ -179,7 +179,7 @@ class Step:
             self._paused = paused
             self.invalidate()
 
-    def choice(self) -> Choice:
+    def choice(self) -> BackendChoice:
         """Which back end runs, or would if the next step came now."""
         if self._choice is not None and self._backend is not None and self._backend.table.is_current():
             return self._choice

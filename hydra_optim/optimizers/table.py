@@ -110,13 +110,13 @@ class Table:
         entry.counts_idle_steps = isinstance(self.algorithm, algorithms.Lamb) and not is_paused
 
         if entry.started:
-            entry.weight = states.follow_with_master(state, param, self.settings.master_weights)
+            entry.weight = states.prepare_master(state, param, self.settings.master_weights)
             if self.settings.keeps_average:
-                states.follow_with_average(state, param)
+                states.prepare_average(state, param)
             earlier_dtype = made_for[param].dtype if param in made_for else str(param.dtype)
             # Another algorithm may keep state in a dtype of its own, for as long as the weight's stays the same.
             cast = self._built_in is not None or earlier_dtype != str(entry.weight.dtype)
-            states.follow_with_algorithm_state(state, entry.weight, cast=cast)
+            states.move_algorithm_state(state, entry.weight, cast=cast)
             made_for[param] = MadeFor(param.shape, str(entry.weight.dtype))
         if self._built_in:
             self._prepare_built_in(entry, state)
@@ -130,7 +130,7 @@ class Table:
         weight = entry.weight
         entry.fused = entry.group["fused"] is not False and layout.can_fuse(weight)
         if self.settings.requires_fused and entry.started and not entry.fused:
-            raise ConfigError(refusal_to_fuse(entry.name, entry.param))
+            raise ConfigError(cannot_fuse_message(entry.name, entry.param))
         if isinstance(self.algorithm, algorithms.SGD) and weight.is_cpu and weight.dtype in layout.HALF_DTYPES:
             entry.fused = False  # torch 2.9's kernel leaves most of these elements where they were
 
@@ -219,7 +219,7 @@ class Table:
             for key in entry.new_keys:
                 entry.state.pop(key, None)
             if AVERAGE in entry.new_keys:
-                states.take_shared(entry.state)
+                states.pop_shared_average(entry.state)
             if not entry.state:
                 self.algorithm.state.pop(entry.param, None)
         return bool(self._with_new_state)
@@ -253,7 +253,7 @@ def _describe(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
 
 
-def refusal_to_fuse(name: str, param: Tensor) -> str:
+def cannot_fuse_message(name: str, param: Tensor) -> str:
     return (
         f"optimizer.fused=true, but torch has no fused kernel for {name}, which is {_describe(param)} with the "
         f"strides {param.stride()}. Set optimizer.fused=null, which fuses where it can."

@@ -67,7 +67,7 @@ class Cpu(TorchKernels):
         self._buffer = torch.empty(max((weight.nbytes for weight in users), default=0), dtype=torch.uint8, device="cpu")
         self._scratches: dict[tuple[Batch, torch.dtype], _Scratch] = {}
         self._tiles: list[Batch] = []  # the batches again, for work that treats each element alone
-        self._singles: dict[Entry, Batch] = {}
+        self._batches_of_one: dict[Entry, Batch] = {}
 
     def _make_batches(self) -> None:
         super()._make_batches()
@@ -83,10 +83,10 @@ class Cpu(TorchKernels):
         self._tiles = [tile for batch in batches for tile in _cut_into_tiles(batch)]
         self._scratches.clear()
 
-    def _alone(self, entry: Entry) -> Batch:
-        if entry not in self._singles:
-            self._singles[entry] = Batch([entry])
-        return self._singles[entry]
+    def _batch_of_one(self, entry: Entry) -> Batch:
+        if entry not in self._batches_of_one:
+            self._batches_of_one[entry] = Batch([entry])
+        return self._batches_of_one[entry]
 
     def _scratch(self, batch: Batch, dtype: torch.dtype) -> _Scratch:
         """Uninitialised tensors like the batch's dense weights. Any other scratch overwrites them."""
@@ -125,7 +125,7 @@ class Cpu(TorchKernels):
 
     def refresh_masters(self, entries: list[Entry]) -> None:
         for entry in entries:
-            self._refresh_batch(self._alone(entry))
+            self._refresh_batch(self._batch_of_one(entry))
 
     def _refresh_batch(self, batch: Batch) -> None:
         rounded = self._scratch(batch, batch.params[0].dtype)
@@ -179,7 +179,7 @@ class Cpu(TorchKernels):
         if entry.has_master:  # the fp32 gradient has the scratch buffer, so the direction takes its place
             direction = self._replace_gradient_with_direction(entry).add_(weight, alpha=weight_decay)
         else:
-            batch = self._alone(entry)
+            batch = self._batch_of_one(entry)
             target = self._scratch(batch, weight.dtype).views[0] if layout.is_dense(weight) else None
             direction = torch.mul(weight, weight_decay, out=target)
             self._run_adam(batch, [direction], lr=-1.0)  # which adds Adam's direction to the weight decay

@@ -20,23 +20,25 @@ _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     name: str  # as in `optimizer.backend`
     backend_class: type[TorchKernels]
     why_not_triton: str | None = None  # where `auto` on a GPU would have taken it
 
 
-def choose_backend(algorithm: torch.optim.Optimizer, wanted: str, check_triton: Callable[[], str | None]) -> Choice:
+def choose_backend(
+    algorithm: torch.optim.Optimizer, wanted: str, check_triton: Callable[[], str | None]
+) -> BackendChoice:
     """`check_triton` runs Triton's kernels on tiny tensors, and says what is wrong with them, if anything."""
     params = parameters_in(algorithm.param_groups)
     suits_cpu = all(layout.one_at_a_time(param.device) and not layout.is_sharded(param) for param in params)
     torch_class = Cpu if suits_cpu else MultiTensor
     if wanted == "torch" or any(param.is_meta for param in params):
-        return Choice("torch", torch_class)
+        return BackendChoice("torch", torch_class)
     if wanted == "auto" and not any(map(is_on_gpu, params)):
-        return Choice("torch", torch_class)
+        return BackendChoice("torch", torch_class)
 
-    obstacle = _why_auto_declines(algorithm) if wanted == "auto" else None
+    obstacle = _why_auto_prefers_torch(algorithm) if wanted == "auto" else None
     obstacle = obstacle or _why_triton_cannot_run(algorithm, params)
     if obstacle is None:
         obstacle = check_triton()
@@ -45,17 +47,17 @@ def choose_backend(algorithm: torch.optim.Optimizer, wanted: str, check_triton: 
     if obstacle is None:
         from hydra_optim.optimizers.backends.triton_backend import Triton
 
-        return Choice("triton", Triton)
+        return BackendChoice("triton", Triton)
     if wanted == "triton":
         raise ConfigError(f"optimizer.backend=triton, but {obstacle}. Set optimizer.backend=auto for torch's kernels.")
-    return Choice("torch", torch_class, obstacle)
+    return BackendChoice("torch", torch_class, obstacle)
 
 
 def is_on_gpu(param: Tensor) -> bool:
     return param.is_cuda
 
 
-def _why_auto_declines(algorithm: torch.optim.Optimizer) -> str | None:
+def _why_auto_prefers_torch(algorithm: torch.optim.Optimizer) -> str | None:
     if any(group.get("fused") is False for group in algorithm.param_groups):
         return "optimizer.fused is false"
     if graphs.has_learning_rates_on_device(algorithm):

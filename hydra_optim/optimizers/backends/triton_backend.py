@@ -28,7 +28,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     kernel[grid](*arguments, **constants, num_warps=WARPS)
 
 
-def _or(tensor: Tensor | None, neutral: Tensor) -> Tensor:
+def _or_neutral(tensor: Tensor | None, neutral: Tensor) -> Tensor:
     """A kernel always gets a tensor, since a None would be one more variant to compile."""
     return neutral if tensor is None else tensor
 
@@ -89,8 +89,8 @@ class Triton(MultiTensor):
         """Launch `measure` or `update` once for each dtype, with the pending transforms as its first arguments."""
         on_device = self._device_table
         tables = on_device.rows, on_device.owners, self._gradient_addresses()
-        early_divisor = _or(self.early_divisor, self._one)
-        clip_factors = _or(self._clip_factors, self._ones)
+        early_divisor = _or_neutral(self.early_divisor, self._one)
+        clip_factors = _or_neutral(self._clip_factors, self._ones)
         max_value = float(self.clip.max_value) if isinstance(self.clip, Value) else math.inf
         l1 = float(self.penalty.coeff) if isinstance(self.penalty, L1) else 0.0
         l2 = float(self.penalty.coeff) if isinstance(self.penalty, L2) else 0.0
@@ -120,7 +120,7 @@ class Triton(MultiTensor):
 
     def limit_global_norm(self, limits: NormLimits) -> Tensor:
         order = float(limits.norm_type)
-        before = _or(self.divisor, self._one), _or(self.skip, self._zero)
+        before = _or_neutral(self.divisor, self._one), _or_neutral(self.skip, self._zero)
         clip_limit, lamb_limit = (math.inf if limit is None else float(limit) for limit in (limits.clip, limits.lamb))
         # New tensors for each step, since users keep the norms and flags of earlier ones.
         norm = torch.empty((), dtype=torch.float64, device=self._device)
@@ -152,8 +152,8 @@ class Triton(MultiTensor):
 
     def update(self, average_share: float | Tensor | None) -> None:
         on_device, algorithm = self._device_table, self.table.algorithm
-        divisor = _or(self.divisor, self._one)
-        skip = _or(self.skip, self._zero)
+        divisor = _or_neutral(self.divisor, self._one)
+        skip = _or_neutral(self.skip, self._zero)
         if average_share is None:
             average_share = self._zero
         elif not isinstance(average_share, Tensor):
