@@ -17,8 +17,8 @@ class NormLimits:
     """Limits on the norm of all gradients together. Without any, the norm is only measured."""
 
     norm_type: float = 2.0
-    clip: float | None = None  # of `clip=global_norm`, which adds 1e-6 to the norm as torch does
-    lamb: float | None = None  # LAMB's `max_grad_norm`, which doesn't
+    clip: float | None = None  # `clip.max_norm`, compared with the norm plus 1e-6 as in torch
+    lamb: float | None = None  # LAMB's `max_grad_norm`, compared with the norm itself
 
 
 class Backend(ABC):
@@ -42,13 +42,13 @@ class Backend(ABC):
         self.skip: Tensor | None = None  # not zero if the update is to be skipped
 
     def begin(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> bool:
-        """Take the gradients, and a GradScaler's verdict on them. Returns whether there are any."""
+        """Take the gradients, and a GradScaler's scale and flag. Returns whether there are any gradients."""
         self.gradients = self.table.collect_gradients()
         self.divisor, self.skip = loss_scale, found_inf
         return any(gradient is not None for gradient in self.gradients)
 
     def transform(self, clip: GradientTransform | None, penalty: GradientTransform | None) -> None:
-        """Clip, and then add the penalty to the parameters that aren't exempt. At most once a step."""
+        """Queue a clip, and then a penalty for the parameters that aren't exempt. Call this at most once a step."""
         self.early_divisor, self.divisor = self.divisor, None
         self.clip, self.penalty = clip, penalty
 
@@ -63,7 +63,7 @@ class Backend(ABC):
 
     @abstractmethod
     def is_known_to_skip(self) -> bool:
-        """Whether the update is skipped, if that can be read without waiting or has to be. Otherwise false."""
+        """Whether the update is skipped. Always false where the kernels read `skip` themselves, to save a wait."""
 
     @abstractmethod
     def update(self, average_share: float | Tensor | None) -> None:

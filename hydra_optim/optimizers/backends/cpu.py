@@ -17,7 +17,8 @@ from hydra_optim.optimizers.norms import cached_cpu_norm, cpu_norm
 from hydra_optim.optimizers.table import Entry, Table
 from hydra_optim.torch_private import foreach
 
-_FITS_CACHE = 1 << 19  # elements. With masters, smaller parameters share calls up to here, and larger ones are cut
+# In elements. Parameters with masters are batched up to this size, and larger ones are cut into tiles of this size.
+_FITS_CACHE = 1 << 19
 
 
 @dataclass
@@ -53,8 +54,11 @@ class _Tile(Batch):
 
 def _cut_into_tiles(batch: Batch) -> list[Batch]:
     entry, size = batch.entries[0], batch.params[0].numel()
-    # torch's unfused Adam would count a step for every tile.
-    if size <= _FITS_CACHE or not (batch.has_masters and batch.fused and layout.is_dense(entry.param)):
+    if size <= _FITS_CACHE:
+        return [batch]
+    # Only for a fused kernel: torch's unfused Adam would count a step for every tile.
+    can_cut = batch.has_masters and batch.fused and layout.is_dense(entry.param)
+    if not can_cut:
         return [batch]
     return [_Tile(entry, slice(start, start + _FITS_CACHE)) for start in range(0, size, _FITS_CACHE)]
 
@@ -63,10 +67,10 @@ class Cpu(TorchKernels):
     def __init__(self, table: Table):
         super().__init__(table)
         is_lamb = isinstance(table.algorithm, algorithms.Lamb)
-        users = [entry.weight for entry in table.started if entry.has_master or is_lamb]
-        self._buffer = torch.empty(max((weight.nbytes for weight in users), default=0), dtype=torch.uint8, device="cpu")
+        bytes_needed = [entry.weight.nbytes for entry in table.started if entry.has_master or is_lamb]
+        self._buffer = torch.empty(max(bytes_needed, default=0), dtype=torch.uint8, device="cpu")
         self._scratches: dict[tuple[Batch, torch.dtype], _Scratch] = {}
-        self._tiles: list[Batch] = []  # the batches again, for work that treats each element alone
+        self._tiles: list[Batch] = []  # the batches with large parameters cut up, for element-wise work
         self._batches_of_one: dict[Entry, Batch] = {}
 
     def _make_batches(self) -> None:
@@ -120,7 +124,7 @@ class Cpu(TorchKernels):
             return True
         self.skip = None
         if self.divisor is not None and self.divisor.item() == 1:
-            self.divisor = None  # which saves the kernel from writing the gradients back
+            self.divisor = None  # without one, the kernel needn't write the gradients back
         return False
 
     def refresh_masters(self, entries: list[Entry]) -> None:
@@ -128,13 +132,15 @@ class Cpu(TorchKernels):
             self._refresh_batch(self._batch_of_one(entry))
 
     def _refresh_batch(self, batch: Batch) -> None:
+        """Where a weight differs from its rounded master, the user has written to it: copy it into the master."""
         rounded = self._scratch(batch, batch.params[0].dtype)
         if not len(rounded.vector):
             return
         foreach.copy_(rounded.views, batch.weights)
+        # XOR the same scratch memory with the weights, which leaves zeros where they agree. This is several times as
+        # fast as `torch.equal`, which isn't vectorised.
         for bits, param in zip(self._scratch(batch, torch.int16).views, batch.params, strict=True):
             bits.bitwise_xor_(param.view(torch.int16))
-        # This is several times as fast as `torch.equal`, which isn't vectorised.
         if rounded.vector.view(torch.uint8).max().item():
             for master, param in zip(batch.weights, batch.params, strict=True):
                 torch.where(master.to(param.dtype) == param, master, param, out=master)
@@ -146,7 +152,8 @@ class Cpu(TorchKernels):
         self._count_steps()
         is_lamb = isinstance(self.table.algorithm, algorithms.Lamb)
         needs_whole_parameters = is_lamb or transforms or self.masters_loaded
-        for batch in self.batches if needs_whole_parameters else self._tiles:
+        batches = self.batches if needs_whole_parameters else self._tiles
+        for batch in batches:
             if batch.has_masters and not self.masters_loaded:
                 self._update_through_scratch(batch)
             else:
@@ -182,7 +189,7 @@ class Cpu(TorchKernels):
             batch = self._batch_of_one(entry)
             target = self._scratch(batch, weight.dtype).views[0] if layout.is_dense(weight) else None
             direction = torch.mul(weight, weight_decay, out=target)
-            self._run_adam(batch, [direction], lr=-1.0)  # which adds Adam's direction to the weight decay
+            self._run_adam(batch, [direction], lr=-1.0)  # at -1, this adds Adam's direction to the weight decay
         direction_norm = cached_cpu_norm(direction)
         trust_ratio = weight_norm / direction_norm if weight_norm > 0 and direction_norm > 0 else 1.0
         weight.add_(direction, alpha=-float(entry.group["lr"]) * trust_ratio)

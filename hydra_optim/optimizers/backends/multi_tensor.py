@@ -21,11 +21,12 @@ class MultiTensor(TorchKernels):
         self._kernels_unscale = all(device.type in DEVICES_THAT_UNSCALE for device in devices)
         all_fused = all(entry.fused for entry in table.started)
         on_accelerators = not any(map(layout.one_at_a_time, devices))
+        # If every kernel reads the skip flag itself, the step needn't wait for the accelerator to learn it.
         self._kernels_skip = self._kernels_unscale and all_fused and on_accelerators
 
     def _gradient_norm(self, norm_type: float) -> Tensor:
-        holders = (entry.weight if self.masters_loaded else entry.param for entry in self.active)
-        return total_norm(gradients(holders), norm_type)
+        weights = (entry.weight if self.masters_loaded else entry.param for entry in self.active)
+        return total_norm(gradients(weights), norm_type)
 
     def is_known_to_skip(self) -> bool:
         if self.skip is None or self._kernels_skip:

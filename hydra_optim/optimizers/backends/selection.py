@@ -23,13 +23,13 @@ _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class BackendChoice:
     name: str  # as in `optimizer.backend`
     backend_class: type[TorchKernels]
-    why_not_triton: str | None = None  # where `auto` on a GPU would have taken it
+    why_not_triton: str | None = None  # set only where `auto` on a GPU falls back to torch's kernels
 
 
 def choose_backend(
     algorithm: torch.optim.Optimizer, wanted: str, check_triton: Callable[[], str | None]
 ) -> BackendChoice:
-    """`check_triton` runs Triton's kernels on tiny tensors, and says what is wrong with them, if anything."""
+    """`check_triton` runs Triton's kernels on tiny tensors, and returns what is wrong with them, or None."""
     params = parameters_in(algorithm.param_groups)
     suits_cpu = all(layout.one_at_a_time(param.device) and not layout.is_sharded(param) for param in params)
     torch_class = Cpu if suits_cpu else MultiTensor

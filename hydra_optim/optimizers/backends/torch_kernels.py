@@ -30,11 +30,11 @@ class Batch:
         self.device = self.weights[0].device
 
     def raw_gradients(self) -> list[Tensor]:
-        """As the backward pass left them."""
+        """The parameters' gradients, as the backward pass left them."""
         return [layout.local(entry.param.grad) for entry in self.entries]
 
     def gradients(self) -> list[Tensor]:
-        """Those of the weights that are updated: in fp32, where they are masters."""
+        """The gradients of the weights that are updated. A master's is in fp32."""
         return [layout.local(entry.weight.grad) for entry in self.entries]
 
     def state(self, key: str) -> list[Tensor]:
@@ -42,14 +42,17 @@ class Batch:
 
     @property
     def lr(self) -> Any:
-        """A tensor stays one only where reading it would wait for an accelerator."""
+        """The learning rate as a float, or as a tensor where a fused kernel takes one and reading it would wait."""
         lr = self.group["lr"]
         stays_tensor = isinstance(lr, Tensor) and self.fused and not lr.is_cpu
         return lr.to(self.device, non_blocking=True) if stays_tensor else float(lr)
 
 
 class TorchKernels(Backend):
-    """It also serves algorithms that aren't built in, through `apply_pending` and `finish_update`."""
+    """The base of all back ends.
+
+    An algorithm that isn't built in runs its own `step` between `apply_pending` and `finish_update`.
+    """
 
     def __init__(self, table: Table):
         super().__init__(table)
@@ -63,9 +66,9 @@ class TorchKernels(Backend):
 
     @abstractmethod
     def refresh_masters(self, entries: list[Entry]) -> None:
-        """Take over what was written to the weights since the last step.
+        """Copy into the masters whatever the user has written to the weights since the last step.
 
-        Writes through `.data` leave no trace but the values, so those are compared with the rounded masters.
+        Writes through `.data` leave no trace but the values, so the weights are compared with the rounded masters.
         """
 
     def begin(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> bool:
@@ -113,7 +116,8 @@ class TorchKernels(Backend):
         """Do all the work that was put off, so that each weight's `.grad` is what the algorithm is to see."""
         self._load_masters()
         self._apply_transforms(self.active)
-        if not isinstance(self.clip, PerParameter | None) or not isinstance(self.penalty, PerParameter | None):
+        are_ours = isinstance(self.clip, PerParameter | None) and isinstance(self.penalty, PerParameter | None)
+        if not are_ours:
             self._check_replaced_gradients()
         _divide_gradients(self.active, self.divisor)
         self.early_divisor = self.clip = self.penalty = self.divisor = None
@@ -129,6 +133,7 @@ class TorchKernels(Backend):
             weight.grad = laid_out_like(weight.grad, weight, weight.dtype)
 
     def _load_masters(self) -> None:
+        """Once a step: refresh the active masters, and give each an fp32 copy of its parameter's gradient."""
         if self.masters_loaded:
             return
         self.masters_loaded = True
@@ -142,8 +147,10 @@ class TorchKernels(Backend):
         _divide_gradients(entries, self.early_divisor)
         if self.clip is not None:
             self.clip([entry.weight for entry in entries])
-        if self.penalty is not None and (penalised := [entry.weight for entry in entries if not entry.exempt]):
-            self.penalty(penalised)
+        if self.penalty is not None:
+            penalised = [entry.weight for entry in entries if not entry.exempt]
+            if penalised:
+                self.penalty(penalised)
 
     def finish_update(self, average_share: float | Tensor | None) -> None:
         """Round the masters into the weights, and move the averages."""
@@ -154,13 +161,13 @@ class TorchKernels(Backend):
         if share is None:
             return
         started = self.table.started
-        if len(self.active) < len(started):
+        if len(self.active) < len(started):  # the averages of parameters without a gradient move too
             self.refresh_masters(with_masters(set(started).difference(self.active)))
         averages = [layout.local(entry.state[AVERAGE]) for entry in started]
         batching.move_towards(averages, [layout.local(entry.weight) for entry in started], share)
 
     def _count_steps(self) -> None:
-        """Advance the step counters, but for those that torch's unfused Adam advances itself."""
+        """Advance the step counters, except those that torch's unfused Adam advances itself."""
         if isinstance(self.table.algorithm, algorithms.SGD):
             return
         counting = [entry for entry in self.active if entry.fused]
@@ -183,15 +190,15 @@ class TorchKernels(Backend):
             self._run_adam(batch, batch.weights, batch.lr, **options)
 
     def _scaling_for_kernel(self, batch: Batch, grads: list[Tensor]) -> dict[str, Tensor | None]:
-        """A fused kernel divides and skips by itself. For any other, this divides the gradients."""
+        """The arguments that make a fused kernel divide and skip. An unfused one has none, so divide `grads` here."""
         if not batch.fused:
             if self.divisor is not None:
                 divide(grads, self.divisor)
             return {}
         scaling = {"grad_scale": self.divisor, "found_inf": self.skip}
-        may_overlap = batch.device.type != "cpu"  # a copy to the CPU has to be waited for
+        is_async = batch.device.type != "cpu"  # a copy to the CPU has to be waited for
         return {
-            key: value.to(batch.device, non_blocking=may_overlap) for key, value in scaling.items() if value is not None
+            key: value.to(batch.device, non_blocking=is_async) for key, value in scaling.items() if value is not None
         }
 
     def _run_sgd(self, batch: Batch) -> None:
@@ -202,10 +209,12 @@ class TorchKernels(Backend):
 
         indices_by_dampening = defaultdict(list)
         for index, entry in enumerate(batch.entries):
-            indices_by_dampening[0.0 if entry.is_undamped else group["dampening"]].append(index)
+            dampening = 0.0 if entry.is_undamped else group["dampening"]
+            indices_by_dampening[dampening].append(index)
         for dampening, indices in indices_by_dampening.items():
-            chosen: list[Any] = [batching.pick(tensors, indices) for tensors in (batch.weights, grads, buffers)]
-            sgd(chosen[0], chosen[1], chosen[2], dampening=dampening, **options)
+            weights = batching.pick(batch.weights, indices)
+            momenta: list[Any] = batching.pick(buffers, indices)
+            sgd(weights, batching.pick(grads, indices), momenta, dampening=dampening, **options)
 
     def _run_adam(
         self,

@@ -51,13 +51,17 @@ class Triton(MultiTensor):
         # These last for one step.
         self._addresses: Tensor | None = None
         self._clip_factors: Tensor | None = None
-        self._raw_sums: dict[float, Tensor] = {}  # by the norm's order
+        self._raw_sums: dict[float, Tensor] = {}  # what `limit_global_norm` measured, by the norm's order
 
     def _make_batches(self) -> None:
-        """The kernels need none."""
+        """Triton's kernels need no batches: one launch covers all parameters of a dtype."""
 
     def begin(self, loss_scale: Tensor | None, found_inf: Tensor | None) -> bool:
-        loss_scale, found_inf = (None if given is None else given.to(self._one) for given in (loss_scale, found_inf))
+        # The kernels read both as fp32 on their own device.
+        if loss_scale is not None:
+            loss_scale = loss_scale.to(self._one)
+        if found_inf is not None:
+            found_inf = found_inf.to(self._one)
         has_gradients = super().begin(loss_scale, found_inf)
         if self.table.gradient_dtypes_differ:
             self._load_masters()
@@ -120,16 +124,17 @@ class Triton(MultiTensor):
 
     def limit_global_norm(self, limits: NormLimits) -> Tensor:
         order = float(limits.norm_type)
-        before = _or_neutral(self.divisor, self._one), _or_neutral(self.skip, self._zero)
-        clip_limit, lamb_limit = (math.inf if limit is None else float(limit) for limit in (limits.clip, limits.lamb))
+        divisor, skip = _or_neutral(self.divisor, self._one), _or_neutral(self.skip, self._zero)
+        clip_limit = math.inf if limits.clip is None else float(limits.clip)
+        lamb_limit = math.inf if limits.lamb is None else float(limits.lamb)
         # New tensors for each step, since users keep the norms and flags of earlier ones.
         norm = torch.empty((), dtype=torch.float64, device=self._device)
-        after = torch.empty_like(self._one), torch.empty_like(self._one)
+        new_divisor, new_skip = torch.empty_like(self._one), torch.empty_like(self._one)
         with self._on_own_device():
             sums = self._raw_sums[order] = self._measure(order)
-            arguments = sums, len(sums), order, clip_limit, lamb_limit, *before, norm, *after
+            arguments = sums, len(sums), order, clip_limit, lamb_limit, divisor, skip, norm, new_divisor, new_skip
             launch(kernels.decide, (1,), *arguments, MAXIMUM=order == math.inf)
-        self.divisor, self.skip = after
+        self.divisor, self.skip = new_divisor, new_skip
         return norm
 
     def transform(self, clip: GradientTransform | None, penalty: GradientTransform | None) -> None:
@@ -139,9 +144,10 @@ class Triton(MultiTensor):
         super().transform(clip, penalty)
         if not is_in_kernels:
             self.apply_pending()
-            self._addresses = None
+            self._addresses = None  # the gradients may be other tensors now
 
     def _factors_of(self, norm_clip: Norm) -> Tensor:
+        """What `clip=norm` multiplies each parameter's unscaled gradient by."""
         order = float(norm_clip.norm_type)
         with self._on_own_device():
             sums = self._raw_sums[order] if order in self._raw_sums else self._measure(order)
@@ -160,7 +166,7 @@ class Triton(MultiTensor):
             average_share = torch.full_like(self._zero, average_share)
         settings = on_device.upload_settings(algorithm)
         arguments = settings, divisor, skip, self._corrections, average_share, self._partial_sums, on_device.chunk_count
-        no_lamb_sums = self._partial_sums
+        no_lamb_sums = self._partial_sums  # a placeholder of the right dtype, which is never read
 
         with self._on_own_device():
             if isinstance(algorithm, algorithms.SGD):

@@ -9,6 +9,9 @@ A parameter is cut into chunks of `CHUNK` elements, and one program handles one 
 - `owners` gives each chunk's row.
 - `gradients` gives each row's gradient address in this step, or 0 if it has no gradient.
 - `settings` has a row of `SETTINGS` floats for each parameter group.
+- `cell` points at one address in `table` or `gradients`, and `at` has the positions of elements in that tensor.
+- `in_fp32` is 1 if `gradients` points at the masters' fp32 gradients, and not at the half-precision ones.
+- `FAST` chooses vector loads of a whole chunk, in place of masked loads of its pieces.
 
 All arithmetic is in fp32. Sums are taken in a fixed order and without atomics, so that runs repeat.
 """
@@ -24,11 +27,11 @@ WIDE = tl.constexpr(512)  # how many values the small kernels take at a time
 WEIGHT = tl.constexpr(0)
 MASTER = tl.constexpr(1)
 MEAN = tl.constexpr(2)  # Adam's `exp_avg`, or SGD's `momentum_buffer`
-SQUARE = tl.constexpr(3)
-LARGEST_SQUARE = tl.constexpr(4)
+SQUARE = tl.constexpr(3)  # `exp_avg_sq`
+LARGEST_SQUARE = tl.constexpr(4)  # AMSGrad's `max_exp_avg_sq`
 AVERAGE = tl.constexpr(5)
 STEP = tl.constexpr(6)
-SIZE = tl.constexpr(7)
+SIZE = tl.constexpr(7)  # this column and those below hold numbers, not addresses
 GROUP = tl.constexpr(8)
 FIRST_CHUNK = tl.constexpr(9)
 MISALIGNMENT = tl.constexpr(10)  # 0 if all the row's tensors start at a multiple of 16 bytes
@@ -45,8 +48,8 @@ DECOUPLED_DECAY = tl.constexpr(3)
 MEAN_KEPT = tl.constexpr(4)  # beta1, or the momentum
 MEAN_ADDED = tl.constexpr(5)  # 1 - beta1, or 1 - dampening
 NESTEROV = tl.constexpr(6)
-SQUARE_KEPT = tl.constexpr(7)
-SQUARE_ADDED = tl.constexpr(8)
+SQUARE_KEPT = tl.constexpr(7)  # beta2
+SQUARE_ADDED = tl.constexpr(8)  # 1 - beta2
 EPS = tl.constexpr(9)
 LOG_BETA1 = tl.constexpr(10)
 LOG_BETA2 = tl.constexpr(11)
@@ -211,7 +214,7 @@ def measure(
 def _reduce(values, count, MAXIMUM: tl.constexpr):
     """The sum, or the maximum, of `count` fp64 values that aren't negative."""
     total = tl.zeros([WIDE], tl.float64)
-    start = tl.program_id(0).to(tl.int64) * 0
+    start = tl.program_id(0).to(tl.int64) * 0  # a 64-bit zero, since a loop can't change a variable's type
     while start < count:
         at = start + tl.arange(0, WIDE)
         some = tl.load(values + at, at < count, other=0.0)
@@ -314,7 +317,7 @@ def _trust_ratio(group, sums):
 
 @triton.jit
 def _store_weight(row, at, end, weight, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
-    """Returns the most exact weight that is now in memory."""
+    """Store the weight, and its master if it has one. Returns the more exact of the two, as stored."""
     _store(row + WEIGHT, at, end, weight, DTYPE, FAST)
     if DTYPE != STATE_DTYPE:
         _store(row + MASTER, at, end, weight, tl.float32, FAST)

@@ -28,7 +28,7 @@ _COLUMN_OF_STATE = {
     "max_exp_avg_sq": kernels.LARGEST_SQUARE,
     AVERAGE: kernels.AVERAGE,
 }
-_VECTOR_BYTES = 16
+_VECTOR_BYTES = 16  # vector loads need addresses that are multiples of this
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Span:
 
 
 class DeviceTable:
-    """Its rows are the started entries in their order, and then those that only count steps."""
+    """The kernels' `table` and `owners`. The rows are the started entries, and then those that only count steps."""
 
     def __init__(self, table: Table):
         counting_only = [entry for entry in table.entries if entry.counts_idle_steps and not entry.started]
@@ -83,20 +83,24 @@ class DeviceTable:
         return on_host.pin_memory().to(self.device, non_blocking=True)
 
     def upload_gradients(self, gradients: list[Any]) -> Tensor:
+        """Each row's gradient address, or 0 if it has no gradient."""
         addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
         for index in self._empty_rows:
             if gradients[index] is not None:
-                addresses[index] = _VECTOR_BYTES  # never read, but an empty shard has to count the step too
+                # An empty shard has the address 0, but has to count the step too. This address is never read.
+                addresses[index] = _VECTOR_BYTES
         return self.upload(addresses + self._no_gradients, torch.int64)
 
     def upload_settings(self, algorithm: torch.optim.Optimizer) -> Tensor:
+        """Each group's settings. A learning rate that is on the device is copied there, to avoid waiting for it."""
         settings_of = _SETTINGS_OF[type(algorithm)]
         values: list[float] = []
         rates_on_device = {}
         for index, group in enumerate(algorithm.param_groups):
             lr = group["lr"]
-            if type(lr) is not float and isinstance(lr, Tensor) and not lr.is_cpu:
-                rates_on_device[index], lr = lr, 0.0
+            if type(lr) is not float and isinstance(lr, Tensor) and not lr.is_cpu:  # `type` is the quicker test
+                rates_on_device[index] = lr
+                lr = 0.0  # overwritten below
             values += settings_of(group, float(lr))
         settings = self.upload(values, torch.float32)
         if rates_on_device:
@@ -140,24 +144,32 @@ def _row_of(entry: Entry, table: Table) -> list[int]:
 
 def _sgd_settings(group: Group, lr: float) -> tuple[float, ...]:
     sign = -1.0 if group["maximize"] else 1.0
+    coupled_decay, decoupled_decay = group["weight_decay"], 0.0
     momentum = group["momentum"], 1 - group["dampening"], group["nesterov"]
-    return lr, sign, group["weight_decay"], 0.0, *momentum, 0.0, 0.0, 0.0, 0.0, 0.0
+    only_for_adam = 0.0, 0.0, 0.0, 0.0, 0.0
+    return lr, sign, coupled_decay, decoupled_decay, *momentum, *only_for_adam
 
 
 def _adam_settings(group: Group, lr: float) -> tuple[float, ...]:
     sign = -1.0 if group["maximize"] else 1.0
-    decays = (0.0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0.0)
-    return lr, sign, *decays, *_moment_settings(*group["betas"], group["eps"])
+    if group["decoupled_weight_decay"]:
+        coupled_decay, decoupled_decay = 0.0, group["weight_decay"]
+    else:
+        coupled_decay, decoupled_decay = group["weight_decay"], 0.0
+    return lr, sign, coupled_decay, decoupled_decay, *_moment_settings(*group["betas"], group["eps"])
 
 
 def _lamb_settings(group: Group, lr: float) -> tuple[float, ...]:
-    return lr, 1.0, 0.0, group["weight_decay"], *_moment_settings(*group["betas"], group["eps"])
+    sign = 1.0
+    coupled_decay, decoupled_decay = 0.0, group["weight_decay"]
+    return lr, sign, coupled_decay, decoupled_decay, *_moment_settings(*group["betas"], group["eps"])
 
 
 @functools.lru_cache(maxsize=64)
 def _moment_settings(beta1: float, beta2: float, eps: float) -> tuple[float, ...]:
     log_betas = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
-    return beta1, 1 - beta1, 0.0, beta2, 1 - beta2, eps, *log_betas
+    nesterov = 0.0
+    return beta1, 1 - beta1, nesterov, beta2, 1 - beta2, eps, *log_betas
 
 
 _SETTINGS_OF: dict[type, Any] = {
