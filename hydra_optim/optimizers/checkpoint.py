@@ -23,13 +23,13 @@ _NOTE = "hydra_optim"
 # The keys of a group that say what it holds, or how it is computed. All others are its settings.
 NOT_SETTINGS = {"params", "name", *PER_PARAMETER_KEYS, _NOTE, "fused", "foreach", "capturable", "differentiable"}
 
-_MISSING_IN_OLD_TORCH = {"maximize", "decoupled_weight_decay"}
-_VARIANT_FLAGS = ("decoupled_weight_decay", "amsgrad", "centered")
+_MISSING_IN_OLD_TORCH = {"maximize", "decoupled_weight_decay"}  # a plain checkpoint may lack these settings
+_VARIANT_FLAGS = ("decoupled_weight_decay", "amsgrad", "centered")  # another value means another algorithm
 
 
 @dataclass(frozen=True)
 class StateKind:
-    """Whose state an optimizer can go on from."""
+    """Identifies an algorithm's state, so that another algorithm's checkpoint is refused."""
 
     name: str  # the algorithm's, as checkpoints have it
     keys: tuple[str, ...] | None = None  # all that a parameter's state may have, if that is known
@@ -46,6 +46,7 @@ def settings_of(group: Group) -> Group:
 
 
 def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]:
+    """The algorithm's own `state_dict`, with masters and averages in its state, and a note in each group."""
     algorithm = step.algorithm
     with standalone.as_plain_optimizer(algorithm):
         packed = dict(algorithm.state_dict())
@@ -54,7 +55,8 @@ def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]
 
     indices = parameters_in(packed["param_groups"])
     for index, param in zip(indices, parameters_in(algorithm.param_groups), strict=True):
-        if ours := {key: value for key, value in algorithm.state.get(param, {}).items() if is_master_or_average(key)}:
+        live_state = algorithm.state.get(param, {})
+        if ours := {key: value for key, value in live_state.items() if is_master_or_average(key)}:
             state[index] = {**state.get(index, {}), **ours}
 
     for saved, group, settings in zip(packed["param_groups"], algorithm.param_groups, configured, strict=True):
@@ -62,6 +64,7 @@ def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]
         for label, param in zip(unique_names(labels_of(saved)), group["params"], strict=True):
             dtype = step.made_for[param].dtype if param in step.made_for else str(param.dtype)
             tensors[label] = {"shape": list(param.shape), "dtype": dtype}
+        # Copy the lists, which would otherwise be those of the live group.
         saved.update({key: list(value) for key, value in saved.items() if isinstance(value, list)})
         saved[_NOTE] = json.dumps({"version": _VERSION, "algorithm": kind.name, "config": settings, "tensors": tensors})
     return packed
@@ -87,6 +90,7 @@ def _read_group(group_index: int, state_dict: dict[str, Any], kind: StateKind) -
             raise _other_algorithm_error(note["algorithm"], kind)
         configured, tensors = note["config"], note["tensors"]
     else:
+        # A plain optimizer has no record of its config. Schedulers keep the values that they move under `initial_`.
         initial = {key: group.get(f"initial_{key}", value) for key, value in group.items()}
         configured = settings_of({**initial, "lr": initial["lr"] * group.get("lr_scale", 1)})
         tensors = {}
@@ -115,8 +119,9 @@ def _describe_other_algorithm(group: SavedGroup, kind: StateKind, algorithm: Any
         found = {key for key in saved.state if not is_master_or_average(key)}
         if kind.keys is not None and (unknown := found - set(kind.keys)):
             return f"an optimizer that keeps {some(sorted(unknown))}"
-        counts_by_group = {"step"} & keys.keys()
-        if found - {"step"} and (missing := needed - found - counts_by_group):
+        kept_in_group = {"step"} & keys.keys()  # timm's and apex's LAMB count steps by group
+        was_updated = bool(found - {"step"})
+        if was_updated and (missing := needed - found - kept_in_group):
             return f"an optimizer that keeps no {some(sorted(missing))}"
     return None
 

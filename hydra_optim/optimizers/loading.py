@@ -11,6 +11,7 @@ from torch import Tensor
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.optimizers import algorithms, checkpoint, matching, standalone
 from hydra_optim.optimizers import state as states
+from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.checkpoint import NOT_SETTINGS, StateKind
 from hydra_optim.optimizers.groups import Group, parameters_in
 from hydra_optim.optimizers.layout import is_sharded
@@ -39,14 +40,15 @@ def load(step: Step, kind: StateKind, configured: list[Group], state_dict: dict[
 
     new_settings = []
     differences = defaultdict(list)
-    for index, (group, now) in enumerate(zip(groups, configured, strict=True)):
+    for index, (group, config) in enumerate(zip(groups, configured, strict=True)):
         sources = _saved_groups_of(group, saved_groups, pairs)
         changed = set()
-        for then in (source.configured for source in sources):
-            for key in now.keys() & then.keys():
-                if now[key] != then[key]:
+        for source in sources:
+            for key in config.keys() & source.configured.keys():
+                old, new = source.configured[key], config[key]
+                if new != old:
                     changed.add(key)
-                    differences[key].append(f"{_show(then[key])} -> {_show(now[key])} in {group.get('name', index)}")
+                    differences[key].append(f"{_show(old)} -> {_show(new)} in {group.get('name', index)}")
         new_settings.append(_settings_to_resume(sources[0].keys, changed) if sources else {})
 
     changes = [f"{key} {some(dict.fromkeys(cases), 2)}" for key, cases in sorted(differences.items())]
@@ -76,12 +78,12 @@ def adopt(step: Step, kind: StateKind, old: Any) -> list[str]:
         sources = _saved_groups_of(group, saved_groups, pairs)
         keeps_progress_in_groups = bool(sources) and not isinstance(algorithm, algorithms.BuiltIn)
         new_settings.append(_progress_in(sources[0].keys, old.defaults, group) if keeps_progress_in_groups else {})
-    losses = _describe_what_is_lost(step, saved_groups, pairs)
+    lost = _describe_what_is_lost(step, saved_groups, pairs)
     is_stateless = isinstance(algorithm, algorithms.BuiltIn) and not any(map(algorithm.state_keys, groups))
     if not is_stateless and not any(saved.state for saved in pairs.values()):
-        losses.append("it has no state yet, so all parameters start afresh (load its checkpoint into it first)")
+        lost.append("it has no state yet, so all parameters start afresh (load its checkpoint into it first)")
     _restore(step, state_dict, saved_groups, pairs, new_settings)
-    return losses
+    return lost
 
 
 def _saved_groups_of(group: Group, saved_groups: list[SavedGroup], pairs: Pairs) -> list[SavedGroup]:
@@ -95,7 +97,7 @@ def _show(value: Any) -> str:
 
 
 def _settings_to_resume(saved: Group, changed: set[str]) -> Group:
-    """A setting that the config left alone goes on from its saved value, which a scheduler may have moved."""
+    """The saved group's settings, as a scheduler may have moved them, except those that the user has `changed`."""
     if "lr_scale" in saved:  # timm's `initial_lr` is without the scale
         changed = changed | {"lr", "lr_scale"}
     left_out = NOT_SETTINGS | changed | {f"initial_{key}" for key in changed}
@@ -106,7 +108,8 @@ def _progress_in(saved: Group, old_defaults: Group, group: Group) -> Group:
     """What an algorithm has written into its group while it ran, such as a step count."""
     progress = {}
     for key, value in saved.items():
-        if key in NOT_SETTINGS or key in _SCHEDULED_KEYS or key == "lr_scale" or key.startswith("initial_"):
+        belongs_to_schedule = key in _SCHEDULED_KEYS or key == "lr_scale" or key.startswith("initial_")
+        if key in NOT_SETTINGS or belongs_to_schedule:
             continue
         has_moved = key not in old_defaults or str(value) != str(old_defaults[key])
         is_set_by_config = key in old_defaults and str(group.get(key)) != str(old_defaults[key])
@@ -120,19 +123,21 @@ def _has_average(pairs: Pairs) -> bool:
 
 
 def _describe_what_is_lost(step: Step, saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
-    losses = matching.describe_unmatched(step.algorithm.param_groups, saved_groups, pairs)
-    for key, neutral in _SWITCHES_WE_LACK.items() if isinstance(step.algorithm, algorithms.BuiltIn) else ():
-        if any(group.keys.get(key, neutral) != neutral for group in saved_groups):
-            losses.append(f"{key}={not neutral} no longer applies")
+    lost = matching.describe_unmatched(step.algorithm.param_groups, saved_groups, pairs)
+    if isinstance(step.algorithm, algorithms.BuiltIn):
+        for key, neutral in _SWITCHES_WE_LACK.items():
+            if any(group.keys.get(key, neutral) != neutral for group in saved_groups):
+                lost.append(f"{key}={not neutral} no longer applies")
     if step.average is None and _has_average(pairs):
-        losses.append("the weight average is dropped")
-    return losses
+        lost.append("the weight average is dropped")
+    return lost
 
 
 @torch.no_grad()
 def _restore(
     step: Step, state_dict: dict[str, Any], saved_groups: list[SavedGroup], pairs: Pairs, new_settings: list[Group]
 ) -> None:
+    """Put copies of the matched state, and each group's `new_settings`, into the optimizer."""
     algorithm = step.algorithm
     new_state, made_for = {}, {}
     for param, saved in pairs.items():
@@ -159,14 +164,21 @@ def _restore(
     step.made_for = made_for
     step.invalidate()
     if step.average is not None:
-        shared: State = {}
-        for saved_group in saved_groups:
-            for saved in saved_group.params:
-                shared.update(states.pop_shared_average(dict(saved.state)))
-        step.average.load(shared)
-        all_state = [algorithm.state.get(param, {}) for param in parameters_in(algorithm.param_groups)]
-        if averaged := [state for state in all_state if AVERAGE in state]:
-            step.average.attach(averaged)
+        _restore_shared_average(step.average, algorithm, saved_groups)
+
+
+def _restore_shared_average(
+    average: WeightAverage, algorithm: torch.optim.Optimizer, saved_groups: list[SavedGroup]
+) -> None:
+    """Load the average's count of updates and running statistics, from whichever saved parameter holds them."""
+    shared: State = {}
+    for saved_group in saved_groups:
+        for saved in saved_group.params:
+            shared.update(states.pop_shared_average(dict(saved.state)))
+    average.load(shared)
+    all_state = [algorithm.state.get(param, {}) for param in parameters_in(algorithm.param_groups)]
+    if averaged := [state for state in all_state if AVERAGE in state]:
+        average.attach(averaged)
 
 
 def _copy_state(step: Step, saved: State, saved_group: SavedGroup) -> State:
@@ -187,14 +199,14 @@ def _copy(value: Any) -> Any:
 
 
 def _update_group(group: Group, settings: Group) -> None:
-    """In place, since callers may hold the group, or the tensor that is its learning rate."""
+    """Update in place, since callers may hold the group, or the tensor that is its learning rate."""
     own_lr = group["lr"]
     lr = float({**group, **settings}["lr"])
     group.update(settings, lr=own_lr.fill_(lr) if isinstance(own_lr, Tensor) else lr)
 
 
 def _has_own_load_state_dict(algorithm: torch.optim.Optimizer) -> bool:
-    """torch's own `load_state_dict` would only round all state to its parameter's dtype, so we place it instead."""
+    """If not, we place the state ourselves: torch's `load_state_dict` would round it to its parameter's dtype."""
     return type(algorithm).load_state_dict is not torch.optim.Optimizer.load_state_dict
 
 
@@ -204,15 +216,17 @@ def _restore_through_algorithm(
     new_state: dict[Tensor, State],
     new_settings: list[Group],
 ) -> None:
+    """Call the `load_state_dict` of an algorithm that isn't built in, with a checkpoint rearranged into its groups."""
     groups, params = algorithm.param_groups, parameters_in(algorithm.param_groups)
     numbers = {param: number for number, param in enumerate(params)}
     saved_indices = set(parameters_in(state_dict["param_groups"]))
+    # An algorithm may also keep state that belongs to no parameter.
     packed_state = copy.deepcopy({key: value for key, value in state_dict["state"].items() if key not in saved_indices})
     packed_groups = [
         {**group, **settings, "params": [numbers[param] for param in group["params"]]}
         for group, settings in zip(groups, new_settings, strict=True)
     ]
-    kept_back = new_state
+    kept_back = new_state  # the state that we place ourselves, after the algorithm has loaded the rest
     if _has_own_load_state_dict(algorithm):
         kept_back = {}
         for param, state in new_state.items():
@@ -223,7 +237,7 @@ def _restore_through_algorithm(
     earlier_state = dict(algorithm.state)
     algorithm.state.clear()
     algorithm.state.update({param: state for param, state in kept_back.items() if state})  # so that it sees masters
-    own_state = {param: dict(state) for param, state in kept_back.items() if state}
+    state_to_place = {param: dict(state) for param, state in kept_back.items() if state}
     try:
         with standalone.as_plain_optimizer(algorithm):
             algorithm.load_state_dict({**state_dict, "state": packed_state, "param_groups": packed_groups})
@@ -233,10 +247,11 @@ def _restore_through_algorithm(
         algorithm.state.clear()
         algorithm.state.update(earlier_state)
         raise
-    for param, state in own_state.items():
+    for param, state in state_to_place.items():
         algorithm.state[param].update(state)
 
-    # The algorithm has made a new list of new groups, which a wrapped optimizer may share.
+    # Loading made a new list of new groups. Keep that list, which a wrapped optimizer may share, but put our old
+    # group dicts back into it.
     for group, loaded in zip(groups, algorithm.param_groups, strict=True):
         _update_group(group, loaded)
     algorithm.param_groups[:] = groups

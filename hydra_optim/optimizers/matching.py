@@ -14,6 +14,7 @@ from hydra_optim.optimizers.state import State, is_master_or_average
 from hydra_optim.wrappers import plain_name, without_wrappers
 
 _USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
+_SETTING_TOLERANCE = 1e-6  # relative; allows for rounding, as in a learning rate that was an fp32 tensor
 
 
 @dataclass(eq=False)
@@ -23,7 +24,7 @@ class SavedParameter:
     label: str  # its name, or else its number
     state: State
     group_index: int
-    shape: list[int] | None  # these two are known only where we saved it
+    shape: list[int] | None  # a plain optimizer's checkpoint has no shape and no dtype
     dtype: str | None
 
 
@@ -39,7 +40,7 @@ class SavedGroup:
         return "param_names" in self.keys or all(isinstance(index, str) for index in self.keys["params"])
 
 
-Pairs = dict[Tensor, SavedParameter]
+Pairs = dict[Tensor, SavedParameter]  # each of the optimizer's parameters that the checkpoint has
 
 
 def labels_of(group: Group) -> list[str]:
@@ -123,26 +124,30 @@ def _by_plain_name(items: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], saved: list[SavedGroup]) -> None:
-    """Such groups could take each other's state without any error. Only their settings can tell them apart."""
+    """When matching by position, groups of equal shapes could take each other's state without any error.
+
+    Only their settings can tell them apart. Raise unless those agree with the order.
+    """
     indices_by_shapes = defaultdict(list)
     for index, group in enumerate(groups):
         if group["params"]:
             indices_by_shapes[tuple(param.shape for param in group["params"])].append(index)
     # Without names on either side, our own checkpoint has the order that the user's code gives the groups.
-    has_our_order = "param_names" not in groups[0] and all(
-        group.was_saved_by_us and not group.has_names for group in saved
-    )
+    is_ours_without_names = all(group.was_saved_by_us and not group.has_names for group in saved)
+    has_our_order = is_ours_without_names and "param_names" not in groups[0]
 
     told_apart = []
     for indices in indices_by_shapes.values():
-        if len(indices) == 1 or not any(param.state for index in indices for param in saved[index].params):
+        has_state = any(param.state for index in indices for param in saved[index].params)
+        if len(indices) == 1 or not has_state:
             continue
+        # For each of these groups, the saved groups that have its settings.
         candidates = {
             index: [other for other in indices if _same_settings(configured[index], saved[other].configured)]
             for index in indices
         }
         names = some(groups[index].get("name", index) for index in indices)
-        if has_our_order:
+        if has_our_order:  # a group without a candidate has had its settings changed, which is allowed
             is_safe = all(index in found or not found for index, found in candidates.items())
         else:
             is_safe = all(found == [index] for index, found in candidates.items())
@@ -160,7 +165,10 @@ def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], 
 
 
 def _same_settings(one: Group, other: Group) -> bool:
-    return all(math.isclose(one.get(key) or 0, other.get(key) or 0, rel_tol=1e-6) for key in ("lr", "weight_decay"))
+    for key in ("lr", "weight_decay"):
+        if not math.isclose(one.get(key) or 0, other.get(key) or 0, rel_tol=_SETTING_TOLERANCE):
+            return False
+    return True
 
 
 def check_shapes(groups: list[Group], pairs: Pairs) -> None:
@@ -176,7 +184,10 @@ def check_shapes(groups: list[Group], pairs: Pairs) -> None:
 
 
 def _shape_that_does_not_fit(param: Tensor, state: State) -> list[int] | None:
-    """Going by the state, whose dimensions may be factored down to 1."""
+    """For a checkpoint without shapes: the shape of a state tensor, if none of them fits `param`.
+
+    A dimension of 1 fits any size, since factored state such as Adafactor's has those.
+    """
 
     def fits(shape: list[int]) -> bool:
         if len(shape) != param.ndim:
@@ -185,7 +196,9 @@ def _shape_that_does_not_fit(param: Tensor, state: State) -> list[int] | None:
 
     tensors = [value for key, value in state.items() if isinstance(value, Tensor) and not is_master_or_average(key)]
     shapes = [list(tensor.shape) for tensor in tensors if tensor.ndim]
-    return shapes[0] if shapes and not any(map(fits, shapes)) else None
+    if not shapes or any(map(fits, shapes)):
+        return None
+    return shapes[0]
 
 
 def describe_unmatched(groups: list[Group], saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
@@ -194,4 +207,9 @@ def describe_unmatched(groups: list[Group], saved_groups: list[SavedGroup], pair
     matched = set(pairs.values())
     gone = sorted(without_wrappers(saved.label) for saved in _all_saved(saved_groups) if saved not in matched)
     gone = [f"parameter {label}" if label.isdecimal() else label for label in gone]
-    return [f"{some(names)} {fate}" for names, fate in ((new, "start afresh"), (gone, "no longer train")) if names]
+    descriptions = []
+    if new:
+        descriptions.append(f"{some(new)} start afresh")
+    if gone:
+        descriptions.append(f"{some(gone)} no longer train")
+    return descriptions

@@ -16,7 +16,7 @@ State = dict[str, Any]
 
 MASTER = "master"
 AVERAGE = "weight_average"
-# What belongs to the average as a whole is kept in one parameter's state, under keys that start with this.
+# The average's count of updates and its running statistics lie in one parameter's state, under keys with this prefix.
 SHARED_PREFIX = "weight_average/"
 
 _SCALARS = ("step", "mu_product")  # torch keeps these on the CPU on purpose
@@ -24,7 +24,7 @@ _SCALARS = ("step", "mu_product")  # torch keeps these on the CPU on purpose
 
 @dataclass
 class MadeFor:
-    """The weight that a parameter's optimizer state was made for."""
+    """The shape and dtype of the weight that a parameter's optimizer state was made for."""
 
     shape: torch.Size
     dtype: str
@@ -36,7 +36,7 @@ def is_master_or_average(key: Any) -> bool:
 
 
 def pop_shared_average(state: State) -> State:
-    """Remove what belongs to the average as a whole from a parameter's state, and return it."""
+    """Remove the average's count of updates and running statistics from a parameter's state, and return them."""
     return {key: state.pop(key) for key in list(state) if str(key).startswith(SHARED_PREFIX)}
 
 
@@ -86,9 +86,10 @@ def move_algorithm_state(state: State, weight: Tensor, *, cast: bool) -> None:
 def check_shapes(name: str, param: Tensor, state: State, full_size_keys: tuple[str, ...], made_for: MadeFor) -> None:
     """Refuse state that was made for another shape. A kernel would read and write past its end."""
     shapes = {key: value.shape for key, value in state.items() if isinstance(value, Tensor) and key not in _SCALARS}
-    wrong = [shapes[key] for key in (*full_size_keys, MASTER, AVERAGE) if shapes.get(key, param.shape) != param.shape]
+    full_size_shapes = [shapes[key] for key in (*full_size_keys, MASTER, AVERAGE) if key in shapes]
+    wrong = [shape for shape in full_size_shapes if shape != param.shape]
     if made_for.shape != param.shape:
-        # Another algorithm's state may have any shape. It fits only if the user has resized it too.
+        # The state of an algorithm that isn't built in may have any shape. It fits only if the user resized it too.
         own_shapes = [shape for key, shape in shapes.items() if not is_master_or_average(key)]
         was_resized = param.shape in own_shapes and made_for.shape not in own_shapes
         if own_shapes and not was_resized:
