@@ -30,8 +30,8 @@ class Optimizer(Settings):
     backend: str = key(
         "auto",
         checks.choice("auto", "triton", "torch"),
-        "Whose kernels do the arithmetic: `auto` takes Triton's on CUDA where they can run, `triton` insists, "
-        "and `torch` declines.",
+        "Whose kernels do the arithmetic: `auto` takes Triton's on CUDA where they can run, and torch's otherwise. "
+        "`triton` is an error where they can't run, and `torch` never uses them.",
     )
     ema_decay: float | None = key(
         None,
@@ -118,7 +118,9 @@ class Optimizer(Settings):
 @dataclass
 class _Fusable(Optimizer):
     fused: bool | None = key(
-        None, checks.optional(checks.flag), "Use a fused kernel: null where it can, true insists, false declines."
+        None,
+        checks.optional(checks.flag),
+        "Use a fused kernel: null where there is one, false never. With true, a parameter without one is an error.",
     )
 
 
@@ -138,7 +140,7 @@ class _Momentum(Optimizer):
 
 
 @dataclass
-class _Moments(Optimizer):
+class _AdamLike(Optimizer):
     betas: list[float] = key([0.9, 0.999], checks.BETAS, "The decay rates of the two running averages.")
     eps: float = key(1e-8, checks.POSITIVE, "Added to the denominator.")
 
@@ -152,7 +154,7 @@ class SGD(_Fusable, _Momentum):
 
 
 @option("adam")
-class Adam(_Fusable, _Moments):
+class Adam(_Fusable, _AdamLike):
     """Adam, as torch's: weight decay is added to the gradient."""
 
     algorithm = "hydra_optim.optimizers.algorithms.Adam"
@@ -186,7 +188,7 @@ class AdamW(Adam):
 
 
 @option("lamb", weight_decay=0.01, eps=1e-6)
-class Lamb(_Fusable, _Moments):
+class Lamb(_Fusable, _AdamLike):
     """LAMB, as apex's and timm's. The trust ratio applies only to parameters with weight decay."""
 
     algorithm = "hydra_optim.optimizers.algorithms.Lamb"
@@ -237,7 +239,7 @@ class RMSprop(Optimizer):
 
 
 @option("radam")
-class RAdam(_Moments):
+class RAdam(_AdamLike):
     """Rectified Adam, as torch's."""
 
     algorithm = "torch.optim.RAdam"
@@ -296,7 +298,7 @@ class Lars(_Momentum):
 
 
 @option("muon", betas=[0.9, 0.95])
-class Muon(_Moments):
+class Muon(_AdamLike):
     """timm's Muon for hidden matrices, scaled to share AdamW's learning rate; AdamW (`betas`, `eps`) for the rest."""
 
     algorithm = "hydra_optim.optimizers.muon.MuonWithAdamW"
@@ -332,4 +334,4 @@ class Timm(Optimizer):
         return functools.partial(find_constructor(self.name, self.args), lr=self.lr, weight_decay=self.weight_decay)
 
     def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(options)  # only its constructor knows its keys
+        return dict(options)  # only the algorithm knows its keys, so they are checked once it is made
