@@ -113,7 +113,7 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], 
 
 @contextmanager
 def without_global_step_hooks() -> Iterator[None]:
-    """For the step of an optimizer inside another, which has run those hooks already."""
+    """Hide torch's global step hooks from an optimizer inside another, so that they run once a step."""
     registries: tuple[dict[int, Any], ...] = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
     hidden = [dict(registry) for registry in registries]
     for registry in registries:
@@ -126,12 +126,12 @@ def without_global_step_hooks() -> Iterator[None]:
 
 
 def repair_copied_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """A copy loses this flag, and on a machine with a GPU then asks every group for the key `capturable`."""
+    """Set a flag that a copy loses. Without it, torch on a GPU machine asks every group for the key `capturable`."""
     optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    """By `torch.compile(module)` or by `module.compile()`."""
+    """Whether it is the result of `torch.compile(module)`, or `module.compile()` was called."""
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 

@@ -30,7 +30,7 @@ class Adam(BuiltIn, torch.optim.Adam):
 class Lamb(BuiltIn):
     """w -= lr * (|w| / |u|) * u, where u is Adam's direction plus the weight decay.
 
-    apex and timm count steps by group, so a parameter without a gradient counts the step too.
+    apex and timm count steps by group. To match them, a parameter's `step` advances even without a gradient.
     """
 
     def __init__(self, params: Any, **defaults: Any):

@@ -37,6 +37,8 @@ class _Statistic:
 
 
 class WeightAverage:
+    """The part of the average that belongs to no one parameter: the count of updates, and the running statistics."""
+
     def __init__(self, decay: float, warmup: bool, model: nn.Module | None):
         self.decay, self.warmup = decay, warmup
         self.is_in_model = False
@@ -47,7 +49,9 @@ class WeightAverage:
         self._has_started = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_writes_at_build": 0 if self._statistics_are_fresh() else None}
+        # A copy has no model, so it counts 0 writes. Its statistics stay fresh with 0, and stay stale with None.
+        writes_at_build = 0 if self._statistics_are_fresh() else None
+        return {**vars(self), "_model": None, "_writes_at_build": writes_at_build}
 
     def _modules(self) -> list[nn.Module]:
         model = self._model() if self._model else None
@@ -61,7 +65,7 @@ class WeightAverage:
         return self._count_writes() == self._writes_at_build
 
     def attach(self, states: list[State]) -> None:
-        """Before an update: follow the model's device, and store what is shared in the last of these states.
+        """Before an update: follow the model's device, and store the count and the statistics in the last state.
 
         `torch.distributed.checkpoint` keeps nothing that isn't in a parameter's state.
         """
@@ -80,12 +84,12 @@ class WeightAverage:
 
     def count_update(self, skip: Tensor | None) -> float | Tensor:
         """Count an update unless it is skipped, and move the statistics. Returns the share to move the weights by."""
-        counts = 1.0 if skip is None else 1 - skip.to(self._updates.device)
-        self._updates += counts
+        increment = 1.0 if skip is None else 1 - skip.to(self._updates.device)
+        self._updates += increment
         share: Any = 1 - self.decay
         if self.warmup:
             share = self._updates.clamp(min=1).pow_(-_WARMUP_POWER).clamp_(min=share)
-        share = share * counts
+        share = share * increment
         if isinstance(share, Tensor) and layout.one_at_a_time(share.device) and skip is None:
             share = share.item()
         statistics = self._statistics.values()
@@ -100,7 +104,7 @@ class WeightAverage:
             fits = saved is not None and saved.shape == statistic.current.shape
             statistic.average = _copy_in_fp32(saved if fits else statistic.current)
         self._has_started = _UPDATES in shared
-        self._writes_at_build = self._count_writes()  # if the model is loaded after this, they are taken anew
+        self._writes_at_build = self._count_writes()  # loading the model after this makes fresh statistics stale
 
     @contextmanager
     def in_model(self, all_state: Mapping[Any, State]) -> Iterator[None]:

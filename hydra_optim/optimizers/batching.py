@@ -18,7 +18,10 @@ _LARGEST_BATCH = 1 << 25  # elements: this bounds the memory that copies take, a
 def batches(
     tensors: Sequence[Tensor], kind: Callable[[Tensor], Hashable] = lambda _: None, largest: int = _LARGEST_BATCH
 ) -> list[list[int]]:
-    """The indices of the tensors that aren't empty, in batches of one device, dtype and `kind`."""
+    """The indices of the tensors that aren't empty, in batches of one device, dtype and `kind`.
+
+    A batch has at most `largest` elements, unless a single tensor has more.
+    """
     found: list[list[int]] = []
     open_batches: dict[Hashable, list[int]] = {}
     sizes: dict[Hashable, int] = defaultdict(int)

@@ -19,6 +19,10 @@ __getattr__ = targets_in(__name__)
 
 NORM_EPS = 1e-6  # as in torch's `clip_grad_norm_`
 
+# Factors that shrink a tensor whose norm overflowed. Powers of two, so that they round nothing.
+_SHRINK_FP16 = 2.0**-8
+_SHRINK = 2.0**-70  # times this, no fp32 number's square overflows
+
 
 class PerParameter:
     """A gradient transform that treats each parameter alone, so the step may hand them over in any batches."""
@@ -49,7 +53,10 @@ class _NormLimit:
 
 
 class GlobalNorm(_NormLimit):
-    """Our step never calls this: it hands the excess to the update's kernel, which saves a pass."""
+    """Scales all gradients together.
+
+    Our step only reads its limit and has the update's kernel divide, which saves a pass over the gradients.
+    """
 
     def __call__(self, params: Iterable[Tensor]) -> None:
         if grads := gradients(params):
@@ -59,6 +66,8 @@ class GlobalNorm(_NormLimit):
 
 
 class Norm(_NormLimit, PerParameter):
+    """Scales each parameter's gradient alone."""
+
     def __call__(self, params: Iterable[Tensor]) -> None:
         grads = gradients(params)
         if not grads:
@@ -83,7 +92,10 @@ class Value(PerParameter):
 
 @dataclass
 class Adaptive(PerParameter):
-    """A unit is one row of a matrix, one output channel of a convolution, or a whole vector."""
+    """Limits each unit's gradient norm to `clip_factor` times its weight norm.
+
+    A unit is one row of a matrix, one output channel of a convolution, or a whole vector.
+    """
 
     clip_factor: float
     eps: float
@@ -130,9 +142,9 @@ def _unit_norms(tensor: Tensor) -> Tensor:
     """One norm for each unit. Where the squares overflow, the tensor is scaled down first."""
     dimensions = tuple(range(1, tensor.ndim)) if tensor.ndim > 1 else None
     norm = torch.linalg.vector_norm(tensor, dim=dimensions, keepdim=True)
-    can_look = layout.one_at_a_time(tensor.device) and not layout.is_sharded(tensor)
-    if can_look and norm.isfinite().all():
+    can_read_without_waiting = layout.one_at_a_time(tensor.device) and not layout.is_sharded(tensor)
+    if can_read_without_waiting and norm.isfinite().all():
         return norm
-    tiny = 2.0 ** (-8 if tensor.dtype == torch.float16 else -70)
-    careful = torch.linalg.vector_norm(tensor * tiny, dim=dimensions, keepdim=True) / tiny
-    return torch.where(norm.isinf(), careful, norm)
+    shrink = _SHRINK_FP16 if tensor.dtype == torch.float16 else _SHRINK
+    safe_norm = torch.linalg.vector_norm(tensor * shrink, dim=dimensions, keepdim=True) / shrink
+    return torch.where(norm.isinf(), safe_norm, norm)

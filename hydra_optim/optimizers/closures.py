@@ -18,6 +18,7 @@ def run_with_closure(step: Step, closure: Callable[[], Any], scaling: LossScalin
     algorithm = step.algorithm
     inner = _InnerClosure(step, closure)
     has_gradients = any(param.grad is not None for param in parameters_in(algorithm.param_groups))
+    # With SAM, the user has run the first backward pass, and the closure is for the second.
     is_for_second_gradients = standalone.takes_two_steps(algorithm) and has_gradients
     if not is_for_second_gradients:
         inner.evaluate_ahead()
@@ -63,6 +64,7 @@ class _InnerClosure:
         self._weights_then = self._weights_now()
 
     def _weights_now(self) -> list[tuple[int, bool]]:
+        """For each weight: how often it was written to, and whether its gradient is missing."""
         weights = parameters_in(self._step.algorithm.param_groups)
         return [(write_count(weight), weight.grad is None) for weight in weights]
 

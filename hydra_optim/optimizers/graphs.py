@@ -18,6 +18,7 @@ def has_learning_rates_on_device(algorithm: torch.optim.Optimizer) -> bool:
 
 
 def check_capture(algorithm: torch.optim.Optimizer, backend: str, *, has_stages: bool) -> None:
+    """Raise if replays of a captured step would train with stale settings."""
     scheduled = [key for key in _SCHEDULED_KEYS if any(f"initial_{key}" in group for group in algorithm.param_groups)]
     if not has_learning_rates_on_device(algorithm):
         reason = "they would keep today's learning rate. Make optimizer.lr a tensor on the GPU"

@@ -1,4 +1,7 @@
-"""Parameter groups: taking them as torch does, and keeping their per-parameter lists in line."""
+"""Parameter groups: taking them as torch does, and keeping their labels in line with their parameters.
+
+A group's labels are its lists with one item a parameter: names, exemptions from weight decay, and roles.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable

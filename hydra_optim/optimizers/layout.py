@@ -14,9 +14,10 @@ local = local_shard
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, as FSDP2 makes. That module is slow to import, and needn't be."""
+    """Whether it is a DTensor, as FSDP2 makes."""
     if type(tensor) is Tensor:
         return False
+    # DTensor's module is slow to import, and no DTensor exists before something else has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -42,7 +43,7 @@ def placed_like(value: Tensor, weight: Any) -> Tensor:
 
 
 def same_layout(one: Tensor, other: Tensor) -> bool:
-    """Fused kernels walk memory, not indices, so they mix up the elements of tensors for which this is false."""
+    """Whether the elements lie in the same order in memory. Fused kernels walk memory, and mix them up otherwise."""
     return one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
 
 
@@ -67,5 +68,8 @@ def can_fuse(weight: Tensor) -> bool:
 
 
 def one_at_a_time(device: torch.device) -> bool:
-    """The CPU gains from finishing a tensor while it is in cache, and an accelerator from few launches."""
+    """Whether to work on tensors one by one, and not in batches.
+
+    The CPU gains from finishing a tensor while it is in cache, and an accelerator from few launches.
+    """
     return device.type == "cpu"

@@ -56,11 +56,13 @@ class Muon(timm_muon.Muon):
         for member in self._members():
             group, param = member.group, member.param
             kind = param.device, param.dtype
+            uses_muon = member.state["use_muon"]
             if group["capturable"]:
                 left_to_timm.append(member)
-            elif member.state["use_muon"] and group["algo"] == "muon" and group["conv_mode"] == "flatten":
-                muon_batches[kind, member.matrix_shape, str([group[key] for key in _MUON_KEYS])].append(member)
-            elif not member.state["use_muon"] and not group["nesterov"] and not param.is_complex():
+            elif uses_muon and group["algo"] == "muon" and group["conv_mode"] == "flatten":
+                settings = str([group[key] for key in _MUON_KEYS])  # a string, since some may be lists
+                muon_batches[kind, member.matrix_shape, settings].append(member)
+            elif not uses_muon and not group["nesterov"] and not param.is_complex():
                 adamw_batches[kind, tuple(group["betas"]), group["eps"]].append(member)
             else:
                 left_to_timm.append(member)
@@ -82,23 +84,23 @@ class Muon(timm_muon.Muon):
                 if param.grad is None:
                     continue
                 is_matrix = role in ("hidden", "experts") and param.ndim > 1
-                member = _ActiveParameter(
-                    param, group if is_matrix else fallback_group, self.state[param], role == "experts"
-                )
+                settings = group if is_matrix else fallback_group
+                member = _ActiveParameter(param, settings, self.state[param], is_experts=role == "experts")
                 if "use_muon" not in member.state:
                     member.state["use_muon"] = _suits_muon(member)
                 yield member
 
     def _run_timms_step(self, members: list[_ActiveParameter]) -> None:
+        """Run timm's step on these parameters alone, by showing it groups that hold no others."""
         own_groups = self.param_groups
         experts = [member for member in members if member.is_experts and member.state["use_muon"]]
         with self._with_experts_last(experts) as stand_ins:
-            params_by_group: dict[int, Group] = {}
+            partial_groups: dict[int, Group] = {}
             for member in members:
                 if not (member.is_experts and member.state["use_muon"]):
-                    view = params_by_group.setdefault(id(member.group), {**member.group, "params": []})
-                    view["params"].append(member.param)
-            self.param_groups = [*params_by_group.values(), *stand_ins]
+                    partial = partial_groups.setdefault(id(member.group), {**member.group, "params": []})
+                    partial["params"].append(member.param)
+            self.param_groups = [*partial_groups.values(), *stand_ins]
             try:
                 super().step()
             finally:
@@ -161,6 +163,7 @@ def _in_batches(members: list[_ActiveParameter]) -> list[list[_ActiveParameter]]
 
 
 def _state(members: list[_ActiveParameter], key: str) -> list[Tensor]:
+    """Each parameter's state under `key`, which starts as zeros."""
     for member in members:
         if key not in member.state:
             member.state[key] = torch.zeros_like(member.param)
@@ -185,13 +188,15 @@ def _run_muon(members: list[_ActiveParameter]) -> None:
     momenta = _state(members, "momentum_buffer")
     foreach.lerp_(_shards(momenta), _shards(grads), 1 - group["momentum"])
     if any(map(layout.is_sharded, params)):
-        pairs = zip(grads, momenta, strict=True)
-        shards: list[Any] = [
-            grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum for grad, momentum in pairs
-        ]
+        shards: list[Any] = momenta
+        if group["nesterov"]:
+            shards = [grad.lerp(momentum, group["momentum"]) for grad, momentum in zip(grads, momenta, strict=True)]
+        # Orthogonalising needs whole matrices.
         updates = [shard.full_tensor() if layout.is_sharded(shard) else shard for shard in shards]
+    elif group["nesterov"]:
+        updates = list(foreach.lerp(grads, momenta, group["momentum"]))
     else:
-        updates = list(foreach.lerp(grads, momenta, group["momentum"])) if group["nesterov"] else momenta
+        updates = momenta
 
     orthogonal = timm_muon.zeropower_via_newtonschulz(
         concatenate(updates).view(-1, *shape).squeeze(0),

@@ -12,7 +12,8 @@ from hydra_optim.optimizers import layout
 from hydra_optim.torch_private import foreach
 
 _LARGE = 1 << 15  # from this many elements on, summing by rows is quicker than one call
-_STREAMS, _ROW = 4, 256
+_ROW = 256  # elements in each of those rows
+_STREAMS = 4  # places in memory that the rows are read from in turn
 _LONGEST_DOT = 1 << 22  # a longer fp32 dot product loses digits
 
 
@@ -43,7 +44,8 @@ def _multi_tensor_norms(shards: list[Tensor], order: float) -> Tensor:
     found: list[Any] = [None] * len(shards)
     for (shard_device, dtype), indices in indices_by_kind.items():
         batch = [shards[index] for index in indices]
-        batch = [shard if shard.numel() else shard.new_zeros(1) for shard in batch]  # or it has no largest element
+        # An empty shard has no largest element, so a zero stands in for it.
+        batch = [shard if shard.numel() else shard.new_zeros(1) for shard in batch]
         if dtype.is_complex:
             batch = [shard.abs() for shard in batch]
         for index, value in zip(indices, foreach.norm(batch, order, dtype=widest), strict=True):
@@ -71,12 +73,16 @@ def cached_cpu_norm(tensor: Tensor) -> float:
     """The 2-norm, by the way that is quickest for a tensor that is in the CPU's cache."""
     suits_dot = tensor.dtype == torch.float32 and tensor.numel() <= _LONGEST_DOT
     values = layout.flat(tensor) if suits_dot else None
-    square = math.inf if values is None else torch.dot(values, values).item()
-    return cpu_norm(tensor) if square == math.inf else math.sqrt(square)
+    if values is None:
+        return cpu_norm(tensor)
+    square = torch.dot(values, values).item()
+    if square == math.inf:  # perhaps only the squares overflowed
+        return cpu_norm(tensor)
+    return math.sqrt(square)
 
 
 def _norm_by_rows(values: Tensor, order: float) -> float:
-    """torch sums a flat tensor on one thread, and loses digits. By rows it does neither.
+    """A long vector's norm. torch would sum it on one thread and lose digits; summing by rows avoids both.
 
     The rows are taken in turn from `_STREAMS` places, which keeps more memory reads in flight.
     """

@@ -24,7 +24,21 @@ from hydra_optim.parameter_group import rule_options_of
 
 
 class Optimizer(torch_private.UnscalingOptimizer):
-    """A torch optimizer whose `step` also unscales, clips, adds a penalty, and keeps masters and a weight average."""
+    """A torch optimizer whose `step` also unscales, clips, adds a penalty, and keeps masters and a weight average.
+
+    `hydra_optim.build` makes one from a config.
+
+    Args:
+        make: Makes the algorithm, a torch optimizer, from parameter groups.
+        params: Parameters or parameter groups, as torch takes them.
+        name: The algorithm's name in checkpoints and messages.
+        state_keys: All keys that the algorithm may keep for a parameter, if known. They identify a plain checkpoint.
+        clip: Called with parameters, to clip their gradients in place.
+        penalty: Called with the parameters that aren't exempt, to add to their gradients in place.
+        model: Needed to average running statistics, and to notice parameters that no optimizer holds.
+
+    The other arguments are the config keys `optimizer.*` of the same names.
+    """
 
     _step: Step
     _kind: checkpoint.StateKind
@@ -67,7 +81,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
             self._set_up_group(group)
         step.labels.align(self.param_groups)
         if backend == "triton":
-            step.choice()  # which refuses now what Triton can't run
+            step.choice()  # raises now, and not in the first step, if Triton can't run
         if model is not None:
             self._watcher = ModelWatcher(model, self.param_groups)
         if penalty is not None and any(group.get("weight_decay") for group in self.param_groups):
@@ -114,7 +128,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
 
     @property
     def skip_flag(self) -> Tensor:
-        """`skipped` as a tensor that is 1 or 0, without waiting. It is on the CPU where nothing had to be measured."""
+        """`skipped` as a tensor that is 1 or 0, without waiting. It may be on the CPU if the update went ahead."""
         return torch.zeros((), device="cpu") if self._step.skip is None else self._step.skip
 
     @property
@@ -132,7 +146,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         return self.state.get(parameter, {}).get(MASTER, parameter)
 
     def __getattr__(self, name: str) -> Any:
-        """A user's own algorithm keeps its further methods, such as `train` and `eval`."""
+        """Forward the algorithm's other attributes and methods, such as schedulefree's `train` and `eval`."""
         if name.startswith("_") or "_step" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         found = getattr(self.algorithm, name)
@@ -153,6 +167,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         if not self._has_stepped:
             self._refuse_norm_of_one_rank()
             self._has_stepped = True
+        # A GradScaler sets these two attributes for the time of the step.
         scaling = LossScaling.from_scaler(vars(self).get("grad_scale"), vars(self).get("found_inf"))
         loss = None
         if closure is None:
@@ -215,6 +230,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         self._add_param_group_hooks.append(hook)
 
     def _set_up_group(self, group: Group) -> None:
+        """Check that a new group can be trained, finish its `lr` and `fused`, and record its settings."""
         algorithm, settings, params = self.algorithm, self._step.settings, group["params"]
         if isinstance(algorithm, torch.optim.Adafactor) and any(map(layout.is_sharded, params)):
             raise ConfigError("optimizer=adafactor can't update sharded parameters. Use DDP, or another optimizer.")
@@ -226,19 +242,19 @@ class Optimizer(torch_private.UnscalingOptimizer):
             group["lr"] = group["lr"] * group.pop("lr_scale")
         if isinstance(self.defaults.get("lr"), Tensor):
             group["lr"] = torch.as_tensor(group["lr"]).to(self.defaults["lr"])
-        if isinstance(group.get("lr"), Tensor):  # a scheduler fills each group's own
+        if isinstance(group.get("lr"), Tensor):  # a scheduler writes into it, so groups mustn't share one
             group["lr"] = group["lr"].clone()
         if isinstance(algorithm, algorithms.BuiltIn) and group["fused"] is not False:
             named = zip(names_in([group]), params, strict=True)
-            misfits = [(name, param) for name, param in named if not layout.can_fuse(param)]
-            for name, param in misfits:
+            unfusable = [(name, param) for name, param in named if not layout.can_fuse(param)]
+            for name, param in unfusable:
                 if settings.requires_fused and not param.is_meta:
                     raise ConfigError(cannot_fuse_message(name, param))
-            group["fused"] = None if misfits else True
+            group["fused"] = None if unfusable else True
         self._configured.append(checkpoint.settings_of(group))
 
     def _configured_settings(self) -> list[Group]:
-        """One for each group, also for any that a user has appended to `param_groups` directly."""
+        """Each group's settings from the config. A group that was appended to `param_groups` gives its current ones."""
         self._step.labels.align(self.param_groups)
         known = self._configured[: len(self.param_groups)]
         return known + [checkpoint.settings_of(group) for group in self.param_groups[len(known) :]]
@@ -289,8 +305,8 @@ class Optimizer(torch_private.UnscalingOptimizer):
         """
         self._step.refuse_while_averaged("optimizer.adopt()")
         self._step.labels.align(self.param_groups)
-        if losses := loading.adopt(self._step, self._kind, old):
-            warn(f"The optimizer differs from the old one: {'; '.join(losses)}.")
+        if differences := loading.adopt(self._step, self._kind, old):
+            warn(f"The optimizer differs from the old one: {'; '.join(differences)}.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_step", "_kind", "_configured")}
@@ -316,7 +332,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
 
 
 def _check_group_keys(algorithm: torch.optim.Optimizer, groups: list[Group], name: str) -> None:
-    """torch keeps any key in a group, and ignores those that the algorithm doesn't know."""
+    """Refuse settings that the algorithm doesn't know, which torch would keep in the group and ignore."""
     known = algorithm.defaults.keys()
     set_by_rules = {key for group in groups for key in rule_options_of(group)}
     for key in set_by_rules - known:

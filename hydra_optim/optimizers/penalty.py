@@ -16,7 +16,7 @@ from hydra_optim.torch_private import foreach
 
 __getattr__ = targets_in(__name__)
 
-_PIECE = 1 << 18  # elements whose signs are held at once on the CPU
+_PIECE = 1 << 18  # elements whose signs L1 holds at once on the CPU, which bounds its temporary memory
 
 
 @dataclass
@@ -40,8 +40,9 @@ class L1(_Penalty):
             return
         for weight, gradient in zip(weights, grads, strict=True):
             weight, gradient = torch.atleast_1d(weight, gradient)
-            rows = max(1, _PIECE * len(weight) // max(1, weight.numel()))
-            for weight_rows, gradient_rows in zip(weight.split(rows), gradient.split(rows), strict=True):
+            rows_in_piece = max(1, _PIECE * len(weight) // max(1, weight.numel()))
+            pieces = zip(weight.split(rows_in_piece), gradient.split(rows_in_piece), strict=True)
+            for weight_rows, gradient_rows in pieces:
                 gradient_rows.add_(weight_rows.sign(), alpha=self.coeff)
 
 

@@ -14,13 +14,16 @@ from hydra_optim.optimizers.groups import parameters_in
 from hydra_optim.optimizers.step import LossScaling, Step, StepSettings
 
 _SIZES = (2048 + 5, 3)  # a full chunk for the vector loads, and two that need masks
-_STEPS = 2
+_STEPS = 2  # the second starts from state that isn't zero
+
+_TOLERANCE = 1e-4
+_TOLERANCE_WITHOUT_MASTERS = 0.05  # the two back ends round half-precision state at different points
 
 
 def find_fault(algorithm: torch.optim.Optimizer, settings: StepSettings, *, keeps_average: bool) -> str | None:
     """Run the kernels that this optimizer would. Returns what went wrong, or None."""
     shards = [layout.local(param) for param in parameters_in(algorithm.param_groups)]
-    global_clip = settings.clip if isinstance(settings.clip, clip.GlobalNorm | clip.Norm) else None
+    norm_clip = settings.clip if isinstance(settings.clip, clip.GlobalNorm | clip.Norm) else None
     for dtype in dict.fromkeys(shard.dtype for shard in shards):
         case = _Case(
             shards[0].device,
@@ -29,7 +32,7 @@ def find_fault(algorithm: torch.optim.Optimizer, settings: StepSettings, *, keep
             master_weights=settings.master_weights,
             keeps_average=keeps_average,
             clip_class=type(settings.clip),
-            norm_type=global_clip.norm_type if global_clip else 2.0,
+            norm_type=norm_clip.norm_type if norm_clip else 2.0,
             penalty_class=type(settings.penalty),
         )
         if fault := _check(case):
@@ -39,6 +42,8 @@ def find_fault(algorithm: torch.optim.Optimizer, settings: StepSettings, *, keep
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
+    """What decides which kernel variants run. Each case is checked once in a process."""
+
     device: torch.device
     dtype: torch.dtype
     algorithm_class: type
@@ -57,7 +62,10 @@ class _Case:
         return algorithms.Lamb(groups, betas=(0.9, 0.999), eps=1e-2, max_grad_norm=10.0, **common)
 
     def clip(self) -> GradientTransform | None:
-        """One of the optimizer's kind that these gradients exceed. A user's own isn't run on made-up gradients."""
+        """A clip like the optimizer's, with a limit that the test gradients exceed.
+
+        `Value` stands in for other clips: a user's own shouldn't be run on made-up gradients.
+        """
         if self.clip_class in (clip.GlobalNorm, clip.Norm):
             return self.clip_class(20.0 if self.norm_type < math.inf else 1.0, self.norm_type)
         return None if self.clip_class is type(None) else clip.Value(1.0)
@@ -73,9 +81,8 @@ def _check(case: _Case) -> str | None:
             found, expected = _train(case, "triton"), _train(case, "torch")
     except Exception as error:  # Triton raises all kinds, from its compiler, the C compiler and the driver
         return f"its kernels failed on {case.device} ({type(error).__name__}: {str(error).strip()[:200]})"
-    # Without masters, the two round their half-precision state at different points.
     is_rounded = case.dtype in layout.HALF_DTYPES and not case.master_weights
-    tolerance = 0.05 if is_rounded else 1e-4
+    tolerance = _TOLERANCE_WITHOUT_MASTERS if is_rounded else _TOLERANCE
     for ours, theirs in zip(found, expected, strict=True):
         last_digit = torch.finfo(ours.dtype).eps
         if not torch.allclose(ours.float(), theirs.float(), rtol=tolerance + last_digit, atol=tolerance):

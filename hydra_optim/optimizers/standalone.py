@@ -11,6 +11,7 @@ from hydra_optim.optimizers.groups import parameters_in
 from hydra_optim.optimizers.state import MASTER, is_master_or_average
 from hydra_optim.torch_private import write_count
 
+# Reasons why an algorithm can't work on masters, for `no_masters_error`.
 RUNS_THE_MODEL_AGAIN = "runs the model again in the middle of its step"
 KEEPS_ITS_OWN_LIST = "updates a list of parameters of its own"
 
@@ -18,7 +19,7 @@ KEEPS_ITS_OWN_LIST = "updates a list of parameters of its own"
 @contextmanager
 def as_plain_optimizer(algorithm: torch.optim.Optimizer) -> Iterator[None]:
     """Show the algorithm masters in place of half-precision parameters, and only its own keys in their state."""
-    hidden = {}
+    hidden = {}  # for each parameter: its state dict, and the master and average that were taken out of it
     for param in parameters_in(algorithm.param_groups):
         state = algorithm.state.get(param, {})
         if our_keys := [key for key in state if is_master_or_average(key)]:
@@ -29,23 +30,27 @@ def as_plain_optimizer(algorithm: torch.optim.Optimizer) -> Iterator[None]:
             algorithm.state[masters.get(param, param)] = state
 
     own_lists = [group["params"] for group in algorithm.param_groups]
-    for group in algorithm.param_groups if masters else ():
-        group["params"] = [masters.get(param, param) for param in group["params"]]
+    if masters:
+        for group in algorithm.param_groups:
+            group["params"] = [masters.get(param, param) for param in group["params"]]
     try:
         yield
     finally:
         for group, params in zip(algorithm.param_groups, own_lists, strict=False):
             group["params"] = params
         for param, (state, ours) in hidden.items():
-            own = dict(algorithm.state.pop(masters.get(param, param), {}))
-            state.clear()  # the table holds this dict
-            state.update(own, **ours)
+            algorithm_state = dict(algorithm.state.pop(masters.get(param, param), {}))
+            state.clear()  # refilled in place, since the table holds this dict
+            state.update(algorithm_state, **ours)
             algorithm.state[param] = state
 
 
 @contextmanager
 def learning_rates_as_numbers(algorithm: torch.optim.Optimizer) -> Iterator[None]:
-    """For a config whose `lr` is a tensor, which most algorithms can't take. One that makes its own keeps them."""
+    """Show the algorithm floats if the config's `lr` is a tensor, which most algorithms can't take.
+
+    An algorithm that turns a float `lr` into tensors by itself keeps those.
+    """
     groups = algorithm.param_groups if isinstance(algorithm.defaults.get("lr"), Tensor) else []
     tensors = [(group, group["lr"]) for group in groups]
     for group, lr in tensors:
@@ -82,7 +87,7 @@ def why_masters_cannot_work(algorithm: torch.optim.Optimizer) -> str | None:
 
 @contextmanager
 def refusing_writes_to(params: list[Tensor], algorithm: torch.optim.Optimizer) -> Iterator[None]:
-    """The algorithm was shown the masters of `params`, which would undo whatever it writes to `params` itself."""
+    """Raise if the algorithm writes to `params` and not to their masters, which would then overwrite its update."""
     counts = list(map(write_count, params))
     yield
     if counts != list(map(write_count, params)):

@@ -27,12 +27,12 @@ class StepSettings:
     master_weights: bool = True
     requires_fused: bool = False
     backend: str = "auto"
-    checks_triton: bool = True  # false within that check itself
+    checks_triton: bool = True  # whether `self_check` tests Triton's kernels first; false for its own steps
 
 
 @dataclass(frozen=True)
 class LossScaling:
-    """What a GradScaler says of the gradients: the factor that they carry, and whether any isn't finite."""
+    """From a GradScaler: the factor that the gradients carry, and whether any of them isn't finite."""
 
     scale: Tensor | None = None
     found_inf: Tensor | None = None  # 1 or 0
@@ -45,15 +45,16 @@ class LossScaling:
 
 
 class Step:
-    """After `run`, `grad_norm` is the norm before clipping, and `skip` isn't zero if the update was skipped.
+    """Runs the updates of one algorithm: unscale, clip, penalty, update, masters back to the weights, average.
 
-    Either is None where nothing looked.
+    After `run`, `grad_norm` is the norm before clipping, or None if no clip needed it. `skip` is 1 if the update was
+    skipped, and otherwise 0 or None.
     """
 
     def __init__(self, algorithm: torch.optim.Optimizer, settings: StepSettings, average: WeightAverage | None = None):
         self.algorithm, self.settings, self.average = algorithm, settings, average
         self.labels = Labels()
-        self.made_for: dict[Tensor, MadeFor] = {}
+        self.made_for: dict[Tensor, MadeFor] = {}  # to notice that a parameter was resized or cast
         self.grad_norm: Tensor | None = None
         self.skip: Tensor | None = None
         self._paused: set[Tensor] | None = None  # None unless the run has stages
@@ -80,7 +81,8 @@ class Step:
         finally:
             backend.end()
 
-        # Only here is an accelerator waited for, and only in a parameter's first update.
+        # SGD doesn't damp a parameter's first gradient, so it has to know whether that update happened.
+        # This waits for the accelerator, but only in that first update.
         if goes_ahead and self.skip is not None and backend.table.has_new_damped_momentum():
             goes_ahead = not self.skip.item()
         if goes_ahead:
@@ -96,7 +98,8 @@ class Step:
         has_transforms = other_clip is not None or penalty is not None
         norm_type = global_clip.norm_type if global_clip else 2.0
 
-        # LAMB clips by the global L2 norm. One measurement serves both clips, unless something comes between them.
+        # LAMB clips by the global L2 norm. It shares the first measurement, unless that is of another order, or
+        # another clip or a penalty changes the gradients afterwards.
         lamb_limit = self.algorithm.defaults["max_grad_norm"] if isinstance(self.algorithm, algorithms.Lamb) else None
         lamb_measures_again = lamb_limit is not None and (has_transforms or norm_type != 2)
         first_lamb_limit = None if lamb_measures_again else lamb_limit
@@ -152,7 +155,7 @@ class Step:
 
     @contextmanager
     def running_algorithm_method(self) -> Iterator[None]:
-        """For a further method of the algorithm that may move the weights, such as schedulefree's `eval`."""
+        """Keep masters and weights in agreement around a method that may move them, such as schedulefree's `eval`."""
         self.refuse_while_averaged("A method of the optimizer")
         backend = self.current_backend()
         with torch.no_grad():
@@ -209,7 +212,7 @@ class Step:
     def _check_triton(self) -> str | None:
         if not self.settings.checks_triton:
             return None
-        from hydra_optim.optimizers import self_check  # which runs steps of its own
+        from hydra_optim.optimizers import self_check  # imported late, since it imports this module
 
         return self_check.find_fault(self.algorithm, self.settings, keeps_average=self.average is not None)
 
@@ -218,7 +221,7 @@ class Step:
         self._backend = self._choice = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backend": None, "_choice": None}  # a table has the original's addresses
+        return {**vars(self), "_backend": None, "_choice": None}  # the table points at the original's tensors
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

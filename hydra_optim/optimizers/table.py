@@ -20,7 +20,7 @@ from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
 
 _GRADIENT = operator.attrgetter("grad")
 # All that a kernel assumes of a tensor. Size and strides stand for the shape, which is slower to read.
-_LAYOUT: tuple[Any, ...] = (Tensor.numel, Tensor.stride, operator.attrgetter("dtype"), Tensor.get_device)
+_LAYOUT_READERS: tuple[Any, ...] = (Tensor.numel, Tensor.stride, operator.attrgetter("dtype"), Tensor.get_device)
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Entry:
     weight: Tensor  # what the algorithm updates: the parameter, or its master
     started: bool = False
     fused: bool = False
-    counts_idle_steps: bool = False  # its step counter advances without a gradient too
+    counts_idle_steps: bool = False  # its step counter advances without a gradient too, as in LAMB
     state: State = field(default_factory=dict)
-    new_keys: list[str] = field(default_factory=list)  # of state that no update has used yet
+    new_keys: list[str] = field(default_factory=list)  # the keys of its state that no update has used yet
 
     @property
     def has_master(self) -> bool:
@@ -53,7 +53,7 @@ class Entry:
 
     @property
     def is_undamped(self) -> bool:
-        """As in torch, SGD's first gradient enters the momentum whole, where later ones are damped."""
+        """Whether this update ignores SGD's `dampening`. As in torch, the first gradient enters the momentum whole."""
         return "momentum_buffer" in self.new_keys and bool(self.group["dampening"])
 
 
@@ -75,11 +75,12 @@ class Table:
             self._prepare(entry, made_for, entry.param in paused)
         self.started = [entry for entry in self.entries if entry.started]
         self.has_shards = any(layout.is_sharded(entry.param) for entry in self.entries)
-        self.gradient_dtypes_differ = False  # from their parameters', in the latest step
+        self.gradient_dtypes_differ = False  # whether a gradient of the latest step differs in dtype from its parameter
 
         self._with_new_state = [entry for entry in self.entries if entry.new_keys]
         self._started_params = [entry.param for entry in self.started]
         self._waiting_params = [entry.param for entry in self.entries if not entry.started]
+        # Two parallel lists, so that `map(dict.get, ...)` fetches every state tensor that a back end uses.
         self._watched_dicts = [entry.state for entry in self.entries for _ in self.used_keys(entry)]
         self._watched_keys = [key for entry in self.entries for key in self.used_keys(entry)]
         self._layouts = _layouts_of(self._shards(self._started_params))
@@ -114,7 +115,7 @@ class Table:
             if self.settings.keeps_average:
                 states.prepare_average(state, param)
             earlier_dtype = made_for[param].dtype if param in made_for else str(param.dtype)
-            # Another algorithm may keep state in a dtype of its own, for as long as the weight's stays the same.
+            # An algorithm that isn't built in may choose its state's dtype, until the weight's dtype changes.
             cast = self._built_in is not None or earlier_dtype != str(entry.weight.dtype)
             states.move_algorithm_state(state, entry.weight, cast=cast)
             made_for[param] = MadeFor(param.shape, str(entry.weight.dtype))
@@ -132,7 +133,7 @@ class Table:
         if self.settings.requires_fused and entry.started and not entry.fused:
             raise ConfigError(cannot_fuse_message(entry.name, entry.param))
         if isinstance(self.algorithm, algorithms.SGD) and weight.is_cpu and weight.dtype in layout.HALF_DTYPES:
-            entry.fused = False  # torch 2.9's kernel leaves most of these elements where they were
+            entry.fused = False  # torch 2.9's fused SGD fails to update most elements of such a weight
 
         needed = self._algorithm_keys(entry.group) if entry.started else ()
         for key in needed:
@@ -152,19 +153,20 @@ class Table:
         return list(map(layout.local, tensors)) if self.has_shards else tensors
 
     def _take_fingerprint(self) -> list[Any]:
+        """Identities and addresses that change when a group, a parameter or a state tensor is replaced."""
         groups, all_state = self.algorithm.param_groups, self.algorithm.state
         structure = [(id(group), *map(id, group["params"])) for group in groups]
         tensors: list[Any] = list(map(dict.get, self._watched_dicts, self._watched_keys))
-        if self._built_in is None:  # its state comes and goes as it likes, and no kernel of ours has its addresses
-            holders = [id(all_state.get(entry.param)) for entry in self.started if self.used_keys(entry)]
-            return [structure, holders, list(map(id, tensors))]
+        if self._built_in is None:  # no kernel of ours reads its own state, so only masters and averages count
+            state_ids = [id(all_state.get(entry.param)) for entry in self.started if self.used_keys(entry)]
+            return [structure, state_ids, list(map(id, tensors))]
         options = [(self._built_in.state_keys(group), group["fused"]) for group in groups]
-        holders = [*map(id, all_state), *map(id, all_state.values())]
+        state_ids = [*map(id, all_state), *map(id, all_state.values())]
         try:
             addresses = list(map(Tensor.data_ptr, self._shards(self._started_params + tensors)))
         except TypeError:  # a tensor was removed from the state
             addresses = []
-        return [structure, options, holders, addresses]
+        return [structure, options, state_ids, addresses]
 
     def is_current(self) -> bool:
         """Whether the groups, the parameters and the state are still what the table was built from."""
@@ -189,6 +191,7 @@ class Table:
         return gradients
 
     def _fix_gradient(self, entry: Entry) -> Tensor:
+        """Make a gradient dense and lay it out as its parameter, or raise if it can't belong to the parameter."""
         param: Any = entry.param
         shard, gradient = layout.local(param), layout.local(param.grad)
         wrong_dtype = gradient.dtype != shard.dtype and self._built_in is not None and not entry.has_master
@@ -206,9 +209,11 @@ class Table:
         return layout.local(param.grad)
 
     def has_new_damped_momentum(self) -> bool:
+        """Whether a parameter is in its first update under SGD with dampening."""
         return any(entry.is_undamped for entry in self._with_new_state)
 
     def keep_new_state(self) -> None:
+        """After an update that went ahead, no state is new any longer."""
         for entry in self._with_new_state:
             entry.new_keys = []
         self._with_new_state = []
@@ -226,8 +231,8 @@ class Table:
 
 
 def _layouts_of(tensors: list[Tensor]) -> list[list[Any]]:
-    """One list for each of `_LAYOUT`."""
-    return [list(map(read, tensors)) for read in _LAYOUT]
+    """The tensors' sizes, strides, dtypes and devices, as four lists."""
+    return [list(map(read, tensors)) for read in _LAYOUT_READERS]
 
 
 def _list_entries(groups: list[Group]) -> list[Entry]:

@@ -10,6 +10,8 @@ from timm import optim
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.optimizers.muon import Muon
 
+_FACTORY_MOMENTUM = 0.9  # what timm's own factory passes; most of its classes default to no momentum
+
 
 def find_constructor(given_name: str, args: dict[str, Any]) -> Callable[..., Any]:
     name = given_name.strip().lower()
@@ -26,7 +28,7 @@ def find_constructor(given_name: str, args: dict[str, Any]) -> Callable[..., Any
     known = inspect.signature(cls).parameters.keys() - {"params", "lr", "weight_decay"}
     for key in args.keys() - known:
         raise ConfigError(f"optimizer.args.{key} is not an argument of {name}. {suggest(key, known)}")
-    # As timm's own factory does; most of its classes default to no momentum.
-    keys = {**({"momentum": 0.9} if info.has_momentum else {}), **(info.defaults or {}), **args}
+    momentum = {"momentum": _FACTORY_MOMENTUM} if info.has_momentum else {}
+    keys = {**momentum, **(info.defaults or {}), **args}
     keys = {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
     return functools.partial(Muon if cls is optim.Muon else cls, **keys)

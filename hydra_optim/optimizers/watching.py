@@ -13,9 +13,14 @@ from hydra_optim.optimizers.standalone import is_zero_redundancy
 from hydra_optim.torch_private import child_modules, own_parameters
 from hydra_optim.wrappers import without_wrappers
 
+_STEPS_BETWEEN_COMPARISONS = 2  # of the model with its last survey, which costs time for every module
+
 
 class ModelWatcher:
-    """Walking the model takes too long for every step, so a step only looks for signs that it has changed."""
+    """Warns of outsiders that get gradients: parameters of the model that the optimizer doesn't hold.
+
+    Walking the model takes too long for every step, so a step only looks for signs that it has changed.
+    """
 
     def __init__(self, model: nn.Module, groups: list[Group]):
         self._model = weakref.ref(model)
@@ -25,6 +30,7 @@ class ModelWatcher:
         self._survey(model, groups)
 
     def _survey(self, model: nn.Module, groups: list[Group]) -> None:
+        """Find the outsiders, and copy the dicts in which the modules keep their children and parameters."""
         modules = list(model.modules())
         self._registries = [
             registry for module in modules for registry in (child_modules(module), own_parameters(module))
@@ -39,7 +45,7 @@ class ModelWatcher:
             return True
         try:
             return self._registries != self._registries_then  # quick, since Python tries identity first
-        except RuntimeError:  # it went on to compare a parameter with its replacement
+        except RuntimeError:  # a parameter was replaced, so Python compared two tensors with `==`
             return True
 
     def check(self, groups: list[Group]) -> None:
@@ -47,7 +53,7 @@ class ModelWatcher:
         model = self._model()
         if model is None:
             return
-        if self._steps % 2 == 0 and self._has_changed(groups):
+        if self._steps % _STEPS_BETWEEN_COMPARISONS == 0 and self._has_changed(groups):
             self._survey(model, groups)
         if self._at_build is not None:
             self._refuse_replaced_parameters(model, groups, self._at_build)
