@@ -15,6 +15,9 @@ from hydra_optim.structure.checking import Claim, Contradiction, find_contradict
 from hydra_optim.structure.clues import FlowClues
 from hydra_optim.structure.first_pass import FirstPass
 from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.numbering import STEM_LEVEL
+
+_MAX_FEEDERS_SHOWN = 3  # in the message about a contradiction
 
 
 def verify_on_first_pass(plan: Plan, model: nn.Module) -> None:
@@ -38,9 +41,11 @@ def verify(plan: Plan, settings: LayerDecay, flow: Flow, source: str) -> None:
     # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
     reading = _read_flow(settings, select, flow) if settings.layers else None
     contradictions = find_contradictions(flow, _claims(plan, settings, select, reading))
-    if problem := _describe(plan, contradictions) or _towers_in_a_row(plan, flow, reading):
+    problem = _describe_contradictions(plan, contradictions) or _describe_stacked_towers(plan, flow, reading)
+    if problem:
         plan.check = Check("contradicted", f"in {source}, {problem}")
-        message = f"Layer decay's levels contradict the model's data flow: {problem}. {_fix(settings, select, flow)}"
+        fix = _suggest_fix(settings, select, flow)
+        message = f"Layer decay's levels contradict the model's data flow: {problem}. {fix}"
         if settings.verify == "error":
             raise ConfigError(message)
         warn(message)
@@ -51,7 +56,7 @@ def verify(plan: Plan, settings: LayerDecay, flow: Flow, source: str) -> None:
 
 
 def _claims(plan: Plan, settings: LayerDecay, select: Selector, reading: Reading | None) -> dict[str, Claim]:
-    """What the user or a recipe has put in the head on purpose is not on trial."""
+    """The levels to check, by parameter name. What `grouping.backbone` leaves out or a recipe places is skipped."""
     tree = select.tree
     numbered = {parameter.name for root in find_roots(settings, select) for parameter in tree.parameters_of(root)}
     traced = combine(tree, reading.numberings, ()) if reading else {}
@@ -63,14 +68,14 @@ def _claims(plan: Plan, settings: LayerDecay, select: Selector, reading: Reading
             claims[entry.name] = Claim(
                 trunk=trunks.get(entry.name, level.trunk) if level.depth else None,
                 depth=level.depth,
-                is_stem=level.level == 0,
+                is_stem=level.level == STEM_LEVEL,
                 is_frozen=bool(entry.frozen),
-                is_timms=level.source == "group_matcher",
+                from_timm=level.source == "group_matcher",
             )
     return claims
 
 
-def _towers_in_a_row(plan: Plan, flow: Flow, reading: Reading | None) -> str:
+def _describe_stacked_towers(plan: Plan, flow: Flow, reading: Reading | None) -> str:
     """A sentence, if the levels put one trunk wholly below another that it doesn't feed."""
     if reading is None or len(reading.numberings) < 2:
         return ""
@@ -88,7 +93,7 @@ def _towers_in_a_row(plan: Plan, flow: Flow, reading: Reading | None) -> str:
 def _read_flow(settings: LayerDecay, select: Selector, flow: Flow) -> Reading | None:
     try:
         return read_structure(settings, select, set(), flow)
-    except ConfigError:  # it has no blocks, so only its user can number it
+    except ConfigError:  # the model has no blocks, so only its user can number it
         return None
 
 
@@ -104,7 +109,7 @@ def _covers_trunks(plan: Plan, reached: set[str]) -> bool:
     return all(2 * len(met[trunk]) > len(levels[trunk]) for trunk in levels)
 
 
-def _describe(plan: Plan, contradictions: list[Contradiction]) -> str:
+def _describe_contradictions(plan: Plan, contradictions: list[Contradiction]) -> str:
     entries = {entry.name: entry for entry in plan.entries}
 
     def with_level(entry: Entry) -> str:
@@ -114,10 +119,13 @@ def _describe(plan: Plan, contradictions: list[Contradiction]) -> str:
     for contradiction in contradictions:
         fed_by[contradiction.feeder].append(with_level(entries[contradiction.fed]))
     sentences = [f"{with_level(entries[feeder])} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()]
-    return "; ".join(sentences[:3]) + (f"; and {len(sentences) - 3} more" if len(sentences) > 3 else "")
+    shown = sentences[:_MAX_FEEDERS_SHOWN]
+    if len(sentences) > len(shown):
+        shown.append(f"and {len(sentences) - len(shown)} more")
+    return "; ".join(shown)
 
 
-def _fix(settings: LayerDecay, select: Selector, flow: Flow) -> str:
+def _suggest_fix(settings: LayerDecay, select: Selector, flow: Flow) -> str:
     if_meant = "If the levels are meant, set grouping.verify to off."
     reading = _read_flow(settings, select, flow)
     if reading is None:

@@ -11,8 +11,8 @@ from hydra_optim.structure.clues import NameClues
 from hydra_optim.structure.tree import Part, convolutions, is_container
 from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, STEM, TRANSITION, has_word, split_number
 
-# A real block has two matrices at the least, as an MLP has. A convolution with its norm is a block only in a
-# network that has nothing larger.
+# The values of `min_matrices`. A real block has at least two matrices, as an MLP has. A convolution with its norm
+# is a block only in a network that has nothing larger.
 FULL_BLOCK, SMALL_BLOCK = 2, 1
 
 
@@ -34,12 +34,13 @@ class Run:
 
 
 def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matrices: int) -> list[Run]:
-    """A block is a member of a sequence that has `min_matrices` or more, and no blocks inside it.
+    """The runs of blocks under `root`.
 
+    A block is a member of a sequence, with at least `min_matrices` matrices and no blocks inside it.
     A member with blocks inside is a stage, and the blocks of successive stages are one run. Parts in `skipped`
     aren't looked at.
     """
-    finder = _Finder(clues, skipped, min_matrices)
+    finder = _RunFinder(clues, skipped, min_matrices)
     finder.note_stages(root)
     # A block with too few matrices is known by its class, which takes a first search.
     for run in finder.trimmed_runs(root):
@@ -48,7 +49,9 @@ def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matri
     return finder.trimmed_runs(root)
 
 
-class _Finder:
+class _RunFinder:
+    """Searches in two passes: `note_stages` marks the stages, and `trimmed_runs` then collects their blocks."""
+
     def __init__(self, clues: NameClues, skipped: Collection[Part], min_matrices: int):
         self._clues, self._skipped, self._min_matrices = clues, skipped, min_matrices
         self._layouts: dict[Part, frozenset[str]] = {}
@@ -69,24 +72,28 @@ class _Finder:
         return by_class or has_word(part.name, TRANSITION, STEM)
 
     def _alike(self, one: Part, other: Part) -> bool:
-        """Of one class, and with half of their layers in common: a stage's first block often has a few more."""
+        """Whether both have one class and share half of their layers. A stage's first block often has a few more."""
         if one.kind != other.kind:
             return False
         first, second = self._layout(one), self._layout(other)
         return 2 * len(first & second) >= len(first | second)
 
     def _layout(self, part: Part) -> frozenset[str]:
+        """A label for each layer of `part`, by which to compare it with another part."""
         if part not in self._layouts:
             self._layouts[part] = frozenset(f"{part.relative(layer.path)}:{layer.matrices}" for layer in part.layers())
         return self._layouts[part]
 
     def note_stages(self, part: Part) -> list[list[Part]]:
-        """Mark the parts that have repeated blocks inside. Returns those repeats under `part`."""
+        """Mark the parts that have repeated blocks inside. Returns each list of such blocks under `part`."""
         if part.is_layer or part in self._skipped or part.matrices < self._min_matrices:
             return []
         repeats = [found for child in part.children for found in self.note_stages(child)]
         for sequence in self._clues.sequences(part):
             members = [child for child in sequence if self._could_be_block(child)]
+            if is_container(part):
+                # `window_attention` and `grid_attention` are steps of one block; `0` and `1` are two blocks.
+                members = [member for member in members if split_number(member.name)[1] is not None]
             if self._is_repeat(members, part):
                 repeats.append(members)
         repeats = [members for members in repeats if self._makes_stage(members, part)]
@@ -98,18 +105,17 @@ class _Finder:
             self._mostly_layers.add(part)
         else:
             self._stages.add(part)
-            if not is_container(part) and len(blocks) > len(repeats):
+            has_longer_repeat = len(blocks) > len(repeats)  # one of more than a single block
+            if has_longer_repeat and not is_container(part):
                 self._stage_classes.add(part.kind)
         return repeats
 
     def _is_repeat(self, members: list[Part], parent: Part) -> bool:
-        if is_container(parent):
-            # `window_attention` and `grid_attention` are steps of one block; `0` and `1` are two blocks.
-            members[:] = [member for member in members if split_number(member.name)[1] is not None]
+        """Whether `members`, which are children of `parent`, are repeated blocks."""
         has_twins = any(self._alike(*pair) for pair in pairwise(members))
         if is_container(parent):
-            return has_twins or (len(members) == 1 and _fill(members, parent))
-        if not has_twins or not _fill(members, parent):
+            return has_twins or (len(members) == 1 and _make_up(members, parent))
+        if not has_twins or not _make_up(members, parent):
             return False
         # Twins in a module that is called a block are its own pieces, unless they are called blocks too.
         named_like_blocks = has_word(members[0].name, BLOCK) or members[0].kind.endswith("Layer")
@@ -123,12 +129,12 @@ class _Finder:
             return True
         has_norms = any(member.norms for member in members)
         if len(members) == 1:
-            return has_norms and _fill(members, part)
+            return has_norms and _make_up(members, part)
         # MLPs without norms, beside the norm that they share, are the inside of a block.
         return has_norms or not part.norms or self._min_matrices == SMALL_BLOCK
 
     def trimmed_runs(self, root: Part) -> list[Run]:
-        return [run for run in map(_trim, self._search(root)) if run.blocks]
+        return [run for run in map(_trim_ends, self._search(root)) if run.blocks]
 
     def _search(self, part: Part) -> list[Run]:
         """The runs under `part`. Those in successive members of one sequence are joined."""
@@ -150,6 +156,7 @@ class _Finder:
         return runs
 
     def _search_member(self, member: Part, neighbours: list[Part], parent: Part) -> list[Run]:
+        """The runs in one member of a sequence. A member that is a block is a run of one."""
         itself = [Run([member], parent, [member])]
         in_sequence = is_container(parent) or bool(neighbours)
         if in_sequence and self._is_block(member, neighbours):
@@ -190,12 +197,12 @@ class _Finder:
         return not any(has_word(child.name, HEAD) and child.matrices for child in member.children)
 
 
-def _fill(members: list[Part], part: Part) -> bool:
+def _make_up(members: list[Part], part: Part) -> bool:
     """Whether `members` are all of `part`, but for one layer such as a downsampling."""
     return part.matrices - sum(member.matrices for member in members) <= 1
 
 
-def _trim(run: Run) -> Run:
+def _trim_ends(run: Run) -> Run:
     """Drop a stem or a head that shares the blocks' container: it stands at an end, and is one of a kind."""
     counts = Counter(block.kind for block in run.blocks)
 

@@ -8,17 +8,19 @@ from hydra_optim.structure.flow import Flow
 
 @dataclass(frozen=True)
 class Claim:
-    """What a plan says of one parameter: it lies `depth` levels below the head, in `trunk` (None for the head)."""
+    """Where a plan puts one parameter: `depth` levels below the head, in `trunk` (None for the head)."""
 
     trunk: Hashable
     depth: int
     is_stem: bool
     is_frozen: bool
-    is_timms: bool  # a matcher may give the layers between two stages to either
+    from_timm: bool  # timm's `group_matcher` may give the layers between two stages to either stage
 
 
 @dataclass(frozen=True)
 class Contradiction:
+    """The names of two parameters: `feeder` comes first in the data flow, but has the higher level."""
+
     feeder: str
     fed: str
 
@@ -33,7 +35,10 @@ class _Highest:
 
 
 def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contradiction]:
-    """`claims` are by name. A parameter is judged by its first use, so a tied output layer is no contradiction."""
+    """The places where the data flows from a higher level into a lower one. `claims` are by parameter name.
+
+    A parameter is judged by its first use, so a tied output layer is no contradiction.
+    """
     met: list[dict[Hashable, _Highest]] = []  # for each step, by trunk
     found = []
     for at, step in enumerate(flow.steps):
@@ -43,14 +48,15 @@ def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contrad
             claim = claims.get(parameter.name)
             if claim is None or flow.uses[parameter][0] != at:
                 continue
-            if feeder := _too_high(before, claim, step.is_linear_map):
+            if feeder := _contradicting_feeder(before, claim, step.is_linear_map):
                 found.append(Contradiction(feeder.name, parameter.name))
-            _meet(after, claim, parameter.name)
+            _update_highest(after, claim, parameter.name)
         met.append(after)
     return found
 
 
 def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
+    """For each trunk, the highest parameter that any of the joining streams has met."""
     merged: dict[Hashable, _Highest] = {}
     for stream in streams:
         for trunk, highest in stream.items():
@@ -59,11 +65,12 @@ def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
     return merged
 
 
-def _too_high(met: dict[Hashable, _Highest], claim: Claim, is_linear_map: bool) -> _Highest | None:
-    if claim.is_frozen and claim.is_stem:  # only a guess, and of no consequence
+def _contradicting_feeder(met: dict[Hashable, _Highest], claim: Claim, is_linear_map: bool) -> _Highest | None:
+    """A parameter that the data has already `met`, and whose level is too high to feed that of `claim`."""
+    if claim.is_frozen and claim.is_stem:  # a frozen stem's level is only a guess, and sets no learning rate
         return None
     # A norm, a table or a stem that the first block uses may be one level lower than what feeds it.
-    is_strict = is_linear_map and not claim.is_stem and not claim.is_timms
+    is_strict = is_linear_map and not claim.is_stem and not claim.from_timm
     allowed_fall = 0 if is_strict else 1
     for highest in filter(None, (met.get(claim.trunk), met.get(None))):
         both_frozen = highest.is_frozen and claim.is_frozen
@@ -72,16 +79,17 @@ def _too_high(met: dict[Hashable, _Highest], claim: Claim, is_linear_map: bool) 
     return None
 
 
-def _meet(met: dict[Hashable, _Highest], claim: Claim, name: str) -> None:
-    if claim.is_stem:  # nothing is lower, and two trunks may share it
+def _update_highest(met: dict[Hashable, _Highest], claim: Claim, name: str) -> None:
+    """Note in `met` that the data has now passed the parameter `name`."""
+    if claim.is_stem:  # nothing is lower than a stem, and two trunks may share one
         return
     trunks = [trunk for trunk in met if trunk is not None]
     if claim.trunk is None and trunks:
-        # It is the head of the trunks before it, and may well feed another, as LLaVA's projector does.
+        # A head counts only for the trunks before it. It may well feed another, as LLaVA's projector does.
         met.pop(None, None)
     else:
         trunks = [claim.trunk]
-    if claim.is_frozen and claim.trunk is None:  # likewise a guess of no consequence
+    if claim.is_frozen and claim.trunk is None:  # a frozen head's level is only a guess, too
         return
     for trunk in trunks:
         if trunk not in met or claim.depth < met[trunk].depth:

@@ -15,6 +15,7 @@ class NameClues:
     """Without a pass, modules are taken to run in the order of their declaration."""
 
     def position(self, part: Part) -> float:
+        """A key that sorts parts in the order in which they run."""
         return part.span.start
 
     def sequences(self, part: Part) -> list[list[Part]]:
@@ -59,14 +60,14 @@ class FlowClues(NameClues):
         return any(at in self._first_steps for at in part.span)
 
     def feeds(self, earlier: Part, later: Part) -> bool:
-        mask = ((1 << len(earlier.span)) - 1) << earlier.span.start
+        mask = ((1 << len(earlier.span)) - 1) << earlier.span.start  # a bit for each parameter of `earlier`
         return any(self._upstream[step] & mask for step in self._steps(later))
 
     def position(self, part: Part) -> float:
         return min(self._steps(part), default=math.inf)
 
     def sequences(self, part: Part) -> list[list[Part]]:
-        """Also modules of one class that feed each other, whatever they are called. All are in running order."""
+        """The sequences that names give, and also siblings of one class, whatever their names. In running order."""
         families = super().sequences(part)
         # Within one of several numbered twins, modules of one class are the pieces of a block.
         if not is_container(part) and not any(map(_is_numbered_twin, part.lineage())):
@@ -80,7 +81,7 @@ class FlowClues(NameClues):
         return [self._in_running_order(family) for family in families]
 
     def _in_running_order(self, members: list[Part]) -> list[Part]:
-        """Members that weren't reached keep their places."""
+        """`members`, sorted by when they ran. Those that weren't reached keep their places."""
         reached = iter(sorted(filter(self.reached, members), key=self.position))
         return [next(reached) if self.reached(member) else member for member in members]
 
@@ -107,8 +108,9 @@ def _is_numbered_twin(part: Part) -> bool:
 
 
 def _could_be_unnumbered_block(part: Part) -> bool:
-    """A list can't run by itself. A layer within a list's member is a piece of it, as ALBERT's `query` is."""
+    """Whether `part` could be a block without a number in its name. A ModuleList can't, since it is never called."""
     if part.is_layer:
+        # A layer within a list's member is a piece of that member, as ALBERT's `query` is.
         return not any(above.name.isdecimal() for above in part.lineage())
     return not isinstance(part.module, nn.ModuleList)
 

@@ -18,7 +18,7 @@ from hydra_optim.structure.flow import Flow, Recorder, tensors_in
 from hydra_optim.structure.tree import Tree, unwrap
 from hydra_optim.torch_private import is_compiled
 
-# Of their other arguments, these take only the dtype, the device or the shape.
+# These methods read the values of `self` alone. From other arguments they take the dtype, the device or the shape.
 _READ_ONLY_SELF = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _WRITE_TO_SELF = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
@@ -43,7 +43,7 @@ class FirstPass:
         for earlier in list(_waiting):
             if earlier._root is self._root:
                 earlier._remove_hooks()
-        if obstacle := _compiled(self._model):
+        if obstacle := _compile_obstacle(self._model):
             self._on_failure(obstacle)
             return
         modules = dict.fromkeys([self._root, *_callable_children(self._root)])
@@ -53,15 +53,16 @@ class FirstPass:
         _waiting.add(self)
 
     def enter(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        """Start recording a call of the model or of one of its children. A call within that call changes nothing."""
         if self._running:
             return
         if self._recording and module in self._recording.called:  # the next batch has begun
             self._finish(self._recording)
             return
-        fused_attention = _fused_attention(module)
-        if fused_attention and not torch.is_grad_enabled():
+        attention_obstacle = _attention_obstacle(module)
+        if attention_obstacle and not torch.is_grad_enabled():
             return  # wait for a training pass
-        if obstacle := fused_attention or _compiled(module):
+        if obstacle := attention_obstacle or _compile_obstacle(module):
             self.give_up(obstacle)
             return
         if self._recording is None or module is self._root:
@@ -70,6 +71,7 @@ class FirstPass:
         self._recording.begin_call(module, inputs)
 
     def leave(self, module: nn.Module, output: Any) -> None:
+        """Stop recording the call that `enter` began, and finish if the pass is complete."""
         recording = self._recording
         if recording is None or self._running != (module, threading.get_ident()):
             return
@@ -139,6 +141,8 @@ class _Hooks:
 
 
 class _Recording(TorchFunctionMode):
+    """Shows torch's functions to a `Recorder`, from each `begin_call` to its `end_call`."""
+
     def __init__(self, tree: Tree):
         super().__init__()
         self._tree = tree
@@ -149,7 +153,8 @@ class _Recording(TorchFunctionMode):
 
     def begin_call(self, module: nn.Module, inputs: list[Tensor]) -> None:
         self.called.add(module)
-        # What the caller computed between two children went unseen. If it has a gradient, it came from the last.
+        # What the caller computed between two children went unseen. An input with a `grad_fn` is taken to come from
+        # the previous child's outputs.
         computed = [tensor for tensor in inputs if tensor.grad_fn and not self.recorder.knows(tensor)]
         if self._last_outputs:
             self.recorder.record("unseen", self._last_outputs, computed, [])
@@ -172,7 +177,8 @@ class _Recording(TorchFunctionMode):
         return result
 
     def _record(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        in_place = name in _WRITE_TO_SELF or (name.endswith("_") and not name.endswith("__"))
+        named_in_place = name.endswith("_") and not name.endswith("__")  # such as `add_`
+        in_place = named_in_place or name in _WRITE_TO_SELF
         written = tensors_in(args[:1] if in_place else kwargs.get("out"))
         outputs = tensors_in(result)
         if outputs or written:
@@ -188,12 +194,16 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _compiled(model: nn.Module) -> str:
+def _compile_obstacle(model: nn.Module) -> str:
+    """Why `model` can't be watched, if any of it is compiled. Otherwise empty."""
     return "torch.compile hides the data flow" if any(map(is_compiled, model.modules())) else ""
 
 
-def _fused_attention(model: nn.Module) -> str:
-    """torch's attention takes a fused kernel in eval mode without gradients, but not while it is being watched."""
+def _attention_obstacle(model: nn.Module) -> str:
+    """Why `model` can't be watched, if that would change its attention's kernel. Otherwise empty.
+
+    torch's attention takes a fused kernel in eval mode without gradients, but not while it is being watched.
+    """
     attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
     for attention in attentions:
         has_gradients = torch.is_grad_enabled() and attention.out_proj.weight.requires_grad

@@ -36,12 +36,12 @@ class Flow:
         self.uses: dict[NamedParameter, list[int]] = dict(uses)  # the steps of each parameter that the pass reached
 
     def steps_of(self, parameters: Iterable[NamedParameter]) -> list[int]:
-        """A tied parameter is left out: its steps may be those of another module that has it."""
+        """The steps that use `parameters`. Tied ones are left out, since their steps may be another module's."""
         untied = [parameter for parameter in parameters if len(parameter.locations) == 1]
         return [at for parameter in untied for at in self.uses.get(parameter, ())]
 
     def upstream(self, marks: Sequence[int]) -> list[int]:
-        """Given a bit mask for each step: for each step, the union of the masks of all steps that feed it."""
+        """For each step, the union of the `marks` of all steps that feed it. `marks` has a bit mask for each step."""
         found = [0] * len(self.steps)
         for at, step in enumerate(self.steps):
             for earlier in step.inputs:
@@ -49,7 +49,7 @@ class Flow:
         return found
 
     def downstream(self, marks: Sequence[int]) -> list[int]:
-        """Likewise, the union of the masks of all steps that it feeds."""
+        """For each step, the union of the `marks` of all steps that it feeds."""
         found = [0] * len(self.steps)
         for at in reversed(range(len(self.steps))):
             for earlier in self.steps[at].inputs:
@@ -58,6 +58,7 @@ class Flow:
 
 
 def lowest_bit(mask: int) -> int:
+    """The index of the lowest bit that is set, or -1 if none is."""
     return (mask & -mask).bit_length() - 1
 
 
@@ -127,6 +128,7 @@ class Recorder:
             self._origins[value] = _Origin(parameters=(location.parameter,))
 
     def _join(self, operation: str, origins: list[_Origin]) -> _Origin:
+        """The origin of an operation's result. It is a new step if the data meets parameters or other data."""
         origins = [origin for origin in origins if origin is not _CONSTANT]
         if len(origins) <= 1:
             return origins[0] if origins else _CONSTANT

@@ -15,7 +15,7 @@ class MetaRunner:
     """Lets real tensors, such as the example, mix with meta ones, and works out each result's shape only once."""
 
     def __init__(self) -> None:
-        self.needed_values = False  # so a later failure isn't the example's fault
+        self.needed_values = False  # an operation needed real values, so a failure isn't the example's fault
         self._results: dict[Any, Tensor] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -30,13 +30,13 @@ class MetaRunner:
             self.needed_values = True
             return False  # for `if mask.all():` and the like. Either branch is a path that the data can take
         try:
-            return self._run_once(func, args, kwargs) if returns_new_tensor(func) else func(*args, **kwargs)
+            return self._run_cached(func, args, kwargs) if returns_new_tensor(func) else func(*args, **kwargs)
         except Exception as error:
             self.needed_values |= isinstance(error, NotImplementedError) or not _NEEDS_VALUES.isdisjoint(func.tags)
             raise
 
-    def _run_once(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """torch infers most shapes in Python, slowly, and a model's blocks repeat the same operations."""
+    def _run_cached(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Reuse the shape of an equal call: torch infers most shapes slowly, in Python, and blocks repeat them."""
         key = func, _signature(args), _signature(list(kwargs.items()))
         if key not in self._results:
             result = func(*args, **kwargs)

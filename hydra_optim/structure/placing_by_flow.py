@@ -43,18 +43,21 @@ class _TrunkFlow:
                     self.first_steps[level] = min(step, self.first_steps.get(level, step))
         self.fed_by = flow.upstream(marks)
         self.feeds = [mask | own for mask, own in zip(flow.downstream(marks), marks, strict=True)]
+        # Every module on the way from the model down to a parameter with a fixed level.
         self.holders = {part for location in self.fixed for part in location.owner.lineage()}
 
     def previous_level(self, step: int) -> int:
-        """That of the last block before `step`, or the stem's. A shared position bias is used within a block."""
-        level = max(STEM_LEVEL, self.fed_by[step].bit_length() - 1)
+        """The level of the last block that ends before `step`, or else the stem's."""
+        highest_feeder = self.fed_by[step].bit_length() - 1
+        level = max(STEM_LEVEL, highest_feeder)
+        # A step may lie inside a block that doesn't own its parameter, as with a shared position bias.
         is_within_block = level != STEM_LEVEL and lowest_bit(self.feeds[step]) == level
         return level - 1 if is_within_block else level
 
     def next_level(self, step: int) -> int | None:
-        """That of the first block after `step`. A model that runs in a loop also feeds earlier ones."""
+        """The level of the first block after `step`, if there is one."""
         previous = self.previous_level(step)
-        later = self.feeds[step] >> (previous + 1)
+        later = self.feeds[step] >> (previous + 1)  # a model that runs in a loop also feeds earlier levels
         return previous + 1 + lowest_bit(later) if later else None
 
 
@@ -71,7 +74,7 @@ def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, *, join_e
         if steps:
             candidates = [_place(location, step, trunks, join_earlier) for step in steps]
             places[location] = max(candidates, key=lambda place: place.depth)
-    for members in _lists(flow, root, fixed):
+    for members in _lists_without_blocks(flow, root, fixed):
         for trunk in trunks:
             places.update(_paired_with_blocks(flow, members, trunk))
     places.update(_places_of_unreached(loose, places, {part for trunk in trunks for part in trunk.holders}))
@@ -94,8 +97,8 @@ def _fixed_levels(flow: Flow, numbering: Numbering) -> dict[Location, int]:
     return {location: level for level, block in numbered for location in flow.tree.under(block)}
 
 
-def _lists(flow: Flow, root: Part, fixed: set[Location]) -> Iterator[list[list[Location]]]:
-    """The members of each list that has no blocks in it."""
+def _lists_without_blocks(flow: Flow, root: Part, fixed: set[Location]) -> Iterator[list[list[Location]]]:
+    """Each list that has no blocks in it, as the parameters of each of its members."""
     for part in root.walk():
         if isinstance(part.module, nn.ModuleList | nn.ParameterList) and fixed.isdisjoint(flow.tree.under(part)):
             yield [[location] for location in part.own] + [flow.tree.under(child) for child in part.children]
@@ -109,13 +112,19 @@ def _paired_with_blocks(flow: Flow, members: list[list[Location]], trunk: _Trunk
     numbering = trunk.numbering
     run_lengths = [len(run.blocks) for run in numbering.trunk.runs] if numbering.trunk else []
     steps = [flow.steps_of(location.parameter for location in member) for member in members]
-    if len(members) < 2 or len(members) not in (*run_lengths, numbering.top - 1) or not all(steps):
+    block_count = numbering.top - 1
+    has_one_per_block = len(members) in (*run_lengths, block_count)
+    if len(members) < 2 or not has_one_per_block or not all(steps):
         return {}
     inputs = [trunk.previous_level(min(member_steps)) for member_steps in steps]
     are_consecutive = inputs == list(range(inputs[0], inputs[0] + len(members)))
-    if not are_consecutive or not all(trunk.next_level(max(member_steps)) for member_steps in steps[:-1]):
+    if not are_consecutive:
+        return {}
+    return_to_trunk = all(trunk.next_level(max(member_steps)) for member_steps in steps[:-1])
+    if not return_to_trunk:
         return {}
     run_starts = set(accumulate(run_lengths[:-1], initial=1))
+    # The first member takes the output of a run's first block, or else that block's input.
     first_level = inputs[0] if inputs[0] in run_starts else inputs[0] + 1
     if first_level not in run_starts or first_level + len(members) > numbering.top:
         return {}
@@ -132,18 +141,18 @@ def _meets_blocks(flow: Flow, trunks: list[_TrunkFlow]) -> list[bool]:
 
 def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier: bool) -> _Place:
     """Where one use of a parameter belongs: to the trunk that it feeds first, or else to the head."""
-    fed = {trunk: level for trunk in trunks if (level := trunk.next_level(step))}
-    if not fed:
+    next_levels = {trunk: level for trunk in trunks if (level := trunk.next_level(step))}
+    if not next_levels:
         return _after_blocks(location, trunks)
-    trunk = min(fed, key=lambda trunk: trunk.first_steps[fed[trunk]])
-    numbering, previous, following = trunk.numbering, trunk.previous_level(step), fed[trunk]
+    trunk = min(next_levels, key=lambda trunk: trunk.first_steps[next_levels[trunk]])
+    numbering, previous, following = trunk.numbering, trunk.previous_level(step), next_levels[trunk]
     if previous == STEM_LEVEL:
         follows_other_trunk = any(other.fed_by[step] for other in trunks)
         if follows_other_trunk and not numbering.scope.holds(location.owner):
             return _HEAD  # it joins two trunks, as LLaVA's projector does
-        is_stem = following == min(trunk.first_steps)
-        return _Place(numbering, STEM_LEVEL if is_stem else following)
-    if numbering.trunk is None:
+        feeds_first_block = following == min(trunk.first_steps)
+        return _Place(numbering, STEM_LEVEL if feeds_first_block else following)
+    if numbering.trunk is None:  # a timm model, numbered by its matcher
         is_timms_head = following == numbering.top - 1 and numbering.scope.holds(location.owner)
         return _HEAD if is_timms_head else _Place(numbering, following)
     earlier, later = (numbering.trunk.blocks[level - 1] for level in (previous, following))
@@ -154,13 +163,14 @@ def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier
 
 
 def _is_output_norm(layer: Part, holder: Part) -> bool:
-    """A norm that stands beside the stages, alone or in a list of norms, and not in a downsampling layer."""
+    """Whether `layer` is a norm beside the stages, alone or in a list of norms, and not in a downsampling layer."""
     if not is_norm(layer) or is_container(holder) or layer.parent is None:
         return False
     return layer.parent is holder or all(map(is_norm, layer.parent.children))
 
 
 def _after_blocks(location: Location, trunks: list[_TrunkFlow]) -> _Place:
+    """A parameter that feeds no block is head, unless it is the norm of a last block that is a bare layer."""
     for numbering in (trunk.numbering for trunk in trunks):
         if numbering.trunk and is_norm_of_layer(location.owner, numbering.trunk.blocks[-1]):
             return _Place(numbering, numbering.top - 1)

@@ -13,9 +13,10 @@ from hydra_optim.structure.vocabulary import EMBEDDING, HEAD, POSITION, STEM, TR
 
 
 def number_by_names(tree: Tree, trunk: Trunk, *, join_earlier: bool = False) -> Numbering:
-    """What comes before the blocks is stem, and what lies between two takes the level of one of them.
+    """Number a trunk's blocks, and place the rest of its module by the order of declaration.
 
-    That is the one in its own stage, or else the later one. With `join_earlier` it is always the earlier one.
+    What comes before the blocks is stem. A layer between two blocks takes the level of the block in its own stage,
+    or else of the later block. With `join_earlier` it always takes the earlier block's.
     """
     placer = _Placer(trunk, join_earlier)
     holders = {part for block in trunk.blocks for part in block.lineage()}
@@ -30,49 +31,59 @@ def number_by_names(tree: Tree, trunk: Trunk, *, join_earlier: bool = False) -> 
                 visit(child)
 
     visit(trunk.scope)
-    for part, level in {**placer.listed_apart(), **placer.level_of}.items():
+    for part, level in {**placer.place_side_lists(), **placer.level_of}.items():
         levels.update(dict.fromkeys(tree.under(part), level))
     below_head = {location: level for location, level in levels.items() if level < placer.top}
     return Numbering(trunk.scope, placer.top, below_head, "structure", trunk)
 
 
 def block_to_join(holder: Part, earlier: Part, later: Part, join_earlier: bool) -> Part:
-    """The block whose level a layer between two blocks takes. `holder` is the smallest module with it and a block."""
+    """The block, `earlier` or `later`, whose level a layer between them takes.
+
+    `holder` is the smallest module that holds both the layer and some block.
+    """
     in_earlier_stage = holder.holds(earlier) and not holder.holds(later)
     return earlier if join_earlier or in_earlier_stage else later
 
 
 def is_norm_of_layer(part: Part, block: Part) -> bool:
-    """Where bare layers are the blocks, the norm right after one belongs to it."""
+    """Whether `block` is a bare layer, as in VGG, and `part` is the norm right after it, which shares its level."""
     is_next = part.parent is block.parent and part.span.start == block.span.stop
     return block.is_layer and is_next and is_norm(part)
 
 
 class _Placer:
+    """Gives a level to the modules and parameters that lie outside one trunk's blocks."""
+
     def __init__(self, trunk: Trunk, join_earlier: bool):
         self._trunk, self._join_earlier = trunk, join_earlier
         self.level_of = {block: level for level, block in enumerate(trunk.blocks, 1)}
         self.top = len(self.level_of) + 1
-        self._declared = sorted(self.level_of, key=lambda block: block.span.start)
-        self._starts = [block.span.start for block in self._declared]
+        self._declared_blocks = sorted(self.level_of, key=lambda block: block.span.start)
+        self._block_starts = [block.span.start for block in self._declared_blocks]
         self._backbone = _backbone(trunk)
 
     def place_part(self, part: Part) -> int:
         assert part.parent is not None  # it holds no block, so it isn't the root
-        blocks_before = bisect_right(self._starts, part.span.start)
-        between_blocks = 0 < blocks_before < len(self._starts)
-        if has_word(part.name, HEAD) and (part.matrices or not between_blocks):
+        blocks_before = bisect_right(self._block_starts, part.span.start)
+        between_blocks = 0 < blocks_before < len(self._block_starts)
+        could_be_head = part.matrices or not between_blocks  # a mere norm between two blocks is never head
+        if could_be_head and has_word(part.name, HEAD):
             return self.top
         if any(part.holds(decoder.blocks[0]) for decoder in self._trunk.decoders):
             return self.top
-        if is_norm_of_layer(part, self._declared[-1]):
-            return self.level_of[self._declared[-1]]
-        return self._place(part.parent, blocks_before, has_word(part.name, STEM) or is_embedding_layer(part))
+        if is_norm_of_layer(part, self._declared_blocks[-1]):
+            return self.level_of[self._declared_blocks[-1]]
+        looks_like_stem = has_word(part.name, STEM) or is_embedding_layer(part)
+        return self._place(part.parent, blocks_before, looks_like_stem)
 
     def place_parameter(self, location: Location) -> int:
-        """A module's own parameters have no order among its children. Those with a shape are taken for tokens."""
+        """The level of a parameter that a module holds directly, beside its blocks.
+
+        Such parameters have no order among the module's children, so names and shapes tell which are tokens.
+        """
         name = location.attribute
-        blocks_before = bisect_left(self._starts, location.owner.span.start)
+        blocks_before = bisect_left(self._block_starts, location.owner.span.start)
         named_like_stem = has_word(name, STEM)
         shaped_like_token = location.parameter.value.ndim > 1 and "proj" not in name
         is_token = (named_like_stem or shaped_like_token) and not has_word(name, HEAD)
@@ -83,10 +94,10 @@ class _Placer:
         return self._place(location.owner, blocks_before, named_like_stem)
 
     def _place(self, holder: Part, blocks_before: int, named_like_stem: bool) -> int:
-        if 0 < blocks_before < len(self._declared):
-            earlier, later = self._declared[blocks_before - 1 : blocks_before + 1]
+        if 0 < blocks_before < len(self._declared_blocks):
+            earlier, later = self._declared_blocks[blocks_before - 1 : blocks_before + 1]
             return self.level_of[block_to_join(holder, earlier, later, self._join_earlier)]
-        if not holder.holds(self._declared[0]):
+        if not holder.holds(self._declared_blocks[0]):
             return self.top  # the end of the last stage, whatever it is called
         before_blocks = blocks_before == 0
         if self._backbone.holds(holder):
@@ -95,18 +106,23 @@ class _Placer:
             is_stem = named_like_stem and before_blocks
         return STEM_LEVEL if is_stem else self.top
 
-    def listed_apart(self) -> dict[Part, int]:
-        """Layers in a list of their own, one for each stage or block: `downsample_layers.2`, `patch_embed3`."""
+    def place_side_lists(self) -> dict[Part, int]:
+        """The levels of layers that are listed apart, one a stage or block: `downsample_layers.2`, `patch_embed3`."""
         levels = {}
         for run in self._trunk.runs:
             for name, layers in _lists_beside(run.parent, run.members).items():
-                levels.update(self._spread(name, layers, run.members))
-            for other in parallel_lists(run) if self._trunk.has_parallel_lists else ():
-                levels.update(zip(other.children, map(self.level_of.__getitem__, run.blocks), strict=True))
+                levels.update(self._spread_over_stages(name, layers, run.members))
+            if self._trunk.has_parallel_lists:
+                for other in parallel_lists(run):
+                    for member, block in zip(other.children, run.blocks, strict=True):
+                        levels[member] = self.level_of[block]
         return levels
 
-    def _spread(self, name: str, layers: list[Part], stages: list[Part]) -> dict[Part, int]:
-        """A norm ends its stage. An embedding or a transition starts one, and the first stage may have none."""
+    def _spread_over_stages(self, name: str, layers: list[Part], stages: list[Part]) -> dict[Part, int]:
+        """The levels of `layers`, a list called `name`, if it has one layer for each of the `stages`.
+
+        A norm ends its stage. An embedding or a transition starts one, and the first stage may have none.
+        """
         missing = len(stages) - len(layers)
         if missing not in (0, 1) or has_word(name, HEAD):
             return {}
@@ -117,12 +133,12 @@ class _Placer:
         if not has_word(name, EMBEDDING, TRANSITION):
             return {}
         levels = [level - 1 for level in first_levels] if self._join_earlier else first_levels
-        if levels[0] == 1:
+        if levels[0] == STEM_LEVEL + 1:  # the layer before the first block is the stem
             levels[0] = STEM_LEVEL
         return dict(zip(layers, levels[missing:], strict=True))
 
     def _first_level(self, stage: Part) -> int:
-        return self.level_of[self._declared[bisect_left(self._starts, stage.span.start)]]
+        return self.level_of[self._declared_blocks[bisect_left(self._block_starts, stage.span.start)]]
 
 
 def _is_list_of_decoder_blocks(part: Part) -> bool:
@@ -146,8 +162,8 @@ def _lists_beside(parent: Part, stages: list[Part]) -> dict[str, list[Part]]:
 
 def _backbone(trunk: Trunk) -> Part:
     """The smallest part with the blocks and an input layer. Wrappers add only heads to it."""
-    way = [part for part in trunk.blocks[0].lineage() if trunk.scope.holds(part)]
-    for inner, part in pairwise(way):
+    path_up = [part for part in trunk.blocks[0].lineage() if trunk.scope.holds(part)]
+    for inner, part in pairwise(path_up):
         declared_before = part.children[: part.children.index(inner)]
         if any(looks_like_input(child) and not has_word(child.name, POSITION) for child in declared_before):
             return part

@@ -23,32 +23,40 @@ _OUTPUT_LAYER = re.compile(r"(?<![a-z])(score|logit|pred)s?$|^unembed")
 
 
 def find_roles(tree: Tree, flow: Flow | None = None) -> dict[NamedParameter, str]:
-    """`embedding` for input layers, `head` for output layers, `hidden` or `experts` for the matrices between them,
-    and `other` for vectors and tables.
+    """Each parameter's role, guessed from names and shapes, and corrected by `flow` if there is one.
+
+    It is `embedding` for input layers, `head` for output layers, `hidden` or `experts` for the matrices between
+    them, and `other` for vectors and tables.
     """
     layers = [layer for layer in tree.root.layers() if layer.matrices]
-    roles = _mark(tree, _guess_outputs(tree, layers), "head") | _mark(tree, _guess_inputs(tree, layers), "embedding")
+    roles = _with_role(tree, _guess_outputs(tree, layers), "head")
+    roles |= _with_role(tree, _guess_inputs(tree, layers), "embedding")
     if flow:
-        roles = _corrected(roles, flow)
-        roles |= _mark(tree, _declared_classifiers(tree), "head")
-        roles |= _mark(tree, list(filter(is_embedding_layer, layers)), "embedding")
+        roles = _corrected_by_flow(roles, flow)
+        roles |= _with_role(tree, _declared_classifiers(tree), "head")
+        roles |= _with_role(tree, list(filter(is_embedding_layer, layers)), "embedding")
     for location in tree.locations:
         if location.parameter not in roles:
             roles[location.parameter] = _role_by_shape(location)
     return roles
 
 
-def _mark(tree: Tree, parts: list[Part], role: str) -> dict[NamedParameter, str]:
+def _with_role(tree: Tree, parts: list[Part], role: str) -> dict[NamedParameter, str]:
     return {parameter: role for part in parts for parameter in tree.parameters_of(part)}
 
 
-def _corrected(guessed: dict[NamedParameter, str], flow: Flow) -> dict[NamedParameter, str]:
-    """An input layer has no matrix before it, and an output layer none after it. Guesses stay for what is no layer."""
+def _corrected_by_flow(guessed: dict[NamedParameter, str], flow: Flow) -> dict[NamedParameter, str]:
+    """The `guessed` roles, corrected: an input layer has no matrix before it, and an output layer none after it.
+
+    A parameter that belongs to no layer, such as a token, keeps its guess.
+    """
     has_matrix = [step.is_linear_map and bool(step.parameters) for step in flow.steps]
     matrix_before, matrix_after = flow.upstream(has_matrix), flow.downstream(has_matrix)
     between, inputs, outputs = set(), set(), set()
-    for at in filter(has_matrix.__getitem__, range(len(flow.steps))):
-        for parameter in flow.steps[at].parameters:
+    for at, step in enumerate(flow.steps):
+        if not has_matrix[at]:
+            continue
+        for parameter in step.parameters:
             location = parameter.locations[0]
             members = _with_its_layer(parameter, flow.tree)
             reads_pixels = not matrix_before[at] and convolutions(location.owner)
@@ -64,7 +72,10 @@ def _corrected(guessed: dict[NamedParameter, str], flow: Flow) -> dict[NamedPara
 
 
 def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParameter]:
-    """Its bias and adapters too, unless it is tied and so in two layers. Nothing for a token, which isn't applied."""
+    """`parameter` with its layer's bias and adapters, which share its role.
+
+    A tied parameter is in two layers, so it stands alone. A token isn't applied as a layer is, so it gives nothing.
+    """
     location = parameter.locations[0]
     layers = [part for part in location.owner.lineage() if part.is_layer and part.matrices]
     if len(parameter.locations) > 1:
@@ -103,8 +114,10 @@ def _guess_outputs(tree: Tree, layers: list[Part]) -> list[Part]:
         is_output_layer = part.is_layer and has_word(part.name, _OUTPUT_LAYER)
         if (is_classifier or is_output_layer) and not _is_in_block(part):
             outputs += [layer for layer in part.layers() if layer.matrices][-1:]
-    if layers and not _is_in_block(layers[-1]) and (not outputs or layers[-1].parent is tree.root):
-        outputs.append(layers[-1])
+    if layers and not _is_in_block(layers[-1]):
+        is_top_level = layers[-1].parent is tree.root
+        if is_top_level or not outputs:
+            outputs.append(layers[-1])
     return outputs
 
 
@@ -121,9 +134,11 @@ def _role_by_shape(location: Location) -> str:
             return "other"
     if len(shape) != 3 or isinstance(owner.module, ConvBase):
         return "hidden"
-    return "hidden" if "conv" in f"{name} {owner.kind}".lower() else "experts"
+    # Three dimensions are a stack of experts' matrices, or else the kernel of a 1D convolution.
+    named_like_convolution = "conv" in f"{name} {owner.kind}".lower()
+    return "hidden" if named_like_convolution else "experts"
 
 
 def _is_in_block(part: Part) -> bool:
-    """Whether it lies in a numbered module of several matrices, beside another of that class."""
+    """Whether `part` lies in a numbered module of several matrices, beside another of that class."""
     return any(above.name.isdecimal() and above.matrices > 1 and has_twin(above) for above in part.lineage())

@@ -18,6 +18,8 @@ from hydra_optim.structure.meta_device import MetaRunner
 from hydra_optim.structure.tree import Tree, class_names
 from hydra_optim.torch_private import TorchDispatchMode, child_modules, own_buffers, own_parameters, written_arguments
 
+_MAX_QUOTED_CHARACTERS = 200  # of a model's error, which a plan shows in a one-line note
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -28,7 +30,7 @@ class Trace:
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """Add the failure to a refusal, which might otherwise only advise passing an example."""
+        """Add why tracing failed to a `ConfigError`, which might otherwise only advise passing an example."""
         try:
             yield
         except ConfigError as error:
@@ -66,6 +68,7 @@ def _untraceable(reason: str) -> Trace:
 
 
 def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
+    """A function without arguments that runs `model` on `example`."""
     if isinstance(example, Mapping):
         return lambda: model(**example)
     if isinstance(example, tuple):
@@ -74,7 +77,7 @@ def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
         return lambda: model(example)
     try:
         inspect.signature(example).bind()
-    except TypeError:
+    except TypeError:  # it needs an argument, which is the model
         return lambda: example(model)
     return example
 
@@ -96,7 +99,7 @@ def _rejection(error: Exception) -> ConfigError:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    return f"{type(error).__name__}: {error}".splitlines()[0][:_MAX_QUOTED_CHARACTERS]
 
 
 class _Tracer(TorchDispatchMode):
@@ -148,7 +151,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _address(tensor: Tensor) -> int | None:
-    """Where its memory starts, which its views share. None if it has no memory of its own."""
+    """Where the storage of `tensor` and of its views starts. None if it has no memory of its own."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         return None
     return tensor.untyped_storage().data_ptr() or None
@@ -156,13 +159,13 @@ def _address(tensor: Tensor) -> int | None:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, eagerly, without gradients; afterwards the modules and the random generators are as before."""
+    """Run in eval mode, uncompiled and without gradients. Then restore the modules and the random generators."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _restore_generators(stack, model)
+        _restore_generators_on_exit(stack, model)
         for module in model.modules():
-            _restore_module(stack, module)
+            _restore_module_on_exit(stack, module)
         for module in model.modules():
             if "FSDPModule" in class_names(module):
                 stack.callback(module.reshard)  # type: ignore[arg-type]
@@ -173,7 +176,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _restore_generators(stack: ExitStack, model: nn.Module) -> None:
+def _restore_generators_on_exit(stack: ExitStack, model: nn.Module) -> None:
     stack.callback(random.setstate, random.getstate())
     stack.callback(np.random.set_state, np.random.get_state())
     stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -183,7 +186,7 @@ def _restore_generators(stack: ExitStack, model: nn.Module) -> None:
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
 
-def _restore_module(stack: ExitStack, module: nn.Module) -> None:
+def _restore_module_on_exit(stack: ExitStack, module: nn.Module) -> None:
     """A forward pass may set attributes, such as a cache or an `initialized` flag, and change or replace buffers."""
     if isinstance(module, torch.jit.ScriptModule):  # its attributes live outside Python
         stack.callback(setattr, module, "training", module.training)

@@ -12,8 +12,9 @@ from hydra_optim.errors import ConfigError
 from hydra_optim.torch_private import ConvBase, child_modules, own_parameters
 from hydra_optim.wrappers import WRAPPER_NAMES
 
+# A class with Norm in its name, unless a later word makes it something else, such as `LayerNormLinear`.
 _NORM_CLASS = re.compile(r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block))")
-_PEFT_ORIGINALS = ("base_layer", "original_module")
+_PEFT_ORIGINALS = ("base_layer", "original_module")  # where peft keeps the layer that it wraps
 
 
 @dataclass(eq=False, slots=True)
@@ -25,11 +26,11 @@ class Part:
     module: nn.Module
     parent: "Part | None"
     children: list["Part"] = field(default_factory=list)
-    own: list["Location"] = field(default_factory=list)  # of the parameters that it holds directly
-    span: range = range(0)  # of all locations under it, in `Tree.locations`
+    own: list["Location"] = field(default_factory=list)  # the parameters that it holds directly
+    span: range = range(0)  # the indices in `Tree.locations` of all parameters under it
     is_layer: bool = False  # one operation, perhaps with adapters inside
-    matrices: int = 0  # the layers under it that are linear maps, convolutions or embeddings
-    norms: int = 0
+    matrices: int = 0  # how many layers under it are linear maps, convolutions or embeddings
+    norms: int = 0  # how many are normalisation layers
 
     @property
     def kind(self) -> str:
@@ -56,14 +57,15 @@ class Part:
             part = part.parent
 
     def holds(self, other: "Part") -> bool:
+        """Whether `other` is this part, or lies under it."""
         return self in other.lineage()
 
     def relative(self, name: str) -> str:
-        """`name`, of something under this part, as the part itself would spell it."""
+        """The full `name` of something under this part, without the part's own path."""
         return name[len(self.path) :].lstrip(".")
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """The module's own method `name`. Wrappers such as peft's forward other modules' methods."""
+        """The module's own method `name`, if any. One that a wrapper such as peft's only forwards doesn't count."""
         is_own = hasattr(type(self.module), name) or name in vars(self.module)
         method = getattr(self.module, name) if is_own else None
         return method if callable(method) else None
@@ -89,6 +91,8 @@ class Location:
 
 @dataclass(eq=False, slots=True)
 class NamedParameter:
+    """A parameter, with every place where it is registered. The first place gives its name."""
+
     value: nn.Parameter
     locations: list[Location] = field(default_factory=list)
 
@@ -104,7 +108,7 @@ class Tree:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"A grouping needs the model, an nn.Module, but got a {type(model).__name__}.")
         self.locations: list[Location] = []
-        self.parallel: list[tuple[Part, str]] = []  # what DDP or FSDP has taken over, and which of them
+        self.parallel: list[tuple[Part, str]] = []  # each part that DDP or FSDP manages, with "DDP" or "FSDP"
         self._parameters: dict[int, NamedParameter] = {}
         self.root = self._read(model, "", None, ())
         self.parameters = list(self._parameters.values())
@@ -161,6 +165,7 @@ def _name_before_pruning(module: nn.Module, name: str) -> str:
 
 
 def _count_layers(part: Part) -> None:
+    """Set `is_layer`, `matrices` and `norms`. The part's children have theirs already."""
     part.is_layer = not part.children or _has_adapters(part)
     if not part.is_layer:
         part.matrices = sum(child.matrices for child in part.children)
@@ -169,7 +174,7 @@ def _count_layers(part: Part) -> None:
         part.norms = 1
     elif any(location.parameter.value.ndim > 1 and "weight" in location.attribute for location in part.own):
         part.matrices += 1
-    elif part.is_layer and part.children:
+    elif part.is_layer and part.children:  # an adapter's wrapper, whose matrix is in a child
         part.matrices = 1
 
 
@@ -203,23 +208,23 @@ def unwrap(module: nn.Module) -> tuple[nn.Module, str]:
 
 
 def class_names(module: nn.Module) -> frozenset[str]:
-    """The names of its class and of all that it derives from."""
-    return _names(type(module).__mro__)
+    """The names of the module's class and of all its base classes."""
+    return _names_of_classes(type(module).__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(classes: tuple[type, ...]) -> frozenset[str]:
+def _names_of_classes(classes: tuple[type, ...]) -> frozenset[str]:
     return frozenset(cls.__name__ for cls in classes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_a_norm(names: frozenset[str]) -> bool:
+def _is_norm_class(names: frozenset[str]) -> bool:
     return names.isdisjoint({"Linear", "Embedding", ConvBase.__name__}) and any(map(_NORM_CLASS.search, names))
 
 
 def is_norm(part: Part) -> bool:
-    """Known by class name, since most libraries' norms don't derive from torch's."""
-    return not part.children and _names_a_norm(class_names(part.module))
+    """Whether `part` is a normalisation layer, by its class's name: most libraries' don't derive from torch's."""
+    return not part.children and _is_norm_class(class_names(part.module))
 
 
 def is_batch_norm(part: Part) -> bool:
@@ -231,13 +236,14 @@ def is_embedding_layer(part: Part) -> bool:
 
 
 def is_container(part: Part) -> bool:
+    """Whether `part` is a Sequential or a ModuleList, or numbers its children as they do."""
     if isinstance(part.module, nn.Sequential | nn.ModuleList):
         return True
     return bool(part.children) and all(child.name.isdecimal() for child in part.children)
 
 
 def has_twin(part: Part) -> bool:
-    """Whether a module of its class stands beside it."""
+    """Whether `part` has a sibling of the same class."""
     siblings = part.parent.children if part.parent else []
     return any(other is not part and other.kind == part.kind for other in siblings)
 

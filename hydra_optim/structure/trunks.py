@@ -14,6 +14,9 @@ from hydra_optim.structure.tree import Part, convolutions, is_embedding_layer
 from hydra_optim.structure.vocabulary import HEAD, QUERY, STEM, TRUNK, has_word
 
 _MAX_IMAGE_CHANNELS = 4  # RGB and one more
+# Blocks that continue a trunk are at least this share of its last block's size. MAE's decoder is at 0.44, and a
+# ResNet's stages only grow.
+_MIN_CONTINUING_SIZE = 0.5
 
 
 @dataclass(eq=False)
@@ -44,23 +47,30 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> lis
         lambda: find_runs(root, clues, known, SMALL_BLOCK),
         lambda: find_layer_runs(root, clues, known),
     )
-    in_reserve: list[Run] = []
+    in_reserve: list[Run] = []  # runs in a head or a stem, which count only if no search finds others
     for search in searches:
         found = search()
         runs = [run for run in found if len(run.blocks) > 1]
         outside_head = [run for run in runs if not _is_in_head(run, root)]
-        if best := [run for run in outside_head if not _is_in_stem(run, root, outside_head, clues)]:
-            return [_adapted_run(best[0], root, clues, known) or best[0]] if len(best) == 1 else best
-        if known:
+        best = [run for run in outside_head if not _is_in_stem(run, root, outside_head, clues)]
+        if len(best) == 1:
+            return [_adapted_run(best[0], root, clues, known) or best[0]]
+        if best:
+            return best
+        if known:  # beside a known trunk, only full blocks count
             return []
-        if search is searches[0] and not runs and _is_only_block(found, root):
+        searched_full_blocks = search is searches[0]
+        if searched_full_blocks and not runs and _is_only_block(found, root):
             return found
         in_reserve = in_reserve or runs
     return in_reserve
 
 
 def _adapted_run(run: Run, root: Part, clues: NameClues, known: Collection[Part]) -> Run | None:
-    """If `run` is a list of adapters, the run that they adapt. Its blocks may have only one matrix, but are larger."""
+    """If `run` is a list of adapters, the run that they adapt.
+
+    Adapters have no norms. The blocks that they adapt have a norm and only one matrix, but are larger.
+    """
     if any(block.norms for block in run.blocks):
         return None
     for other in find_runs(root, clues, known, SMALL_BLOCK):
@@ -72,11 +82,12 @@ def _adapted_run(run: Run, root: Part, clues: NameClues, known: Collection[Part]
 
 
 def _is_only_block(found: list[Run], root: Part) -> bool:
+    """Whether `root` is a network of one block, which has most of its matrices."""
     return len(found) == 1 and 2 * found[0].blocks[0].matrices > root.matrices
 
 
 def _branch(run: Run, root: Part) -> list[Part]:
-    """The way down to `run`, without the wrappers that hold the whole of `root`."""
+    """The modules around `run`, up to `root`, but without those that hold all of `root`'s parameters."""
     return [part for part in run.enclosure.lineage() if root.holds(part) and len(part.span) < len(root.span)]
 
 
@@ -101,7 +112,7 @@ def _is_in_head(run: Run, root: Part) -> bool:
 
 
 def _is_in_stem(run: Run, root: Part, runs: list[Run], clues: NameClues) -> bool:
-    """As the convolutions of a hybrid ViT are: in a part named as stems are, of a model with more blocks."""
+    """Whether `run` lies in a part named like a stem, and more blocks follow, as in a hybrid ViT."""
     later = [other for other in runs if clues.position(other.blocks[0]) > clues.position(run.blocks[0])]
     for part in _branch(run, root):
         is_stem = has_word(part.name, STEM) or part.kind.endswith(("Embed", "Embeddings", "Stem"))
@@ -132,19 +143,21 @@ def looks_like_input(part: Part) -> bool:
 
 
 def inputs_beside(run: Run, scope: Part, others: Collection[Part]) -> list[Part]:
-    """What looks like an input layer, beside the way from `scope` down to the first block, or at that block's start."""
-    way = [part for part in run.blocks[0].lineage() if scope.holds(part)]
-    beside = [child for part in way[1:] for child in part.children if child not in way]
+    """The parts within `scope` that look like `run`'s input layer, and hold none of `others`.
+
+    The candidates are the first block, its siblings, and the siblings of the modules around it.
+    """
+    path_up = [part for part in run.blocks[0].lineage() if scope.holds(part)]
+    beside = [child for part in path_up[1:] for child in part.children if child not in path_up]
     free = [child for child in beside if not any(child.holds(other) for other in others)]
     return list(filter(looks_like_input, [run.blocks[0], *free]))
 
 
 def could_continue(trunk: Trunk, run: Run, root: Part) -> bool:
-    """Whether `run`, which takes the trunk's output, may be more of the trunk. A head is called so, or is narrower."""
+    """Whether `run`, which takes the trunk's output, may be more of the trunk: it is no decoder, and not small."""
     if is_in_decoder(run, root) and not is_in_decoder(trunk.runs[-1], root):
         return False
-    # Half, since blocks vary: MAE's decoder is at 0.44, and a ResNet's stages only grow.
-    return 2 * max(map(_size, run.blocks)) >= _size(trunk.blocks[-1])
+    return max(map(_size, run.blocks)) >= _MIN_CONTINUING_SIZE * _size(trunk.blocks[-1])
 
 
 def _size(part: Part) -> int:

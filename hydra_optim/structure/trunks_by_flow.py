@@ -15,13 +15,13 @@ def trace_trunks(root: Part, known: Collection[Part], clues: FlowClues) -> list[
     runs = sorted(candidate_runs(root, clues, known), key=lambda run: min(map(clues.position, run.blocks)))
     if len(runs) == 1 and not known:
         return [Trunk(runs, root)]
-    sorter = _Sorter(root, known, runs, clues)
+    builder = _TrunkBuilder(root, known, runs, clues)
     for run in runs:
-        sorter.add(run)
-    return sorter.finish()
+        builder.add(run)
+    return builder.finish()
 
 
-class _Sorter:
+class _TrunkBuilder:
     """Takes the runs in the order in which they ran. Each starts a trunk, continues one, or is no trunk."""
 
     def __init__(self, root: Part, known: Collection[Part], runs: list[Run], clues: FlowClues):
@@ -33,7 +33,7 @@ class _Sorter:
     def add(self, run: Run) -> None:
         clues = self._clues
         blocks = list(filter(clues.reached, run.blocks))
-        if not blocks:
+        if not blocks:  # the pass missed this run, so names decide
             if trunk := self_contained_trunk(run, self._root, self._runs, self._known):
                 self._trunks.append(trunk)
             return
@@ -42,8 +42,8 @@ class _Sorter:
         scope = self._scope([run])
         if self._has_own_input(run, scope):
             self._trunks.append(Trunk([run], scope))
-        elif partner := self._partner(blocks):
-            self._add_in_turns(partner, run)
+        elif interleaved := self._interleaved_trunk(blocks):
+            self._add_interleaved(interleaved, run)
         elif any(clues.feeds(part, blocks[-1]) and clues.feeds(blocks[0], part) for part in self._known):
             pass  # layers between a timm model's blocks
         elif not (sources or follows_known):
@@ -53,19 +53,22 @@ class _Sorter:
         else:
             self._add_after(sources[0], run, blocks[0])
 
-    def _partner(self, blocks: list[Part]) -> Trunk | None:
+    def _interleaved_trunk(self, blocks: list[Part]) -> Trunk | None:
         """The trunk with which these blocks take turns: each feeds the other."""
         feeds = self._clues.feeds
         for trunk in self._trunks:
-            is_fed = any(feeds(blocks[0], block) for block in trunk.blocks)
-            if is_fed and any(feeds(block, blocks[-1]) for block in trunk.blocks):
+            blocks_feed_trunk = any(feeds(blocks[0], block) for block in trunk.blocks)
+            if blocks_feed_trunk and any(feeds(block, blocks[-1]) for block in trunk.blocks):
                 return trunk
         return None
 
-    def _add_in_turns(self, trunk: Trunk, run: Run) -> None:
-        """Blocks like the trunk's fill a gap in it. Otherwise the longer run gives the levels."""
+    def _add_interleaved(self, trunk: Trunk, run: Run) -> None:
+        """Add a run that takes turns with `trunk`.
+
+        Blocks of the trunk's class fill a gap in it. Otherwise the longer of the two gives the levels.
+        """
         if any(len(run.blocks) == len(other.blocks) for other in trunk.runs):
-            return
+            return  # one member a block, as `mlps` beside `attentions`: `place_by_flow` pairs them
         if run.blocks[0].kind == trunk.blocks[0].kind:
             trunk.extend(run)
             trunk.blocks.sort(key=self._clues.position)
@@ -73,6 +76,7 @@ class _Sorter:
             self._trunks[self._trunks.index(trunk)] = Trunk([run], trunk.scope)
 
     def _add_after(self, trunk: Trunk, run: Run, first_block: Part) -> None:
+        """Add a run that takes `trunk`'s output, as more of that trunk or as a head."""
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
         if not follows_head and self._is_same_network(trunk, run) and could_continue(trunk, run, self._root):
             trunk.extend(run)
@@ -80,7 +84,11 @@ class _Sorter:
             self._heads.append(run)
 
     def _has_own_input(self, run: Run, scope: Part) -> bool:
-        """Tokens count wherever their table is. Other inputs, such as SAM's prompts, only in the run's own module."""
+        """Whether `run` reads an input of its own, and so starts a trunk.
+
+        An embedding table counts wherever it is. Other input layers, such as those for SAM's prompts, count only
+        within the run's own module, `scope`.
+        """
         inputs = self._inputs[run]
         if any(map(is_embedding_layer, inputs)):
             return True
@@ -88,25 +96,34 @@ class _Sorter:
         return has_own_module and any(map(scope.holds, inputs))
 
     def _is_same_network(self, trunk: Trunk, run: Run) -> bool:
-        """A module that holds a trunk and its stem is a whole backbone, unless the next run is in its twin."""
+        """Whether `run` belongs to the same network as `trunk`.
+
+        A module that holds a trunk and its stem is a whole backbone. A run outside it belongs to another network,
+        unless that run is in a sibling of the same class.
+        """
         scope, next_scope = self._scope(trunk.runs), self._scope([run])
-        if scope.parent is next_scope.parent and scope.kind == next_scope.kind and not is_container(scope):
+        are_twins = scope.parent is next_scope.parent and scope.kind == next_scope.kind
+        if are_twins and not is_container(scope):
+            return True
+        if scope.holds(run.blocks[0]):
             return True
         inputs = self._inputs[trunk.runs[0]]
-        return scope.holds(run.blocks[0]) or not all(map(scope.holds, inputs)) or not inputs
+        is_whole_backbone = bool(inputs) and all(map(scope.holds, inputs))
+        return not is_whole_backbone
 
     def _scope(self, runs: list[Run]) -> Part:
         others = [*self._known, *(other.enclosure for other in self._runs if other not in runs)]
         return scope_of(runs[0].enclosure, self._root, others)
 
     def finish(self) -> list[Trunk]:
+        """The trunks, each with the largest scope that holds no other trunk and no head."""
         for trunk in self._trunks:
             others = [run.enclosure for other in self._trunks if other is not trunk for run in other.runs]
             others += [*self._known, *(head.enclosure for head in self._heads)]
             trunk.scope = scope_of(trunk.runs[0].enclosure, self._root, others)
             is_alone = len(self._trunks) == 1 and not self._known
             if is_alone and not all(map(trunk.scope.holds, self._inputs[trunk.runs[0]])):
-                trunk.scope = self._root
+                trunk.scope = self._root  # so that its stem lies within
         return self._trunks
 
 
@@ -115,7 +132,7 @@ def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) ->
     flow = clues.flow
     blocks = [block for run in runs for block in run.blocks if clues.reached(block)]
     parts = sorted([*blocks, *known], key=clues.position)
-    starting = {next(filter(clues.reached, run.blocks), None): run for run in runs}
+    run_by_first_block = {next(filter(clues.reached, run.blocks), None): run for run in runs}
     marks = [0] * len(flow.steps)
     for bit, part in enumerate(parts):
         for at in flow.steps_of(flow.tree.parameters_of(part)):
@@ -125,6 +142,9 @@ def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) ->
     layers: dict[Run, list[Part]] = {run: [] for run in runs}
     for at, step in enumerate(flow.steps):
         reads_input = step.is_linear_map and not fed_by[at] and not marks[at]
-        if reads_input and feeds[at] and (run := starting.get(parts[lowest_bit(feeds[at])])):
+        if not reads_input or not feeds[at]:
+            continue
+        first_fed = parts[lowest_bit(feeds[at])]
+        if run := run_by_first_block.get(first_fed):
             layers[run] += [parameter.locations[0].owner for parameter in step.parameters]
     return layers

@@ -57,10 +57,12 @@ def _guess(root: Part, runs: list[Run], known: Collection[Part]) -> Guess:
             trunks.append(trunk)
         else:
             rest.append(run)
-    # Runs without an input of their own work on a trunk's output, and so are head; unless an input lies about that
-    # could be theirs.
+    if not rest:
+        return Guess(trunks, [])
+    # Runs without an input of their own work on a trunk's output, and so are head. But an input layer that no trunk
+    # has taken could be theirs.
     taken = [*known, *(trunk.scope for trunk in trunks)]
-    if not rest or (taken and not _has_stray_input(root, taken)):
+    if taken and not _has_stray_input(root, taken):
         return Guess(trunks, [])
     guessed = _likeliest_trunks(root, rest, taken)
     # All is clear if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
@@ -88,7 +90,8 @@ def self_contained_trunk(run: Run, root: Part, runs: list[Run], known: Collectio
     scope = scope_of(run.enclosure, root, others)
     if any(scope.holds(other) for other in others):
         return None
-    if scope.parent and isinstance(scope.parent.module, nn.Sequential) and scope is not scope.parent.children[0]:
+    parent = scope.parent
+    if parent and isinstance(parent.module, nn.Sequential) and scope is not parent.children[0]:
         return None  # it takes the output of the part before it
     inputs = inputs_beside(run, scope, others)
     if is_in_decoder(run, root):
@@ -104,11 +107,13 @@ def _could_read_tokens(part: Part) -> bool:
     if has_word(part.name, POSITION) or "class" in part.name:
         return False
     if is_embedding_layer(part):
-        return next(part.module.parameters()).shape[0] > _MAX_FIXED_TOKENS or "embed_tokens" in part.name
+        rows = next(part.module.parameters()).shape[0]
+        return rows > _MAX_FIXED_TOKENS or "embed_tokens" in part.name
     return part.matrices == 1 or any(map(is_embedding_layer, part.walk()))
 
 
 def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:
+    """Whether `part` has an input layer or a token outside its heads and the `taken` parts."""
     if any(has_word(location.attribute, STEM) for location in part.own):
         return True
     for child in part.children:
@@ -123,7 +128,10 @@ def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:
 
 
 def _likeliest_trunks(root: Part, runs: list[Run], taken: list[Part]) -> list[Trunk]:
-    """Of runs that lack an input, the first gets the stray one. The others go with it, go on from it, or are head."""
+    """At most one trunk, from `runs` that have no input layer of their own.
+
+    The first run gets the stray input layer. Each later run is parallel to the trunk, continues it, or is head.
+    """
     runs = sorted(runs, key=lambda run: run.blocks[0].span.start)
     if taken:
         runs = [run for run in runs if _has_input_before(run, root, taken)]
@@ -144,6 +152,9 @@ def _likeliest_trunks(root: Part, runs: list[Run], taken: list[Part]) -> list[Tr
 
 
 def _has_input_before(run: Run, root: Part, taken: list[Part]) -> bool:
-    """Beside a trunk, position tables and whatever follows the blocks belong to a task's head."""
+    """Whether a layer that could read tokens is declared before `run`.
+
+    Beside another trunk, position tables and whatever follows the blocks belong to a task's head, so they don't count.
+    """
     inputs = [part for part in inputs_beside(run, root, taken) if _could_read_tokens(part)]
     return any(part.span.start < run.blocks[0].span.start for part in inputs)

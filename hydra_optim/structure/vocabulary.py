@@ -5,6 +5,7 @@ import re
 
 
 def _words(pattern: str) -> re.Pattern[str]:
+    """Matches `pattern` or its plural as a whole word of a snake_case name."""
     return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])")
 
 
