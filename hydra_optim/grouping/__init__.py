@@ -1,1 +1,1 @@
-"""From a model to a plan: named tensors, then depth, then exemptions and rules."""
+"""From a model to a plan: each parameter's level, then the exemptions and the rules. Start at `planning`."""

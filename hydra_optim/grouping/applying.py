@@ -34,7 +34,7 @@ def apply_plan(plan: Plan, model: nn.Module, *, watch: bool = True) -> list[dict
             "param_names": [entry.name for entry in entries],
             "lr": first.lr,
             "weight_decay": first.weight_decay,
-            # One item a parameter, so that they never split a group.
+            # These two have an item for each parameter, so that a difference in them never splits a group.
             "param_exempt": [entry.exempt for entry in entries],
             "param_roles": [entry.role for entry in entries],
         }
@@ -43,7 +43,7 @@ def apply_plan(plan: Plan, model: nn.Module, *, watch: bool = True) -> list[dict
 
 
 def _follow_replaced_parameters(plan: Plan, model: nn.Module) -> None:
-    """FSDP2 replaces each parameter with its shard, under the same name."""
+    """Point the plan at the model's current parameters. FSDP2 replaces each with its shard, under the same name."""
     planned = plan.tree.parameters
     if {id(parameter.value) for parameter in planned} == set(map(id, model.parameters())):
         return

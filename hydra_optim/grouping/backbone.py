@@ -18,14 +18,14 @@ def find_backbone(settings: BackboneHead, select: Selector) -> set[NamedParamete
 
 def _by_convention(tree: Tree) -> set[NamedParameter]:
     """The outermost modules that are called `backbone`, are timm models, or are called `encoder`."""
-    tier = [tree.root]
+    tier = [tree.root]  # all parts at one depth of nesting
     while tier:
         if named := [part for part in tier if part.name == "backbone"]:
             return {location.parameter for part in named for location in tree.under(part)}
-        if named := [_whole(part) for part in tier if part.name == "encoder"]:
+        if named := [_checked_encoder(part) for part in tier if part.name == "encoder"]:
             return {location.parameter for part in named for location in tree.under(part)}
         if models := [part for part in tier if part.method("get_classifier")]:
-            return {parameter for part in models for parameter in _but_classifier(tree, part)}
+            return {parameter for part in models for parameter in _parameters_without_classifier(tree, part)}
         tier = [child for part in tier for child in part.children]
     raise ConfigError(
         "grouping=backbone_head found no timm model, and no module called backbone or encoder. Set "
@@ -33,14 +33,14 @@ def _by_convention(tree: Tree) -> set[NamedParameter]:
     )
 
 
-def _but_classifier(tree: Tree, model: Part) -> set[NamedParameter]:
+def _parameters_without_classifier(tree: Tree, model: Part) -> set[NamedParameter]:
     prefix = f"{model.path}." if model.path else ""
     heads = tuple(f"{prefix}{name}." for name in classifier_names(model))
     return {location.parameter for location in tree.under(model) if not location.name.startswith(heads)}
 
 
-def _whole(encoder: Part) -> Part:
-    """In BERT and its kin, `encoder` is only the blocks. Its embeddings must not train as a head."""
+def _checked_encoder(encoder: Part) -> Part:
+    """Refuse an `encoder` that is only the blocks, as BERT's is: the embeddings would train as a head."""
     siblings = encoder.parent.children if encoder.parent else [encoder]
     stems = [part for part in siblings[: siblings.index(encoder)] if looks_like_input(part)]
     if stems and encoder.parent and not looks_like_input(encoder):

@@ -10,7 +10,7 @@ _MODEL_KINDS = {"vit_layer_decay": "ViT", "swin_layer_decay": "Swin"}
 
 
 def joins_earlier(settings: LayerDecay) -> bool:
-    """SimMIM gives a merging layer the level of the block before it."""
+    """Whether a layer between two blocks takes the earlier one's level, as a merging layer does in SimMIM."""
     return isinstance(settings, SwinLayerDecay)
 
 
@@ -19,7 +19,7 @@ def adjust(settings: LayerDecay, tree: Tree, numbering: Numbering) -> None:
     assert numbering.trunk is not None
     moved: list[Location] = []
     if isinstance(settings, VitLayerDecay):
-        moved = _vits_head(tree, numbering, numbering.trunk)
+        moved = _vit_head_parameters(tree, numbering, numbering.trunk)
     elif isinstance(settings, SwinLayerDecay):
         moved = _output_norms(tree, numbering.trunk)
     for location in moved:
@@ -27,24 +27,26 @@ def adjust(settings: LayerDecay, tree: Tree, numbering: Numbering) -> None:
     numbering.by_convention.update(moved)
 
 
-def _vits_head(tree: Tree, numbering: Numbering, trunk: Trunk) -> list[Location]:
+def _vit_head_parameters(tree: Tree, numbering: Numbering, trunk: Trunk) -> list[Location]:
     """ViTDet's `residual` branches, and what BEiT and MAE don't count as stem."""
     residuals = [child for block in trunk.blocks for child in block.children if child.name == "residual"]
     stem = [location for location, level in numbering.levels.items() if level == STEM_LEVEL]
-    moved = [location for location in stem if _is_no_embedding(location, trunk.blocks[0])]
+    moved = [location for location in stem if _is_norm_or_relative_bias(location, trunk.blocks[0])]
     return moved + [location for part in residuals for location in tree.under(part)]
 
 
-def _is_no_embedding(location: Location, first_block: Part) -> bool:
-    """A norm before the blocks, or a relative position bias that they share."""
+def _is_norm_or_relative_bias(location: Location, first_block: Part) -> bool:
+    """Whether a stem's parameter is in a norm before the blocks, or in a relative position bias that they share."""
     branch = [part for part in location.owner.lineage() if not part.holds(first_block)]
     if not branch:
         return False
-    return is_norm(branch[-1]) or not {"rel", "relative"}.isdisjoint(branch[-1].name.split("_"))
+    outermost = branch[-1]
+    words = outermost.name.split("_")
+    return is_norm(outermost) or "rel" in words or "relative" in words
 
 
 def _output_norms(tree: Tree, trunk: Trunk) -> list[Location]:
-    """Detection backbones put a norm on each stage's output. Those are final norms."""
+    """The norms that detection backbones put on each stage's output. They count as final norms."""
     stages = trunk.runs[0].parent
     siblings = stages.parent.children if stages.parent else []
     norms = [part for part in siblings if part.name.startswith("norm") and part.span.start > stages.span.start]
@@ -60,7 +62,9 @@ def keep_fitting(
         return numberings
     fitting = [numbering for numbering in numberings if _fitting_option(tree, numbering) == settings.option]
     for numbering in numberings:
-        if numbering in fitting or (fitting and frozen.issuperset(tree.parameters_of(numbering.scope))):
+        if numbering in fitting:
+            continue
+        if fitting and frozen.issuperset(tree.parameters_of(numbering.scope)):
             continue
         if fitting:
             fix = f"grouping=layer_decay, or name the {kind} alone with grouping.backbone={fitting[0].scope}"
@@ -106,4 +110,5 @@ def _is_uniform(tree: Tree, trunk: Trunk) -> bool:
         return False
     if first.own:  # a block's own table, such as a window's bias, says nothing about its width
         return True
-    return len({tree.under(block)[0].parameter.value.shape[-1:] for block in trunk.blocks}) == 1
+    widths = {tree.under(block)[0].parameter.value.shape[-1:] for block in trunk.blocks}
+    return len(widths) == 1

@@ -30,7 +30,7 @@ class Reading:
 
     numberings: list[Numbering]
     doubt: str = ""
-    only_trunks_in_doubt: bool = False  # so naming them is enough
+    only_trunks_in_doubt: bool = False  # if so, `grouping.backbone` is enough to confirm them
 
 
 def find_levels(settings: LayerDecay, select: Selector, frozen: set[NamedParameter], flow: Flow | None) -> Levels:
@@ -71,6 +71,7 @@ def read_structure(settings: LayerDecay, select: Selector, frozen: set[NamedPara
 def _read_root(
     settings: LayerDecay, select: Selector, root: Part, frozen: set[NamedParameter], clues: FlowClues | None
 ) -> Reading:
+    """Number what lies under `root`: timm models by their `group_matcher`, and other trunks by their structure."""
     tree, join_earlier = select.tree, conventions.joins_earlier(settings)
     matched = number_by_matchers(tree, root) if settings.option == "layer_decay" else []
     known = [numbering.scope for numbering in matched]
@@ -84,7 +85,7 @@ def _read_root(
     reading = Reading([*found, *matched])
     if not reading.numberings:
         raise _no_blocks(settings, f"{root} ({root.kind})")
-    _separate(tree, reading.numberings)
+    _separate_nested_trunks(tree, reading.numberings)
     if clues:
         place_by_flow(clues.flow, reading.numberings, root, join_earlier=join_earlier)
     if unclear:
@@ -101,8 +102,8 @@ def _read_root(
     return reading
 
 
-def _separate(tree: Tree, numberings: list[Numbering]) -> None:
-    """Where one trunk's module holds another trunk, leave that one's parameters to it."""
+def _separate_nested_trunks(tree: Tree, numberings: list[Numbering]) -> None:
+    """Where one trunk's module holds another trunk, take the inner trunk's parameters out of the outer one."""
     for outer, inner in permutations(numberings, 2):
         if outer.scope is inner.scope and inner.trunk:
             parts = inner.trunk.blocks
@@ -114,7 +115,7 @@ def _separate(tree: Tree, numberings: list[Numbering]) -> None:
 
 
 def _network_in_stem(numbering: Numbering, clues: NameClues) -> list[Part]:
-    """The layers of a "stem" that is deeper than the blocks: it is a network in which none were found."""
+    """The stem's layers, if there are too many for a stem: it is then a network whose blocks weren't found."""
     assert numbering.trunk is not None
     blocks = numbering.trunk.blocks
 
@@ -129,7 +130,7 @@ def _network_in_stem(numbering: Numbering, clues: NameClues) -> list[Part]:
 
 
 def _give_each_a_level(numbering: Numbering, layers: list[Part], clues: NameClues) -> None:
-    """The first of the stem's `layers` stays the stem."""
+    """Give each of the stem's `layers` but the first a level of its own, and move the blocks up to make room."""
     starts = [clues.position(layer) for layer in layers[1:]]
     for location, level in numbering.levels.items():
         if level != STEM_LEVEL:

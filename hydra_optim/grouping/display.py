@@ -12,6 +12,8 @@ from hydra_optim.errors import some
 from hydra_optim.grouping.options import PerGroupKeys
 from hydra_optim.grouping.patterns import paths_to
 
+_MAX_NAMES_SHOWN = 8  # in a line under the table
+
 _CHECK_LINES = {
     "checked": "The levels are checked against the data flow",
     "pending": "The levels are not checked yet",
@@ -21,7 +23,7 @@ _CHECK_LINES = {
 
 
 class Text(str):
-    """Shows as it prints, at a prompt or in a notebook."""
+    """A string that a prompt or a notebook shows as `print` would, without quotes or escapes."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -30,10 +32,10 @@ class Text(str):
 def _cells(group: dict[str, Any]) -> dict[str, Any]:
     """One row, by column. None where the group has no such setting."""
     options = "".join(f" {key}={value}" for key, value in group["options"].items())
-    ends = dict.fromkeys(group["levels"][:1] + group["levels"][-1:])
+    lowest_and_highest = dict.fromkeys(group["levels"][:1] + group["levels"][-1:])
     cells = {
         "group": group["name"] + options,
-        "level": "-".join(map(str, ends)) or "-",
+        "level": "-".join(map(str, lowest_and_highest)) or "-",
         "parameters": f"{group['tensors']:,}",
         "for Muon": group.get("muon"),
         "elements": f"{group['parameters']:,}",
@@ -68,11 +70,12 @@ def _summary(plan: dict[str, Any]) -> list[str]:
 
     lines = [f"Training {count(trained)} in {len(plan['groups'])} group(s)."]
     if frozen:
-        lines.append(f"Frozen: {count(frozen)}: {some(_outermost(parameters, frozen), 8)}.")
+        lines.append(f"Frozen: {count(frozen)}: {some(_outermost(parameters, frozen), _MAX_NAMES_SHOWN)}.")
     if for_muon := {name for name in trained if parameters[name].get("muon")}:
         others = [name for name in parameters if name in trained and name not in for_muon]
         matrices = [name for name in others if len(parameters[name]["shape"]) > 1]
-        lines.append(f"Muon takes {count(for_muon)}. It leaves out the vectors, and: {some(matrices, 8) or 'no more'}.")
+        left_out = some(matrices, _MAX_NAMES_SHOWN) or "no more"
+        lines.append(f"Muon takes {count(for_muon)}. It leaves out the vectors, and: {left_out}.")
     check = plan.get("check", {})
     if check.get("status") in _CHECK_LINES:
         lines.append(f"{_CHECK_LINES[check['status']]}: {check['detail']}.")
@@ -83,8 +86,10 @@ def _outermost(names: Iterable[str], chosen: set[str]) -> list[str]:
     """The `chosen` parameters, named by the outermost modules that hold no others."""
     mixed = {path for name in names if name not in chosen for path in paths_to(name)}
     outermost: dict[str, None] = {}
-    for name in filter(chosen.__contains__, names):
-        outermost[next(path for path in paths_to(name) if path not in mixed)] = None
+    for name in names:
+        if name in chosen:
+            shortest_path = next(path for path in paths_to(name) if path not in mixed)
+            outermost[shortest_path] = None
     return list(outermost)
 
 

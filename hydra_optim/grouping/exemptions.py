@@ -40,6 +40,8 @@ def _exemptions(settings: Grouping, select: Selector) -> Iterator[tuple[Location
 
 
 def _by_kind(settings: Grouping, location: Location) -> str | None:
+    """The reason, if the parameter is exempt as a bias, as part of a norm, or as a vector."""
+
     def is_on(key: bool | None) -> bool:
         return settings.exempt_1d if key is None else key
 
@@ -56,17 +58,17 @@ def _by_kind(settings: Grouping, location: Location) -> str | None:
 
 
 def _is_bias(location: Location) -> bool:
-    """Experts and attention heads stack their biases in a matrix. A `position_bias` is a table, and no bias."""
+    """Whether the parameter is a bias, or a matrix of stacked biases as experts and attention heads have."""
     name = location.attribute
     if "bias" not in name:
         return False
     if location.parameter.value.ndim <= 1:
         return True
-    return name.split("_")[-1] == "bias" and not has_word(name, POSITION)
+    return name.split("_")[-1] == "bias" and not has_word(name, POSITION)  # a `position_bias` is a table
 
 
 def _is_token_or_position_table(location: Location) -> bool:
-    """Not a vocabulary or a patch projection, which are a layer's `weight`."""
+    """Judged by names. A layer's `weight` counts only in a position table: not a vocabulary or a patch projection."""
     name = location.attribute
     if "weight" in name or name.endswith("proj"):
         return is_embedding_layer(location.owner) and has_word(location.owner.name, POSITION)
@@ -74,8 +76,9 @@ def _is_token_or_position_table(location: Location) -> bool:
 
 
 def _named_by_methods(tree: Tree, part: Part) -> Iterator[tuple[Location, str]]:
-    """What `part`'s own methods name. Their names are relative to it."""
-    hints, words = set(_ask(part, "no_weight_decay")), _ask(part, "no_weight_decay_keywords")
+    """The parameters that `part`'s `no_weight_decay` and `no_weight_decay_keywords` name, relative to `part`."""
+    hints = set(_call_hint_method(part, "no_weight_decay"))
+    words = _call_hint_method(part, "no_weight_decay_keywords")
     if not hints and not words:
         return
     globs = [re.compile(fnmatch.translate(hint)) for hint in hints if is_glob(hint)]
@@ -88,7 +91,7 @@ def _named_by_methods(tree: Tree, part: Part) -> Iterator[tuple[Location, str]]:
             yield location, f"named by {part}'s no_weight_decay_keywords"
 
 
-def _ask(part: Part, name: str) -> list[str]:
+def _call_hint_method(part: Part, name: str) -> list[str]:
     method = part.method(name)
     answer: Any = method() if method else None
     hints = [answer] if isinstance(answer, str) else answer or ()

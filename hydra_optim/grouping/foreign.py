@@ -12,13 +12,14 @@ from hydra_optim.structure.roles import find_roles
 from hydra_optim.structure.tracing import trace
 from hydra_optim.structure.tree import NamedParameter, Tree
 
-_READ_KEYS = {"params", "param_names", "param_exempt", "param_roles", "name", "lr", "lr_scale", "weight_decay"}
+# The keys of a user's group that the plan sets itself. Any other key is handed on to the optimizer.
+_PLANNED_KEYS = {"params", "param_names", "param_exempt", "param_roles", "name", "lr", "lr_scale", "weight_decay"}
 
 
 def plan_from_groups(
     model: nn.Module, groups: Iterable[Any], lr: float, weight_decay: float, example_inputs: Any = None
 ) -> Plan:
-    """Keeps the user's groups as they are, in their order."""
+    """A plan that keeps the user's `groups` as they are, in their order."""
     tree = Tree(model)
     traced = trace(tree, example_inputs)
     roles = find_roles(tree, traced.flow)
@@ -42,9 +43,10 @@ def plan_from_groups(
             if parameter in entries:
                 raise ConfigError(f"grouping._target_ gave group {name} {parameter.name} a second time.")
             if value.requires_grad:
-                entry = entries[parameter] = Entry(parameter, group_lr, decay, name, at, None, roles[parameter])
+                entry = Entry(parameter, group_lr, decay, place=name, depth=at, level=None, role=roles[parameter])
+                entries[parameter] = entry
                 entry.exempt = decay == 0 and weight_decay != 0
-                entry.options = {key: option for key, option in group.items() if key not in _READ_KEYS}
+                entry.options = {key: option for key, option in group.items() if key not in _PLANNED_KEYS}
                 entry.reasons.append("set by your own grouping")
                 by_group.setdefault(name, []).append(entry)
 
@@ -54,7 +56,9 @@ def plan_from_groups(
     if not entries:
         raise ConfigError("Every parameter is frozen, so nothing would train. Unfreeze part of the model.")
     for parameter in left_out:
-        entries[parameter] = Entry(parameter, 0, 0, "", 0, None, roles[parameter], frozen="requires_grad is false")
+        entry = Entry(parameter, lr=0, weight_decay=0, place="", depth=0, level=None, role=roles[parameter])
+        entry.frozen = "requires_grad is false"
+        entries[parameter] = entry
     plan = Plan(tree, [entries[parameter] for parameter in tree.parameters], by_group, lr, weight_decay)
     if traced.failure:
         plan.notes.append(traced.failure)

@@ -29,12 +29,15 @@ def find_frozen(settings: Grouping, select: Selector, rules: dict[NamedParameter
             "Narrow grouping.freeze, or unfreeze part of the model."
         )
     _check_late_starts(select.tree, rules)
-    _complain_of_idle_rules(settings, select, rules, frozen)
+    _check_rules_have_effect(settings, select, rules, frozen)
     return frozen
 
 
 def _check_late_starts(tree: Tree, rules: dict[NamedParameter, Rules]) -> None:
-    """Freezing by hand what a rule starts later is a habit from loops without stages. Under peft it is meant."""
+    """Object to a rule's `start` on parameters that the user froze, since those would never start.
+
+    Such freezing is a habit from loops without stages. Only peft's frozen base layers are meant to stay frozen.
+    """
     started: dict[str, list[NamedParameter]] = defaultdict(list)
     for parameter in tree.parameters:
         for name, rule in rules.get(parameter, {}).items():
@@ -52,9 +55,10 @@ def _check_late_starts(tree: Tree, rules: dict[NamedParameter, Rules]) -> None:
             warn(problem)
 
 
-def _complain_of_idle_rules(
+def _check_rules_have_effect(
     settings: Grouping, select: Selector, rules: dict[NamedParameter, Rules], frozen: dict[NamedParameter, str]
 ) -> None:
+    """Report a rule that selects only frozen parameters."""
     effective = {name for parameter, matched in rules.items() if parameter not in frozen for name in matched}
     examples = {name: parameter for parameter in reversed(select.tree.parameters) for name in rules.get(parameter, ())}
     for name in sorted(examples.keys() - effective):
@@ -64,7 +68,7 @@ def _complain_of_idle_rules(
 
 
 def freeze(tree: Tree, parameters: Iterable[NamedParameter]) -> None:
-    """Switch off the gradients of `parameters`: of all, or, with an error, of none."""
+    """Switch off the gradients of `parameters`. If DDP or FSDP2 already tracks one, raise and change nothing."""
     pending = {parameter for parameter in parameters if parameter.value.requires_grad}
     for part, wrapper in tree.parallel:
         if late := [location.name for location in tree.under(part) if location.parameter in pending]:

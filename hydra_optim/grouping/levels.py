@@ -12,9 +12,11 @@ from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree
 
 @dataclass(frozen=True)
 class Level:
+    """One parameter's level."""
+
     level: int
-    top: int
-    source: str
+    top: int  # the head's level
+    source: str  # what gave the level, such as `data flow` or `grouping.layers`
     trunk: str = ""  # named only where the model has several
     by_convention: bool = False  # as a published recipe has it, whatever the data flow says
 
@@ -28,7 +30,7 @@ Levels = dict[NamedParameter, Level]
 
 
 def combine(tree: Tree, numberings: list[Numbering], frozen: Collection[NamedParameter]) -> Levels:
-    """What no trunk has is head. A parameter that is tied between two places takes the lower one."""
+    """Each parameter's level. One in no trunk is head, and one that is tied between two levels takes the lower."""
     trained = [numbering for numbering in numberings if _trains(numbering, frozen)]
     top = max(numbering.top for numbering in trained or numberings)
     head = Level(top, top, numberings[0].source)
@@ -64,6 +66,7 @@ def backbone_override(parts: list[Part]) -> str:
 
 
 def _fewest_paths(tree: Tree, part: Part, levels: Levels) -> Iterator[tuple[str, int]]:
+    """The outermost modules and parameters under `part` that lie at a single depth, each with that depth."""
     depths = {levels[parameter].depth for parameter in tree.parameters_of(part)}
     if len(depths) == 1:
         yield part.path, depths.pop()
@@ -75,6 +78,6 @@ def _fewest_paths(tree: Tree, part: Part, levels: Levels) -> Iterator[tuple[str,
 
 
 def _as_pattern(path: str) -> str:
-    """In quotes if Hydra would read it as something else, such as `0.1` or `null`."""
+    """`path` for an override: in quotes if Hydra would read it as something else, such as `0.1` or `null`."""
     is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", path, re.IGNORECASE | re.ASCII)
     return path if is_plain else json.dumps(glob.escape(path), ensure_ascii=False)

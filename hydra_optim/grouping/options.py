@@ -33,8 +33,9 @@ def _duration(value: Any) -> Duration | None:
 
 
 def _verify(value: Any) -> str:
-    """YAML reads a bare `off` as false."""
-    return str(checks.choice("warn", "error", "off")("off" if str(value) == "False" else value))
+    if str(value) == "False":  # YAML reads a bare `off` as false
+        value = "off"
+    return str(checks.choice("warn", "error", "off")(value))
 
 
 @dataclass
@@ -85,8 +86,8 @@ class Rule(PerGroupKeys, Conditions):
             raise ConfigError(f"{where} has no condition. Give it one of {', '.join(conditions)}.")
         if given.isdisjoint(effects):
             raise ConfigError(f"{where} sets nothing. Give it one of {', '.join(effects)}.")
-        for name in given.intersection(keys_of(PerGroupKeys)):
-            if self.freeze:
+        if self.freeze:
+            for name in given.intersection(keys_of(PerGroupKeys)):
                 raise ConfigError(f"{where} has {name}, but freeze=true holds for the whole run. Keep one of them.")
         for name in {"lr", "weight_decay", "params", "name"}.intersection(self.options):
             raise ConfigError(f"{where}.options.{name} is no option. Set lr and weight_decay on the rule.")

@@ -13,6 +13,7 @@ from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree
 
 _MAX_NAMES_COMPARED = 5000  # difflib is slow
+_MAX_SUGGESTIONS = 3
 
 
 def matcher(pattern: str, key: str) -> Callable[[str], object]:
@@ -37,7 +38,10 @@ def nearest(pattern: str, names: Iterable[str]) -> str:
     word = pattern.removeprefix("re:").strip("^$*.").lower()
     paths = list(dict.fromkeys(path for name in names for path in paths_to(name)))
     containing = [path for path in paths if word and word in path.lower()]
-    if near := containing[:3] or get_close_matches(word, paths[:_MAX_NAMES_COMPARED], n=3, cutoff=0.5):
+    near = containing[:_MAX_SUGGESTIONS]
+    if not near:
+        near = get_close_matches(word, paths[:_MAX_NAMES_COMPARED], n=_MAX_SUGGESTIONS, cutoff=0.5)
+    if near:
         return f"The nearest names are {some(near)}."
     return f"Names begin with {some(dict.fromkeys(name.split('.')[0] for name in names), 8)}."
 
@@ -61,6 +65,7 @@ class Selector:
         return selector
 
     def complain(self, problem: str) -> None:
+        """Raise `problem`, or only warn of it with `grouping.strict=false`. A silent selector does neither."""
         if self._silent:
             return
         if self._strict:
@@ -98,7 +103,10 @@ class Selector:
         return found
 
     def _candidates(self, pattern: str) -> list[Location]:
-        """Those that have the pattern's rarest pair of literal pieces, so that many patterns don't each try all."""
+        """The locations worth testing against `pattern`, so that many patterns don't each try every name.
+
+        A match must contain each literal piece of the pattern, and each pair of them. The rarest narrows it most.
+        """
         if pattern.startswith("re:") or "[" in pattern:
             return self.tree.locations
         literals = [pieces for pieces in _pieces_and_pairs(pattern) if not is_glob(pieces)]
@@ -114,5 +122,6 @@ class Selector:
 
 
 def _pieces_and_pairs(name: str) -> set[str]:
+    """`a`, `b`, `c`, `a.b` and `b.c`, for `a.b.c`."""
     pieces = name.split(".")
     return {*pieces, *map(".".join, pairwise(pieces))}

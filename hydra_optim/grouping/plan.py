@@ -15,7 +15,7 @@ from hydra_optim.grouping.patterns import Selector, nearest
 from hydra_optim.grouping.timing import Timing
 from hydra_optim.structure.tree import NamedParameter, Tree
 
-_VERSION = 1
+_VERSION = 1  # of the format of `plan.json`
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,7 @@ class Entry:
     depth: int  # groups are listed from the head (0) down
     level: Level | None
     role: str
-    frozen: str | None = None  # the reason
+    frozen: str | None = None  # why it is frozen, or None if it trains
     exempt: bool = False  # from weight decay, and so from a penalty
     rules: tuple[str, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
@@ -164,9 +164,11 @@ def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
     alike = defaultdict(list)
     for entry in entries:
         if not entry.frozen:
-            alike[entry.lr, entry.weight_decay, repr(entry.options), repr(entry.group_settings)].append(entry)
+            settings = entry.lr, entry.weight_decay, repr(entry.options), repr(entry.group_settings)
+            alike[settings].append(entry)
 
     def position(members: list[Entry]) -> tuple[Any, ...]:
+        """From the head down. At one depth: decayed groups first, then the output layer's, then the largest."""
         depth = min(entry.depth for entry in members)
         has_output_layer = any(entry.role == "head" for entry in members)
         decayed = sum(not entry.exempt for entry in members)

@@ -23,7 +23,7 @@ from hydra_optim.structure.tree import NamedParameter, Tree, is_batch_norm
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def _garbage_collector_paused() -> Iterator[None]:
     """Planning makes many linked objects and frees none. Each full collection would walk all of torch."""
     enabled = gc.isenabled()
     gc.disable()
@@ -34,8 +34,9 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@_garbage_collector_paused()
 def make_plan(settings: Grouping, model: nn.Module, lr: float, weight_decay: float, example_inputs: Any = None) -> Plan:
+    """The plan that the grouping `settings` gives `model`. `lr` and `weight_decay` are the optimizer's."""
     tree = Tree(model)
     traced = trace(tree, example_inputs)
     select = Selector(tree, settings.strict)
@@ -64,16 +65,17 @@ def make_plan(settings: Grouping, model: nn.Module, lr: float, weight_decay: flo
         _unfreeze_by_level(entries, settings.unfreeze_every, rules)
 
     plan = Plan(tree, entries, merge_into_groups(entries), lr, weight_decay, settings)
-    _check(plan, settings, traced)
+    _set_notes_and_check(plan, settings, traced)
     return plan
 
 
-def _check(plan: Plan, settings: Grouping, traced: Trace) -> None:
+def _set_notes_and_check(plan: Plan, settings: Grouping, traced: Trace) -> None:
     if traced.failure:
         plan.notes.append(traced.failure)
     if not isinstance(settings, LayerDecay):
         return
-    if len({entry.depth for entry in plan.entries if not entry.frozen}) == 1:
+    trained_depths = {entry.depth for entry in plan.entries if not entry.frozen}
+    if len(trained_depths) == 1:
         plan.notes.append("All that trains is at one level, so layer decay gives it one learning rate.")
     if settings.verify == "off":
         plan.check = Check("unchecked", "grouping.verify is off")
@@ -93,7 +95,11 @@ def _set_learning_rate(entry: Entry, rules: Rules) -> None:
 
 
 def _set_decay(entry: Entry, settings: Grouping, exemption: str | None, rules: Rules) -> None:
-    value, reason = (0.0, exemption) if exemption else (None, "optimizer.weight_decay")
+    """From weakest to strongest: the optimizer's decay, an exemption, `bn_weight_decay`, a rule's `weight_decay`."""
+    value: float | None = None  # None keeps the optimizer's, which `entry` has already
+    reason = "optimizer.weight_decay"
+    if exemption:
+        value, reason = 0.0, exemption
     owners = (location.owner for location in entry.named.locations)
     if settings.bn_weight_decay is not None and any(map(is_batch_norm, owners)):
         value, reason = settings.bn_weight_decay, "grouping.bn_weight_decay"
@@ -130,7 +136,7 @@ def _set_group_settings(entry: Entry, rules: Rules) -> None:
 
 
 def _unfreeze_by_level(entries: list[Entry], every: Duration, rules: Mapping[NamedParameter, Rules]) -> None:
-    """Levels with nothing to train take no turn. A rule's `start` wins."""
+    """Start the levels one by one, from the head down. Frozen levels take no turn, and a rule's `start` wins."""
     trained = [entry for entry in entries if not entry.frozen]
     turns = {depth: turn for turn, depth in enumerate(sorted({entry.depth for entry in trained}))}
     for entry in trained:

@@ -10,6 +10,7 @@ from hydra_optim.grouping.levels import Level
 from hydra_optim.grouping.options import BackboneHead, Grouping, LayerDecay
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.numbering import STEM_LEVEL
 from hydra_optim.structure.tree import NamedParameter
 
 
@@ -41,21 +42,21 @@ def _all_alike(select: Selector, lr: float) -> dict[NamedParameter, LearningRate
 
 def _backbone_and_head(settings: BackboneHead, select: Selector, lr: float) -> dict[NamedParameter, LearningRate]:
     factor = settings.backbone_lr_mult
-    slow = LearningRate(lr * factor, f"backbone: learning rate times {factor:g}", "backbone", 1)
-    head = LearningRate(lr, "head: optimizer.lr", "head")
+    slow = LearningRate(lr * factor, f"backbone: learning rate times {factor:g}", place="backbone", depth=1)
+    head = LearningRate(lr, "head: optimizer.lr", place="head")
     if settings.head_lr is not None:
-        head = LearningRate(settings.head_lr, "head: grouping.head_lr", "head")
+        head = LearningRate(settings.head_lr, "head: grouping.head_lr", place="head")
     try:
         backbone = find_backbone(settings, select)
     except ConfigError:
         if settings.backbone or slow.lr != head.lr:
             raise
-        return _all_alike(select, lr)
+        return _all_alike(select, lr)  # with one learning rate for both, no backbone is needed
     return {parameter: slow if parameter in backbone else head for parameter in select.tree.parameters}
 
 
 def _at_level(settings: LayerDecay, lr: float, level: Level) -> LearningRate:
-    place = {0: "stem", level.top: "head"}.get(level.level, f"level_{level.level}")
+    place = {STEM_LEVEL: "stem", level.top: "head"}.get(level.level, f"level_{level.level}")
     reason = f"level {level.level} of {level.top}"
     if level.trunk:
         place, reason = f"{level.trunk}.{place}", f"{reason} in {level.trunk}"

@@ -1,4 +1,4 @@
-"""Which parameters a user's rules select, and what they say together."""
+"""Which parameters a user's rules select, and the values that they give together."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,10 +32,10 @@ def match_rules(settings: Grouping, select: Selector, roles: dict[NamedParameter
 def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedParameter, str]) -> set[NamedParameter]:
     excluded = select.parameters(f"{key}.exclude", rule.exclude)
     chosen = select.parameters(f"{key}.match", rule.match) if rule.match else set(select.tree.parameters)
-    has_complained = not chosen
+    already_reported = not chosen  # `select` reports a pattern that matches nothing
     if rule.module_type:
-        inside = {parameter for name in rule.module_type for parameter in _inside(key, name, select)}
-        has_complained |= not inside
+        inside = {parameter for name in rule.module_type for parameter in _in_module_type(key, name, select)}
+        already_reported |= not inside
         chosen &= inside
     if rule.ndim:
         chosen = {parameter for parameter in chosen if parameter.value.ndim in rule.ndim}
@@ -43,12 +43,12 @@ def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedParameter, 
         wanted = {*rule.role, "experts"} if "hidden" in rule.role else rule.role
         chosen = {parameter for parameter in chosen if roles[parameter] in wanted}
     chosen -= excluded
-    if not chosen and not has_complained:
+    if not chosen and not already_reported:
         select.complain(f"{key} selects no parameter: none meets all of its conditions.")
     return chosen
 
 
-def _inside(key: str, class_name: str, select: Selector) -> list[NamedParameter]:
+def _in_module_type(key: str, class_name: str, select: Selector) -> list[NamedParameter]:
     wanted, tree = class_name.rpartition(".")[2].lower(), select.tree
     modules = [module for module in tree.root.module.modules() if wanted in map(str.lower, class_names(module))]
     inside = {id(value) for module in modules for value in module.parameters()}
@@ -71,6 +71,7 @@ def agreed(parameter: NamedParameter, key: str, values: Mapping[str, Any]) -> Gi
 
 
 def setting(parameter: NamedParameter, rules: Rules, key: str) -> Given | None:
+    """The value that `rules` give `key`, such as `lr`, if any of them does. Different values are an error."""
     if not rules:
         return None
     return agreed(parameter, key, {name: getattr(rule, key) for name, rule in rules.items()})
