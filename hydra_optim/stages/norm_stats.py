@@ -50,10 +50,14 @@ class NormStats:
         }
 
     def switch(self, t: int) -> None:
+        """Hold or release each layer's statistics, as its parameters' stages are after `t` updates."""
         for layer, stages in self._stages_by_layer.items():
             training = [stage for stage in stages if stage.trains_at(t)]
             trains_for_good = any(stage.stop is None for stage in training)
-            set_held(layer, None if trains_for_good else not training)
+            if trains_for_good:
+                set_held(layer, None)  # it won't be held again, so it needs no hooks
+            else:
+                set_held(layer, not training)
 
 
 def _find_norm_layers(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
@@ -81,7 +85,10 @@ def is_held(layer: nn.Module) -> bool | None:
 
 
 def set_held(layer: nn.Module, held: bool | None) -> None:
-    """None takes the hooks off. False leaves them on for later, since `torch.compile` wouldn't notice new ones."""
+    """Set whether `layer` keeps its statistics.
+
+    None removes its hooks. False leaves them on for later, since `torch.compile` wouldn't notice new ones.
+    """
     attributes = vars(layer)
     if held is not None:
         if _ATTRIBUTE not in attributes:

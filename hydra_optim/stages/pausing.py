@@ -25,7 +25,7 @@ def mark_staged(model: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
 
 
 def set_zeroed(parameter: nn.Parameter, zeroed: bool) -> None:
-    """Whether the backward pass gives `parameter` zeros in place of its gradient."""
+    """Set whether the backward pass gives `parameter` zeros in place of its gradient."""
     if zeroed and parameter.requires_grad and parameter not in _zeroing_hooks:
         _zeroing_hooks[parameter] = parameter.register_hook(torch.zeros_like)
     elif not zeroed and parameter in _zeroing_hooks:
@@ -36,7 +36,8 @@ def set_zeroed(parameter: nn.Parameter, zeroed: bool) -> None:
 def without_earlier_stages(model: nn.Module, *, keep_changes: bool) -> Iterator[list[nn.Parameter]]:
     """Undo what an earlier `build`'s stages did to `model`, and yield the parameters that get gradients again.
 
-    On leaving, these things and every `requires_grad` go back to how they were, unless `keep_changes` and no error.
+    On leaving, the stages' effects and every `requires_grad` are put back. With `keep_changes`, that happens only
+    after an error.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"A grouping needs the model, an nn.Module, but got a {type(model).__name__}.")

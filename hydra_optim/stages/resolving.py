@@ -30,13 +30,15 @@ def stages_of(plan: Plan, optimizer: torch.optim.Optimizer, clock: Clock) -> lis
 
 
 def _resolve(entry: Entry, clock: Clock) -> Stage:
+    """The stage of `entry`'s parameter group. Raises if the group would never train."""
     timing, total = entry.timing, clock.total_steps or math.inf
-    rule = f"grouping.rules.{entry.rules[0] if len(entry.rules) == 1 else '*'}"
+    rule_name = entry.rules[0] if len(entry.rules) == 1 else "*"  # for messages
+    rule = f"grouping.rules.{rule_name}"
     start, start_key = 0, f"{rule}.start={timing.start or 0}"
     if timing.start is not None:
         start = clock.updates(f"{rule}.start", timing.start)
     elif timing.unfreeze_every is not None:
-        clock.length("grouping.unfreeze_every", timing.unfreeze_every)
+        clock.length("grouping.unfreeze_every", timing.unfreeze_every)  # raises if it is under one update
         start = clock.updates("grouping.unfreeze_every", timing.unfreeze_every, times=timing.unfreeze_periods)
         start_key = f"{timing.unfreeze_periods} times grouping.unfreeze_every={timing.unfreeze_every}"
     if start >= total:
@@ -57,7 +59,8 @@ def _resolve(entry: Entry, clock: Clock) -> Stage:
         stop = None
 
     warmup = clock.updates(f"{rule}.warmup", timing.warmup or 0)
-    if start + warmup > (end := stop or total):
+    end = stop or total
+    if start + warmup > end:
         warn(
             f"{entry.name} never reaches its learning rate: {rule}.warmup={timing.warmup} lasts from update {start} "
             f"to {start + warmup}, and it trains only until {end}."
@@ -66,7 +69,7 @@ def _resolve(entry: Entry, clock: Clock) -> Stage:
 
 
 def _refuse_gaps(stages: list[Stage], clock: Clock) -> None:
-    """A gap can only open at the start of the run, or where a group stops."""
+    """Raise if at some time nothing trains. Such a gap can only open at update 0, or where a group stops."""
     for time in sorted({0, *(stage.stop for stage in stages if stage.stop)}):
         if any(stage.trains_at(time) for stage in stages):
             continue

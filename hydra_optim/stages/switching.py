@@ -41,9 +41,10 @@ class StageSwitch:
         return {**vars(self), "_position": None}  # a copied optimizer has no hooks, so the copy starts anew
 
     def __call__(self, optimizer: torch.optim.Optimizer, t: int) -> None:
+        """Follow the scheduler to `t` finished updates."""
         if self._position is None:
             optimizer.register_step_pre_hook(self._check_before_update)
-        jumped = self._position != t - 1
+        jumped = self._position != t - 1  # by `build`, a load or a `seek`
         self._position = t
         self._needs_check |= jumped
         if jumped or t in self._changes:
@@ -87,7 +88,7 @@ class StageSwitch:
         return not _has_ranks()  # with ranks, a framework may have a DDP that we can't see, or add one later
 
     def _check_before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """Once after `build`, and once after each load."""
+        """Check that the optimizer fits the stages, at the first update after `build` and after each load."""
         if not self._needs_check or self._position is None:
             return
         if self._switched_off_without_ranks and _has_ranks():
@@ -115,7 +116,7 @@ class StageSwitch:
                 return
 
     def _skip_groups_that_start_now(self, optimizer: torch.optim.Optimizer) -> None:
-        """They have had no update yet, so a checkpoint from this position has no state for them."""
+        """Drop the gradients of groups that start now, so they get no optimizer state: the checkpoint has none."""
         for group, stage in self._timed_groups(optimizer):
             if stage.start and stage.start == self._position:
                 for parameter in group["params"]:
@@ -155,5 +156,6 @@ def _only_creates_state(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _has_ranks() -> bool:
+    """Whether this process is part of a distributed run, even if its process group hasn't started yet."""
     launched_as_rank = os.environ.get("WORLD_SIZE", "1") != "1"
     return launched_as_rank or (dist.is_available() and dist.is_initialized())
