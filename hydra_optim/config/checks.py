@@ -1,7 +1,7 @@
 """Checks of single values. Each returns the value in its clean form, or raises `Invalid`.
 
-These are the one validator that every config meets. OmegaConf's types catch some mistakes earlier, but know no
-ranges, and never see a plain dict, a key added with `+`, or the arguments of `instantiate`.
+Every config passes through these checks, however it was made. OmegaConf's types catch some mistakes earlier, but
+know no ranges, and never see a plain dict, a key added with `+`, or the arguments of `instantiate`.
 """
 
 import math
@@ -53,7 +53,8 @@ DECAY = number(0, 1, above=True, hint="It is a factor, such as 0.75, not a perce
 def rate(value: Any) -> Any:
     """A learning rate. A tensor stays a tensor."""
     clean = NON_NEGATIVE(value)
-    return value if hasattr(value, "fill_") else clean
+    is_tensor = hasattr(value, "fill_")  # this module must not import torch
+    return value if is_tensor else clean
 
 
 def norm_order(value: Any) -> float:

@@ -35,5 +35,6 @@ def split(value: Duration) -> tuple[Decimal, str]:
 
 
 def duration(value: Any) -> Any:
+    """The check of a key that is a duration. It keeps the value as the user wrote it."""
     split(value)
     return value

@@ -33,7 +33,8 @@ def check_package_line(path: Path) -> None:
 
 def name_the_file(error: Exception, folders: list[Path]) -> None:
     """Raise a `ConfigError` if one of the files in `folders` explains an error of Hydra's."""
-    if isinstance(error, MissingConfigException) or "'.yml'" in str(error):  # Hydra 1.3's, and 1.4's
+    # For a `.yml` file, Hydra 1.3 reports a missing config, and 1.4 names the suffix.
+    if isinstance(error, MissingConfigException) or "'.yml'" in str(error):
         for path in _config_files(folders, "yml"):
             if path.stem in str(getattr(error, "missing_cfg_file", path.stem)):
                 raise ConfigError(f"{path} ends in .yml, and Hydra reads only .yaml. Rename it.") from error

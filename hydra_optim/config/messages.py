@@ -1,4 +1,4 @@
-"""Hydra's and OmegaConf's errors, said in a few lines with the likely fix."""
+"""Hydra's and OmegaConf's errors, shortened to a few lines with the likely fix."""
 
 import os
 import re
@@ -20,6 +20,10 @@ from hydra_optim.errors import ConfigError, RunError, suggest
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
 
+_INTERRUPTED_STATUS = 130  # what a shell gives a command that Ctrl-C ended
+# How many lines of Hydra's own message to show: on its own, and above OmegaConf's reason.
+_MAX_LINES_ALONE, _MAX_LINES_WITH_REASON = 8, 3
+
 
 @contextmanager
 def short_errors() -> Iterator[None]:
@@ -36,10 +40,11 @@ def short_errors() -> Iterator[None]:
             print(f"Error: {message}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
 
 
 def describe(error: BaseException) -> str:
+    """A short message for `error`, with the key at fault and the likely fix where those are known."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         return f"{group}={option} is not an option. {suggest(option, error.options)}"
@@ -58,17 +63,16 @@ def describe(error: BaseException) -> str:
     while cause is not None and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__
     if cause is None:
-        return "\n".join(lines[:8])
+        return "\n".join(lines[:_MAX_LINES_ALONE])
 
     name = str(cause.full_key)
     if isinstance(cause, MissingMandatoryValue):
         return f"{name} has no value. Give it one: {name}=..."
     schema = cause.object_type
-    if (
-        isinstance(cause, ConfigAttributeError | ConfigKeyError)
-        and isinstance(schema, type)
-        and issubclass(schema, Settings)
-    ):
+    is_unknown_key = isinstance(cause, ConfigAttributeError | ConfigKeyError)
+    if is_unknown_key and isinstance(schema, type) and issubclass(schema, Settings):
         return f"{name} is not a key here. {suggest_key(str(cause.key), schema)}"
-    reason = re.sub(r" '(\w+)'$", r" \1", str(cause).splitlines()[0])
-    return f"{name}: {reason}" if cause is error else "\n".join([*lines[:3], f"{name}: {reason}"])
+    reason = re.sub(r" '(\w+)'$", r" \1", str(cause).splitlines()[0])  # unquote the last word
+    if cause is error:
+        return f"{name}: {reason}"
+    return "\n".join([*lines[:_MAX_LINES_WITH_REASON], f"{name}: {reason}"])

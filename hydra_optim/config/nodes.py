@@ -21,6 +21,7 @@ GROUPS = ("optimizer", "grouping", "schedule", "clip", "penalty")
 
 _HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 _OPTION_IF_ABSENT = {"grouping": "none", "schedule": "constant", "clip": "none", "penalty": "none"}
+# What other projects call each config group. A config that has one of these in its place is refused.
 _OTHER_NAMES = {
     "optimizer": ("optim", "opt"),
     "grouping": ("param_groups", "parameter_groups", "param_group", "param_grouping", "layer_decay"),
@@ -28,6 +29,7 @@ _OTHER_NAMES = {
     "clip": ("clip_grad", "grad_clip", "clipping", "gradient_clip", "gradient_clipping"),
     "penalty": ("regularizer",),
 }
+_TYPO_SIMILARITY = 0.85  # difflib's ratio for about one wrong letter in a group's name
 
 
 def plain(value: Any) -> Any:
@@ -95,11 +97,14 @@ class Node:
         return inspect.signature(self.target).parameters
 
     def without(self, *names: str) -> "Node":
-        """This node less the keys that are for us, and not for its target."""
+        """A copy without the keys `names`, which hydra_optim reads itself and the target must not get."""
         return Node(self.group, {name: value for name, value in self.config.items() if name not in names})
 
     def instantiate(self, *, partial: bool | None = None) -> Any:
-        """What the node stands for. Unless it says otherwise, it is partial if its target needs more arguments."""
+        """Call the target with the node's keys, or give a `functools.partial` of it.
+
+        `partial` decides, or else the node's `_partial_`, or else whether the target needs more arguments.
+        """
         self._check_keys()
         if partial is None:
             partial = self.config.get("_partial_", self._needs_arguments())
@@ -180,8 +185,10 @@ class ConfigGroups:
 
 
 def _node_if_absent(group: str, names: list[str]) -> dict[str, str]:
+    """The option that does nothing, for a config whose keys, `names`, lack `group`. Raises if one looks like it."""
     for name in names:
-        looks_like_group = name.lower() in _OTHER_NAMES[group] or get_close_matches(name.lower(), [group], cutoff=0.85)
+        lower = name.lower()
+        looks_like_group = lower in _OTHER_NAMES[group] or get_close_matches(lower, [group], cutoff=_TYPO_SIMILARITY)
         if looks_like_group and name not in GROUPS:
             raise ConfigError(
                 f"The config has '{name}' but no '{group}', so it would be ignored. Rename it to '{group}'; "

@@ -47,6 +47,7 @@ def key(default: Any, check: checks.Check, doc: str, *, is_lr: bool = False) -> 
 
 
 def keys_of(schema: type[Settings]) -> dict[str, dataclasses.Field[Any]]:
+    """The fields that `key` declared, by name. Hydra's own, such as `_target_`, are left out."""
     return {field.name: field for field in dataclasses.fields(schema) if field.metadata}
 
 
@@ -67,6 +68,7 @@ def options_in(group: str, module: str, *, partial: bool = True) -> Callable[...
                 inherited = next(keys[changed] for keys in map(keys_of, cls.__bases__) if changed in keys)
                 annotations[changed] = inherited.type
                 setattr(cls, changed, key(default, **inherited.metadata))
+            # Hydra's own keys become fields too, so that a composed config can be instantiated.
             cls.__annotations__ = {**annotations, "_target_": str, "_partial_": bool, "_convert_": str}
             cls._target_, cls._partial_, cls._convert_ = f"{module}.{name}", partial, "all"
             cls.group, cls.option = group, name

@@ -8,7 +8,7 @@ from hydra_optim.errors import warn
 
 
 def warn_if_recipe_is_unused() -> None:
-    """Only a running Hydra app knows which options were chosen. Anywhere else this does nothing."""
+    """Warn if none of the recipe's choices is in effect. Only a running Hydra app knows, so elsewhere do nothing."""
     if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
         return
     hydra = HydraConfig.get()
@@ -27,10 +27,10 @@ def warn_if_recipe_is_unused() -> None:
     on_command_line = {override.partition("=")[0].lstrip("+~") for override in hydra.overrides.task}
     if lost := [group for group in wanted if group not in on_command_line]:
         overrides = ", ".join(f"`override {group}: {chosen.get(group)}`" for group in lost)
-        words = " ".join(f"{group}={wanted[group]}" for group in lost)
+        arguments = " ".join(f"{group}={wanted[group]}" for group in lost)
         warn(
             f"recipe={recipe} changes nothing, because your defaults list wins over it with {overrides}. Remove those "
-            f"lines, or pass {words}."
+            f"lines, or pass {arguments}."
         )
 
 
@@ -41,7 +41,7 @@ def _choices_in(config_path: str) -> dict[str, str]:
             config = source.load_config(config_path).config
             entries = config.get("defaults", []) if isinstance(config, DictConfig) else []
             return {
-                str(key).split()[-1].lstrip("/"): option
+                str(key).split()[-1].lstrip("/"): option  # `override /optimizer` is the group `optimizer`
                 for entry in entries
                 if isinstance(entry, DictConfig)
                 for key, option in entry.items_ex(resolve=False)
