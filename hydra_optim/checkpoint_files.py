@@ -16,7 +16,7 @@ from hydra_optim.errors import ConfigError, require_version
 FORMAT, VERSION = "hydra_optim", 1
 
 
-class _Settings:
+class _YacsConfigStandIn:
     """Stands in for the config object in Microsoft's Swin checkpoints, and unpickles as a plain mapping."""
 
     def __new__(cls) -> Any:
@@ -25,14 +25,15 @@ class _Settings:
 
 def _harmless_types() -> list[Any]:
     """The data types that papers save beside their weights: arguments, configs and scores."""
-    scalar = numpy.float64(0).__reduce__()[0]
-    types = [type(numpy.dtype(name)) for name in ("float32", "float64", "int64")]
-    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    return [argparse.Namespace, (_Settings, "yacs.config.CfgNode"), numpy.dtype, *types, *scalars]
+    dtypes = [type(numpy.dtype(name)) for name in ("float32", "float64", "int64")]
+    # A NumPy scalar is pickled as a call of this function, which NumPy 2 moved from `core` to `_core`.
+    make_scalar = numpy.float64(0).__reduce__()[0]
+    scalars = [(make_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    return [argparse.Namespace, (_YacsConfigStandIn, "yacs.config.CfgNode"), numpy.dtype, *dtypes, *scalars]
 
 
 def read(path: Path, key: str | None = None) -> dict[str, Any]:
-    """Any file of weights. `key` is the config key that named it, for messages."""
+    """Load a checkpoint or a safetensors file, ours or not. `key` is the config key that named it, for messages."""
     named = f"{key}={path}" if key else str(path)
     if not path.is_file():
         hint = f" Did you mean {path / records.LAST}?" if (path / records.LAST).is_file() else ""

@@ -35,7 +35,7 @@ def explain() -> None:
 
 
 def _launch(config_name: str, preview: str | None = None) -> None:
-    """A preview runs under `--explain`, which leaves a run's folder alone."""
+    """`preview` names a function to call in place of training. It runs under `--explain`, which changes no run."""
 
     @hydra_optim.main(
         "pkg://hydra_optim.conf",
@@ -48,8 +48,10 @@ def _launch(config_name: str, preview: str | None = None) -> None:
         resume="train.resume",
     )
     def job(cfg: DictConfig, run: Any) -> None:
-        _need_extra()
-        function = (preview or _EXPLAIN) if run.explaining else _TRAIN
+        _require_train_extra()
+        function = _TRAIN
+        if run.explaining:
+            function = preview or _EXPLAIN
         try:
             pkgutil.resolve_name(function)(cfg, run)
         except OSError as error:
@@ -61,8 +63,8 @@ def _launch(config_name: str, preview: str | None = None) -> None:
     try:
         job()
     finally:
-        if machine := sys.modules.get("hydra_optim.train.machine"):
-            machine.leave()
+        if machine := sys.modules.get("hydra_optim.train.machine"):  # importing it here would load torch
+            machine.destroy_process_group()
 
 
 def evaluate() -> None:
@@ -75,7 +77,7 @@ def evaluate() -> None:
     parser.add_argument("--device", default="auto", help="as train.device")
     arguments = parser.parse_args()
     with short_errors():
-        _need_extra()
+        _require_train_extra()
         _import_from_working_folder()
         from hydra_optim.train.finished import evaluate_and_export
 
@@ -94,12 +96,12 @@ def report() -> None:
 
 
 def _import_from_working_folder() -> None:
-    """A user's `_target_` may lie there."""
+    """Let a user's `_target_` name a module in the working folder."""
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
-def _need_extra() -> None:
+def _require_train_extra() -> None:
     modules = ("rich", "sklearn", "PIL", "safetensors")
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise RunError(

@@ -20,7 +20,7 @@ LAST = "last.pt"
 BEST = "best.pt"
 LOCK = ".lock"
 
-# The first release stored only the image trainer's runs, so its result.json leaves these facts unsaid.
+# The first release stored only the image trainer's runs, so its result.json lacks these keys.
 _FIRST_RELEASE = {
     "metric": "val_accuracy",
     "mode": "max",
@@ -33,12 +33,13 @@ _FIRST_RELEASE = {
     ],
     "interpolations": {},
 }
-_LATER_TRAIN_KEYS = {"cutmix": 0.0, "test": False, "export": False}  # as the first release behaved
+# Keys of `train` that the first release lacked, with the values that match its behaviour.
+_LATER_TRAIN_KEYS = {"cutmix": 0.0, "test": False, "export": False}
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` whole or not at all, whenever the process or the disk gives out."""
+    """Write `path` whole or not at all, even if the process is killed or the disk fills up."""
     draft = path.with_name(f".{path.name}.tmp")
     try:
         with draft.open("wb") as file:
@@ -81,6 +82,10 @@ def read_result(folder: Path) -> dict[str, Any] | None:
     result = read_json(folder / RESULT)
     if result is None or "metric" in result:
         return result
+    return _upgrade_first_release_result(result)
+
+
+def _upgrade_first_release_result(result: dict[str, Any]) -> dict[str, Any]:
     overrides = [text for text in result.get("overrides", ()) if text != "train.resume=auto"]
     if result.get("shared"):  # sums of floats depend on the number of threads
         overrides = [text for text in overrides if not text.startswith("train.threads=")]
@@ -105,9 +110,9 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def comparable_config(record: dict[str, Any]) -> dict[str, Any]:
-    """The dotted keys of a result's config that say which run it is, with their values.
+    """The config values that identify a run, by dotted key. `record` is a result or a checkpoint.
 
-    A key that only repeats other keys, the time or the job's folder stands here as it was written, `${...}`.
+    A value that only interpolates other keys, the time or the job's folder is left unresolved, as `${...}`.
     """
     values = {**flatten(record["config"]), **record.get("interpolations", {})}
     ignored = record.get("ignored_keys", ())
@@ -123,6 +128,8 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config by dotted keys."""
     flat = {}
     for key, value in config.items():
-        nested = isinstance(value, dict)
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

@@ -13,7 +13,7 @@ from hydra_optim.errors import ConfigError
 
 @dataclass
 class Ranks:
-    """The processes that train one model. Their collectives do nothing where there is one."""
+    """The processes that train one model, over the default process group. With one process, nothing is sent."""
 
     rank: int = 0
     size: int = 1
@@ -53,15 +53,15 @@ class Ranks:
         return result
 
 
-def leave() -> None:
+def destroy_process_group() -> None:
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
 
 
-def choose_device(name: str, own: torch.device, ranks: Ranks) -> torch.device:
-    """`name` is `train.device`. `own` is this job's share of the machine: its GPU, or the CPU."""
+def choose_device(name: str, job_device: torch.device, ranks: Ranks) -> torch.device:
+    """`name` is `train.device`. `job_device` is `run.device`: this job's GPU, or the CPU."""
     name = name.strip().lower()
-    if name == "cpu" or (name == "auto" and own.type == "cpu"):
+    if name == "cpu" or (name == "auto" and job_device.type == "cpu"):
         return torch.device("cpu")
     if name == "mps":
         if not torch.backends.mps.is_available() or ranks.size > 1:
@@ -71,12 +71,12 @@ def choose_device(name: str, own: torch.device, ranks: Ranks) -> torch.device:
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or (index and not index.isdecimal()):
         raise ConfigError(f"train.device={name} is unknown. Choose from auto, cpu, cuda, cuda:N and mps.")
-    count = torch.cuda.device_count() if own.type == "cuda" else 0
+    count = torch.cuda.device_count() if job_device.type == "cuda" else 0
     if int(index or 0) >= count:
         raise ConfigError(f"train.device={name}, but torch sees {count} CUDA devices. Set train.device=cpu.")
     ranks_share_a_gpu = bool(index) or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count
     if ranks.size > 1 and ranks_share_a_gpu:
         raise ConfigError(f"train.device={name} leaves ranks sharing a GPU. Start one rank a GPU, with cuda.")
-    device = torch.device("cuda", int(index)) if index else own
+    device = torch.device("cuda", int(index)) if index else job_device
     torch.cuda.set_device(device)
     return device
