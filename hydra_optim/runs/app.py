@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError
 
-# result.json has these keys beside the logged numbers, and a row has the last two.
+# No logged number may have one of these names: they are keys of result.json, or of a row (`version` and `kind`).
 RESERVED_NAMES = frozenset(
     {
         *("status", "reason", "metric", "mode", "tie_break", "seed_key", "measures", "command", "overrides"),
@@ -33,8 +33,12 @@ class App:
             raise ConfigError(f"metric={self.metric!r} must be the name of a number that you log, such as 'val_loss'.")
 
     def gain(self, value: float, over: float) -> float:
-        """How much better one value of the metric is than another."""
+        """How much better the metric's `value` is than `over`. It is negative if `value` is worse."""
         return over - value if self.mode == "min" else value - over
+
+    def sort_key(self, value: float) -> float:
+        """Sorts the metric's values with the best first."""
+        return -self.gain(value, over=0)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
     changes = []
     for key in {**new_written, **old_written}:
         old, new = old_values.get(key), new_values.get(key)
-        if _same(old_written.get(key), new_written.get(key)) or _same(old, new):
+        is_written_alike = _same(old_written.get(key), new_written.get(key))  # such as the same `${now:...}`
+        if is_written_alike or _same(old, new):
             continue
         added_by_a_later_release = key not in old_values and _is_our_default(job.cfg, key, new)
         if not added_by_a_later_release:
@@ -40,7 +41,7 @@ def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """As text, so that NaN equals itself."""
+    """The values are also compared as text, so that NaN equals itself."""
     return one == other or json.dumps(one) == json.dumps(other)
 
 

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Claim:
+    """What a job found in its folder, and where it starts from."""
+
     folder: Path
     checkpoint: Path | None = None  # to resume from
     earlier: dict[str, Any] | None = None  # the result of the run that the folder holds
@@ -22,12 +24,13 @@ class Claim:
 
 
 def claim_folder(job: Job) -> Claim:
-    """The caller holds the folder's lock. This writes nothing."""
+    """Decide how `job` starts, or raise if its folder is another run's. The caller holds the lock; this only reads."""
     folder, last = job.folder, job.folder / records.LAST
     earlier = records.read_result(folder)
     asked = _asked_to_resume(job)
-    named = asked if isinstance(asked, Path) else None
-    wants_own = asked == "auto" or (named is not None and named.resolve() == last.resolve())
+    named_checkpoint = asked if isinstance(asked, Path) else None
+    names_own_checkpoint = named_checkpoint is not None and named_checkpoint.resolve() == last.resolve()
+    resumes_this_folder = asked == "auto" or names_own_checkpoint
 
     if not _holds_a_run(folder, earlier):
         if asked == "auto" and job.timestamped:
@@ -36,25 +39,27 @@ def claim_folder(job: Job) -> Claim:
                 "Give a fixed %s.",
                 job.folder_key,
             )
-        return Claim(folder, named or _origin_of(earlier, job, wants_own))
+        return Claim(folder, named_checkpoint or _origin_of(earlier, job, resumes_this_folder))
 
     changes = find_changes(earlier, job) if earlier else []
     same_run = earlier is not None and not changes
     # An app with a key for resuming goes on only when that key says so, except in a sweep.
     continues_unasked = job.app.resume_key is None or job.sweep is not None
-    if not wants_own and not (same_run and continues_unasked):
+    if not resumes_this_folder and not (same_run and continues_unasked):
         raise _another_runs_folder(job, earlier, changes)
 
     if earlier is not None and same_run:
-        if earlier["status"] == "finished" or (job.rungs and job.rungs.reached(earlier.get("rungs", []))):
+        has_reached_rung = job.rungs is not None and job.rungs.reached(earlier.get("rungs", []))
+        if earlier["status"] == "finished" or has_reached_rung:
             return Claim(folder, earlier=earlier, nothing_to_do=True)
-        if earlier["status"] == "diverged" and not wants_own:
+        if earlier["status"] == "diverged" and not resumes_this_folder:
             raise Diverged(f"{earlier['reason']} It would do so again, and isn't repeated.")
     if last.exists():
         return Claim(folder, last, earlier)
-    if origin := named or _origin_of(earlier, job, wants_own):
+    if origin := named_checkpoint or _origin_of(earlier, job, resumes_this_folder):
         return Claim(folder, origin, earlier)
-    resumes_by_itself = earlier is not None and earlier.get("share_done", 0) is None  # a framework owns its loop
+    # `share_done` is null where a framework owns the loop, and so the checkpoints.
+    resumes_by_itself = earlier is not None and earlier.get("share_done", 0) is None
     if not same_run and not resumes_by_itself:
         raise ConfigError(f"{folder} holds a run, but no {last.name} to resume. Choose another {job.folder_key}.")
     return Claim(folder, None, earlier)
@@ -83,14 +88,14 @@ def _holds_a_run(folder: Path, earlier: dict[str, Any] | None) -> bool:
 
 
 def _is_the_apps_own(path: Path) -> bool:
-    """Such as the checkpoints of a framework that owns the loop."""
+    """Whether the app wrote `path` itself, as a framework that owns the loop writes its checkpoints."""
     ours = (records.RESULT, records.METRICS, records.LAYERS, records.PLAN, "explain.json", "explain.png")
     return path.name not in ours and not path.name.startswith(".") and path.suffix != ".log"
 
 
-def _origin_of(earlier: dict[str, Any] | None, job: Job, wants_own: bool) -> Path | None:
-    """The checkpoint that the folder's run started from. It goes on from there until it has one of its own."""
-    if earlier is None or not wants_own:
+def _origin_of(earlier: dict[str, Any] | None, job: Job, resumes_this_folder: bool) -> Path | None:
+    """The checkpoint that the folder's run started from. The run resumes from it until it has saved its own."""
+    if earlier is None or not resumes_this_folder:
         return None
     if "resumed_from" in earlier:
         origin = earlier["resumed_from"]
@@ -100,7 +105,9 @@ def _origin_of(earlier: dict[str, Any] | None, job: Job, wants_own: bool) -> Pat
         return None
     path = job.working_folder / Path(origin).expanduser()
     never_began = earlier["status"] == "failed" and not earlier.get("updates")
-    return None if never_began and not path.is_file() else path
+    if never_began and not path.is_file():  # a wrong path may be why it failed
+        return None
+    return path
 
 
 def _another_runs_folder(job: Job, earlier: dict[str, Any] | None, changes: list[Change]) -> ConfigError:

@@ -44,7 +44,7 @@ class CommandLine:
         return _HELP if self.hydra_arguments.help else None
 
     def for_hydra(self, more_overrides: list[str]) -> list[str]:
-        """Hydra 1.3 takes overrides only in one stretch, so they all go to the end."""
+        """The `sys.argv` for Hydra. Hydra 1.3 allows no flag between two overrides, so they all go to the end."""
         overrides = self.hydra_arguments.overrides
         if not self.runs_jobs:
             return [sys.argv[0], *self.hydra_words]

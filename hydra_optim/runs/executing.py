@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
-    """Gives the job's result, or None under `--explain`."""
+    """Run the app's function as `job`. Returns the job's result, or None under `--explain`."""
     with ExitStack() as stack:
         stack.enter_context(_warnings_in_log())
         session = Session(job, join_ranks(), stack)
@@ -59,7 +59,7 @@ def _warnings_in_log() -> Iterator[None]:
 
 
 def _log_only_errors(stack: ExitStack) -> None:
-    """The first rank speaks for all."""
+    """Quieten this rank, since the first one logs the same lines."""
     ours = logging.getLogger("hydra_optim")
     stack.callback(ours.setLevel, ours.level)
     ours.setLevel(logging.ERROR)
@@ -91,13 +91,15 @@ def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> 
         log.info("Paused at %.0f%% of the run: %s %.4f.", 100 * result["share_done"], job.app.metric, value)
     else:
         best = result[f"best_{job.app.metric}"]
-        log.info("Finished: %s %.4f%s.", job.app.metric, value, "" if best is None else f" (best {best:.4f})")
+        best_note = "" if best is None else f" (best {best:.4f})"
+        log.info("Finished: %s %.4f%s.", job.app.metric, value, best_note)
     if job.sweep and job.flags.keep_checkpoints is not None:
         session.ranks.on_first(pruning.keep_best_checkpoints, job.sweep, job.app, job.flags.keep_checkpoints)
     return result
 
 
 def _skip(session: Session) -> dict[str, Any]:
+    """The stored result of a run that has nothing left to do."""
     result, metric = session.claim.earlier or {}, session.job.app.metric
     if result["status"] == "finished":
         if result.get(metric) is None:

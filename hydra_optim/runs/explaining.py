@@ -23,6 +23,8 @@ class Explained(BaseException):
 
 @dataclass
 class Request:
+    """The arguments of `run.explain`."""
+
     parameters: list[str] = field(default_factory=list)
     as_json: bool = False
     plot: bool = True
@@ -93,8 +95,9 @@ def _describe_schedule(built: Built) -> dict[str, Any]:
 
 
 def _step_through(built: Built, steps: list[int]) -> tuple[list[list[float]], list[list[float]]]:
-    """A user's own scheduler can't be asked about the future."""
-    groups, lrs, decays = built.optimizer.param_groups, [], []
+    """The learning rates and weight decays at `steps`, for a user's own scheduler, which can only be stepped."""
+    groups = built.optimizer.param_groups
+    lrs, decays = [], []
     follows_a_metric = isinstance(built.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
     shown = set(steps)
     with warnings.catch_warnings():

@@ -19,18 +19,20 @@ from hydra_optim.runs.job import Job
 from hydra_optim.runs.progress import Progress
 
 _LOCK_SECONDS = 2  # the report holds a lock for a moment, to see whether the job is alive
+_WAIT_FOREVER = -1  # as a FileLock's timeout
+_COPY_BUFFER_BYTES = 4 * 2**20
 
 
 class RunFolder:
     def __init__(self, job: Job):
         self._job, self.path = job, job.folder
         self.writable = False  # an earlier run's files stay as they are until this job has restored that run
-        self._versions: dict[str, tuple[int, int]] = {}  # of the files as we left them
+        self._stamps: dict[str, tuple[int, int]] = {}  # each file's time and size as we left it
 
     def claim(self, stack: ExitStack) -> Claim:
         """Lock the folder until `stack` closes, and find out what it holds."""
         # A sweep waits for a job that another launch is running, and then skips it.
-        timeout = -1 if self._job.sweep else _LOCK_SECONDS
+        timeout = _WAIT_FOREVER if self._job.sweep else _LOCK_SECONDS
         try:
             stack.enter_context(FileLock(self.path / records.LOCK, timeout=timeout))
         except Timeout:
@@ -38,8 +40,9 @@ class RunFolder:
         return claim_folder(self._job)
 
     def take_over(self, result: dict[str, Any]) -> None:
+        """Make the folder this job's: allow writing, and store its result and config."""
         self.writable = True
-        self._versions = self._current_versions()
+        self._stamps = self._current_stamps()
         self.write_result(result)
         # Hydra would write these itself, but before we know that the folder isn't another run's.
         (self.path / ".hydra").mkdir(exist_ok=True)
@@ -48,7 +51,7 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         if self.writable:
-            with self._replacing():
+            with self._protecting_app_files():
                 records.write_json(self.path / records.RESULT, result)
 
     def write_plan(self, plan: dict[str, Any]) -> None:
@@ -75,29 +78,35 @@ class RunFolder:
             self.replace_rows(name, itertools.islice(records.read_rows(origin / name), count))
         if progress.is_at_best():  # a kill may have come between last.pt and its copy
             self._copy_to_best(checkpoint)
-        elif origin.resolve() != self.path.resolve() and best_row_in(origin) == progress.best is not None:
-            self._copy_to_best(origin / records.BEST)
+        elif origin.resolve() != self.path.resolve():
+            origins_best = best_row_in(origin)  # the other run may have found a better one since `checkpoint`
+            if origins_best is not None and origins_best == progress.best:
+                self._copy_to_best(origin / records.BEST)
 
     def save(self, checkpoint: dict[str, Any], *, is_best: bool) -> None:
-        """best.pt is a copy of last.pt, so it is never from a stretch of training that a resumed run abandons."""
+        """Write last.pt, and then copy it to best.pt. So best.pt is never ahead of where a killed run resumes."""
         for path in (self.path / records.METRICS, self.path / records.LAYERS):
-            if path.exists():  # a checkpoint counts on the rows before it
+            if path.exists():  # the rows that the checkpoint counts must reach the disk first
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
-        with self._replacing():
+        with self._protecting_app_files():
             checkpoint_files.write(self.path / records.LAST, checkpoint)
         if is_best:
             self._copy_to_best(self.path / records.LAST)
 
     def _copy_to_best(self, source: Path) -> None:
-        with self._replacing(), source.open("rb") as original, records.atomically(self.path / records.BEST) as file:
-            shutil.copyfileobj(original, file, 1 << 22)
+        with (
+            self._protecting_app_files(),
+            source.open("rb") as original,
+            records.atomically(self.path / records.BEST) as file,
+        ):
+            shutil.copyfileobj(original, file, _COPY_BUFFER_BYTES)
 
     @contextmanager
-    def _replacing(self) -> Iterator[None]:
+    def _protecting_app_files(self) -> Iterator[None]:
         """An app may write a best.pt or a result.json of its own here. That is set aside, not overwritten."""
-        for name, version in self._current_versions().items():
-            if version != self._versions.get(name):
+        for name, stamp in self._current_stamps().items():
+            if stamp != self._stamps.get(name):
                 (self.path / name).replace(self.path / f"app_{name}")
                 warn(
                     f"The app wrote {name}, which is the run's own file. Yours is now app_{name}: choose another name."
@@ -105,9 +114,9 @@ class RunFolder:
         try:
             yield
         finally:
-            self._versions = self._current_versions()
+            self._stamps = self._current_stamps()
 
-    def _current_versions(self) -> dict[str, tuple[int, int]]:
+    def _current_stamps(self) -> dict[str, tuple[int, int]]:
         paths = [self.path / name for name in (records.RESULT, records.LAST, records.BEST)]
         return {path.name: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()}
 

@@ -29,14 +29,14 @@ class Rungs:
 
     @classmethod
     def read(cls, hydra: Any) -> "Rungs | None":
-        """From a job's Hydra config."""
+        """The rungs in a job's Hydra config, or None if its sweeper isn't halving."""
         if hydra.sweeper.get("_target_") != SWEEPER:
             return None
         return cls(tuple(hydra.sweeper.rungs), float(hydra.job.env_set[_STOP_AT]))
 
     @staticmethod
     def override_to_stop_at(share: float) -> str:
-        """Hydra 1.4 lets no job change the sweeper's keys, so this travels as one of the job's own."""
+        """Hydra 1.4 lets no job change the sweeper's keys, so the share is passed in `hydra.job.env_set`."""
         return f"++hydra.job.env_set.{_STOP_AT}={share}"
 
     def check_length(self, length: int) -> None:
@@ -56,12 +56,15 @@ class Rungs:
 
 
 def _position(share: float, length: int) -> int:
-    """The nearest whole epoch or step, and at least the first."""
+    """A share of the run as the nearest whole epoch or step, and at least 1."""
     return max(1, math.floor(share * length + 0.5))
 
 
 def choose_survivors(settings: dict[Any, list[dict[str, Any]]], share: float, keep: float, app: App) -> list[Any]:
-    """The settings that go on after the rung `share`. Each has the results of its seeds, none of them failed."""
+    """The settings that go on after the rung `share`: the best `keep` of them, and those without a value there.
+
+    `settings` has the results of each setting's seeds, none of which failed.
+    """
     measured = {setting: [_rung_of(result, share) for result in results] for setting, results in settings.items()}
     _check_comparable([rung for rungs in measured.values() for rung in rungs if rung])
 
@@ -71,8 +74,9 @@ def choose_survivors(settings: dict[Any, list[dict[str, Any]]], share: float, ke
             means[setting] = statistics.fmean(rung["value"] for rung in rungs)
         else:  # it had passed this rung in a sweep without halving, or it stopped early before the rung
             unmeasured.append(setting)
-    best_first = sorted(means, key=lambda setting: -app.gain(means[setting], over=0))
-    return [*best_first[: max(1, round(len(means) * keep))], *unmeasured]
+    best_first = sorted(means, key=lambda setting: app.sort_key(means[setting]))
+    kept_count = max(1, round(len(means) * keep))
+    return [*best_first[:kept_count], *unmeasured]
 
 
 def _rung_of(result: dict[str, Any], share: float) -> dict[str, Any]:

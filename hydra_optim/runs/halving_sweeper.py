@@ -26,13 +26,14 @@ from hydra_optim.runs.task import Task
 log = logging.getLogger("hydra_optim")
 
 Overrides = Sequence[str]
+# Keys that probably set the length of a run, such as `train.epochs`, `num_epochs` and `max_steps`.
 _LENGTH_KEY = re.compile(r"(^|[._])epochs$|(^|\.)((total|max|num|train)_)*steps$")
 
 
 class HalvingSweeper(Sweeper):
-    """It keeps no state. Launched again, it makes the same choices from what the jobs have stored."""
+    """The sweeper stores no state. Launched again, it makes the same choices from what the jobs have stored."""
 
-    __module__ = "hydra_plugins.hydra_optim"  # see `offer_halving`
+    __module__ = "hydra_plugins.hydra_optim"  # see `register_halving_sweeper`
 
     def __init__(self, rungs: Sequence[float], keep: float, params: Any = None):
         self._params = params or {}
@@ -47,11 +48,13 @@ class HalvingSweeper(Sweeper):
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        shares, keep = self._read_keys()
+        shares, keep = self._checked_rungs_and_keep()
         settings = self._grid(arguments)
         config: Any = self.config
         OmegaConf.save(config, Path(config.hydra.sweep.dir, "multirun.yaml"))
-        for share in [] if self._task.flags.explain else shares:
+        if self._task.flags.explain:  # nothing trains, so there is nothing to compare
+            shares = []
+        for share in shares:
             results = self._run_until(share, settings)
             if not results:
                 return
@@ -62,10 +65,11 @@ class HalvingSweeper(Sweeper):
             settings = {setting: settings[setting] for setting in survivors}
         self._run_until(1.0, settings)
 
-    def _read_keys(self) -> tuple[list[float], float]:
-        share = checks.number(0, 1, above=True, below=True)
+    def _checked_rungs_and_keep(self) -> tuple[list[float], float]:
+        check_share = checks.number(0, 1, above=True, below=True)
         try:
-            shares, keep = checks.several(share)(self._given["rungs"]), share(self._given["keep"])
+            shares = checks.several(check_share)(self._given["rungs"])
+            keep = check_share(self._given["keep"])
         except checks.Invalid as problem:
             raise ConfigError(f"Each of hydra.sweeper.rungs and hydra.sweeper.keep {problem}") from None
         if not shares or any(later <= earlier for earlier, later in pairwise(shares)):
@@ -113,16 +117,20 @@ class HalvingSweeper(Sweeper):
                     pruning.delete_checkpoints(Path(result["folder"]))
 
 
-def offer_halving() -> None:
-    """Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
-    machine, so this module goes by that name in this process alone.
+def register_halving_sweeper() -> None:
+    """Register the sweeper with Hydra.
+
+    Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
+    machine, so this module is aliased as `hydra_plugins.hydra_optim` in this process alone.
     """
     try:
         package = importlib.import_module("hydra_plugins")
     except ModuleNotFoundError:
         package = sys.modules["hydra_plugins"] = ModuleType("hydra_plugins")
         package.__path__ = []
-    vars(package)["hydra_optim"] = sys.modules[HalvingSweeper.__module__] = sys.modules[__name__]
+    this_module = sys.modules[__name__]
+    vars(package)["hydra_optim"] = this_module
+    sys.modules[HalvingSweeper.__module__] = this_module
     Plugins.instance().register(HalvingSweeper)
 
 

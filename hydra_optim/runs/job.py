@@ -20,7 +20,7 @@ from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
 from hydra_optim.runs.halving import Rungs
 
-# Any resolver but these two may bring in a value that the config doesn't show, as `oc.env` does.
+# Any resolver but `now` and `hydra` may bring in a value that the config doesn't show, as `oc.env` does.
 _OTHER_RESOLVER = re.compile(r"\$\{\s*(?!now:|hydra:)[\w.]+:")
 
 
@@ -34,7 +34,7 @@ class Job:
     overrides: list[str]
     choices: dict[str, str]  # each config group's option
     arguments: list[str]  # the command line's flags that say where configs are
-    sweep: Path | None
+    sweep: Path | None  # the sweep's folder; None for a single run
     timestamped: bool  # its folder is new at every launch
     parallel: int  # jobs that share this machine; below 0, counted back from the cores as joblib does
     rungs: Rungs | None  # under successive halving
@@ -42,10 +42,12 @@ class Job:
     @classmethod
     def current(cls, app: App, flags: Flags, cfg: DictConfig) -> "Job":
         hydra: Any = HydraConfig.get()
-        sweep, parallel, rungs = None, 1, None
+        sweep, rungs = None, None
+        parallel = 1
         folder_keys: Any = OmegaConf.to_container(hydra.run)
         if hydra.mode == RunMode.MULTIRUN:
-            sweep, rungs = Path(hydra.runtime.cwd, hydra.sweep.dir), Rungs.read(hydra)
+            sweep = Path(hydra.runtime.cwd, hydra.sweep.dir)
+            rungs = Rungs.read(hydra)
             folder_keys = OmegaConf.to_container(hydra.sweep)
             if "joblib" in hydra.launcher._target_:
                 parallel = int(hydra.launcher.n_jobs)
@@ -87,13 +89,13 @@ class Job:
         return value
 
     def describe_config(self) -> dict[str, Any]:
-        """The keys of result.json and of a checkpoint that say which run it is. A wrong config is stored too."""
+        """The keys of result.json and of a checkpoint that identify the run. A broken config is stored unresolved."""
         written = self._container(resolve=False)
         try:
             config = self._container(resolve=True)
         except OmegaConfBaseException:
             config = written
-        interpolations = {key: value for key, value in records.flatten(written).items() if _only_repeats(value)}
+        interpolations = {key: value for key, value in records.flatten(written).items() if _only_interpolates(value)}
         return {"config": config, "interpolations": interpolations, "ignored_keys": list(self.app.ignored_keys)}
 
     def _container(self, *, resolve: bool) -> dict[str, Any]:
@@ -124,7 +126,7 @@ def _check_chosen_files(sources: Any, choices: Any) -> None:
                 files.check_package_line(path)
 
 
-def _only_repeats(value: Any) -> bool:
+def _only_interpolates(value: Any) -> bool:
     """Whether `value` is made of other keys, the time and Hydra's own values, and so is no setting itself."""
     return isinstance(value, str) and "${" in value and not _OTHER_RESOLVER.search(value)
 

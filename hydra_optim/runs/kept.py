@@ -19,6 +19,8 @@ from hydra_optim.torch_private import tree_map_only
 
 _RANDOM = "random"
 _PER_RANK = "per_rank"
+_LONGEST_PROBLEM = 300  # characters in a message; torch's list of missing keys can fill a screen
+# A checkpoint's own entries, whose names no kept object may have.
 _RECORD_KEYS = ("format", "version", "config", "interpolations", "ignored_keys", "data", "run", _PER_RANK)
 
 # These are the same on every rank, or shards of one whole. Anything else may differ, as a data loader's state does.
@@ -26,6 +28,8 @@ _SHARED_KINDS = (nn.Module, Optimizer, LRScheduler)
 
 
 class Kept:
+    """The objects of `run.keep`, which are saved and restored, and the values of `run.attach`, which are only saved."""
+
     def __init__(self, ranks: Ranks):
         self._ranks = ranks
         self._objects: dict[str, Any] = {_RANDOM: RandomState()}
@@ -76,14 +80,16 @@ class Kept:
     def take_states(self) -> dict[str, Any]:
         """Every rank must call this. Shards are gathered, so that any number of ranks can resume."""
         states = {name: thing.state_dict() for name, thing in self._objects.items()}
-        own = {name: state for name, state in states.items() if not isinstance(self._objects[name], _SHARED_KINDS)}
-        for name in own.keys() - {_RANDOM}:  # a state can take on other types as the run goes on
-            _check_loadable(name, own[name])
+        of_this_rank = {
+            name: state for name, state in states.items() if not isinstance(self._objects[name], _SHARED_KINDS)
+        }
+        for name in of_this_rank.keys() - {_RANDOM}:  # a state can take on other types as the run goes on
+            _check_loadable(name, of_this_rank[name])
         for name, value in self._attached.items():
             states[name] = value() if callable(value) else value
             _check_loadable(name, states[name])
         if self._ranks.size > 1:
-            states[_PER_RANK] = self._ranks.gather(own)
+            states[_PER_RANK] = self._ranks.gather(of_this_rank)
         return gather_shards(states)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
@@ -103,6 +109,8 @@ class Kept:
 
 
 class _GeneratorState:
+    """Gives a `torch.Generator` the `state_dict` interface."""
+
     def __init__(self, generator: torch.Generator):
         self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
 
@@ -115,7 +123,7 @@ def gather_shards(state: Any) -> Any:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without DDP and `torch.compile`, whose prefixes would tie a checkpoint to them."""
+    """The module inside DDP and `torch.compile`, whose prefixes would tie a checkpoint to them."""
     if isinstance(module, DistributedDataParallel | DataParallel):
         return _unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
@@ -124,7 +132,8 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 def _is_finite(tensor: Tensor) -> bool:
     values = local(tensor.detach())
-    if not values.is_floating_point() or values.element_size() == 1 or values.is_meta:
+    is_float8 = values.element_size() == 1  # torch can't sum those
+    if not values.is_floating_point() or is_float8 or values.is_meta:
         return True
     # A sum is one pass that allocates nothing. It can also overflow, so look closer where it fails.
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
@@ -151,7 +160,8 @@ def _load(name: str, thing: Any, state: Any) -> None:
     try:
         thing.load_state_dict({key: _sharded_like(current.get(key), value) for key, value in state.items()})
     except RuntimeError as error:
-        first_problem = str(error).splitlines()[:2][-1].strip()[:300]
+        heading, *problems = str(error).splitlines()  # torch lists one problem a line
+        first_problem = (problems[0] if problems else heading).strip()[:_LONGEST_PROBLEM]
         raise ConfigError(
             f"The checkpoint's {name} is another model: {first_problem} Set the model's keys as they were."
         ) from error

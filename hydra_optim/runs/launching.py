@@ -21,7 +21,7 @@ from hydra_optim.runs import sweeps
 from hydra_optim.runs.app import App
 from hydra_optim.runs.command_line import CommandLine
 from hydra_optim.runs.halving import CannotHalve
-from hydra_optim.runs.halving_sweeper import offer_halving
+from hydra_optim.runs.halving_sweeper import register_halving_sweeper
 from hydra_optim.runs.task import AppCrashed, Task
 
 
@@ -75,7 +75,7 @@ def main(
                 error = crash.__cause__ or crash
             else:
                 return
-            raise error
+            raise error  # outside `except`, so that the traceback doesn't show our wrapper
 
         return launch
 
@@ -87,7 +87,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     config_folders = _config_folders(function, config_path, line)
     files.check_sizes(config_folders)
     registration.register_for_main()
-    offer_halving()
+    register_halving_sweeper()
     compat.register_resolver(sweeps.NAME_RESOLVER, functools.partial(sweeps.job_name, app.ignored_keys))
 
     task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
@@ -130,16 +130,18 @@ def _is_started_by_lightning() -> bool:
 
 @contextmanager
 def _as_command_line(words: list[str]) -> Iterator[None]:
-    """Hydra is also told to raise its errors, so that `short_errors` can word them."""
-    words_before, wanted = sys.argv, os.environ.get(FULL_ERROR)
-    sys.argv, os.environ[FULL_ERROR] = words, "1"
+    """Put `words` in `sys.argv`, and tell Hydra to raise its errors, so that `short_errors` can word them."""
+    words_before = sys.argv
+    full_error_before = os.environ.get(FULL_ERROR)
+    sys.argv = words
+    os.environ[FULL_ERROR] = "1"
     try:
         yield
     finally:
         sys.argv = words_before
         del os.environ[FULL_ERROR]
-        if wanted is not None:
-            os.environ[FULL_ERROR] = wanted
+        if full_error_before is not None:
+            os.environ[FULL_ERROR] = full_error_before
 
 
 @contextmanager
@@ -161,6 +163,7 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
 
 
 def _end_sweep(folder: Path, task: Task) -> list[str]:
+    """Print the ranking. Returns the reason of each job that failed."""
     if _is_first_rank() and not task.flags.explain and any(folder.glob(f"**/{records.RESULT}")):
         from hydra_optim.report.summary import summarise
 

@@ -14,11 +14,11 @@ from hydra_optim.runs.job import Job
 from hydra_optim.runs.progress import Progress
 
 Row = dict[str, Any]
-_POSITION = ("kind", "epoch", "update")
+_POSITION_KEYS = ("kind", "epoch", "update")
 
 
 class Logbook:
-    """Every rank has one, and the first rank's counts."""
+    """Every rank has a logbook. Only the first rank's gets the rows, and its progress is sent to the others."""
 
     def __init__(self, job: Job, folder: RunFolder):
         self._job, self._app, self._folder = job, job.app, folder
@@ -28,8 +28,9 @@ class Logbook:
         self.patience: int | None = None
         self.listeners: list[Callable[[Row], Any]] = []
         self.early_rows: list[Row] = []  # logged before the loop started
-        self.unjudged: Row | None = None  # the last row with the metric, until the next checkpoint
+        self.unjudged: Row | None = None  # the last row with the metric, until `judge` has seen it
         self.notes: dict[str, Any] = {}
+        # The keys of result.json that say what was run.
         self.facts: dict[str, Any] = {
             "command": job.command_to_repeat(),
             "overrides": job.overrides,
@@ -45,10 +46,10 @@ class Logbook:
         numbers = {name: self._as_number(name, value) for name, value in values.items()}
         kind = "epoch" if metric in numbers else "train"
         row = {"kind": kind, "epoch": None, "update": 0, **numbers}
-        # An app's own `epoch` or `update` stands only where we don't count them.
+        # An app's own `epoch` or `update` is used only where we don't count them.
         row["epoch"] = self._current_epoch() or row["epoch"]
         row["update"] = progress.updates or row["update"]
-        progress.latest.update({name: value for name, value in numbers.items() if name not in _POSITION})
+        progress.latest.update({name: value for name, value in numbers.items() if name not in _POSITION_KEYS})
         progress.rows += 1
         if self.length is None:
             self.early_rows.append(row)
@@ -82,7 +83,7 @@ class Logbook:
             self._folder.add_row(records.LAYERS, row)
 
     def _current_epoch(self) -> int | None:
-        """Counted from 1. Rows after the loop belong to its last epoch."""
+        """The epoch of a row logged now, counted from 1. Rows after the loop belong to its last epoch."""
         if not self.counts_epochs:
             return None
         return self.progress.done if self.loop_has_ended() else self.progress.done + 1
@@ -104,7 +105,7 @@ class Logbook:
         return None  # JSON has no NaN
 
     def judge(self) -> bool:
-        """Look at the metric that was logged since the last checkpoint. Returns whether it is a new best."""
+        """Count the newly logged metric towards halving and early stopping. Returns whether it is a new best."""
         row, progress, metric = self.unjudged, self.progress, self._app.metric
         if row is None or self.length is None:
             return False
@@ -140,6 +141,7 @@ class Logbook:
         return rungs.must_stop(self.progress.judged_at, self.length)
 
     def never_logged(self) -> str:
+        """The message for a metric that has no value yet."""
         metric, logged = self._app.metric, list(self.progress.latest)
         if not logged:
             return f"The metric {metric} hasn't been logged. Call run.log({metric}=...), or return it from main."
@@ -150,13 +152,13 @@ class Logbook:
         """The content of result.json."""
         app, progress = self._app, self.progress
         best = progress.best or {}
-        numbers = dict.fromkeys(filter(None, [app.metric, app.tie_break]))
+        null_until_logged = dict.fromkeys(name for name in (app.metric, app.tie_break) if name)
         summary = {f"best_{app.metric}": best.get(app.metric), "best_epoch": best.get("epoch")}
         summary["epochs"] = progress.done if self.counts_epochs else None
         latest = progress.latest
         if self.patience is not None:  # with early stopping, best.pt is what the run is for
-            latest = {**latest, **{name: value for name, value in best.items() if name not in _POSITION}}
-        measures = {**numbers, **summary, **self.notes, **latest}
+            latest = {**latest, **{name: value for name, value in best.items() if name not in _POSITION_KEYS}}
+        measures = {**null_until_logged, **summary, **self.notes, **latest}
         return {
             "version": records.VERSION,
             "status": status,

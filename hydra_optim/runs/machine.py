@@ -15,11 +15,11 @@ from hydra_optim.runs.job import Job
 def take_share(job: Job, stack: ExitStack) -> torch.device:
     """Set torch's threads and current GPU until `stack` closes, and give the job's device."""
     cores = _count_cores()
-    parallel_jobs = job.parallel if job.parallel > 0 else max(1, cores + 1 + job.parallel)
-    sharers = parallel_jobs * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    parallel_jobs = job.parallel if job.parallel > 0 else max(1, cores + 1 + job.parallel)  # -1 is all cores
+    processes = parallel_jobs * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     stack.callback(torch.set_num_threads, torch.get_num_threads())
-    if sharers > 1:
-        torch.set_num_threads(max(1, cores // sharers))
+    if processes > 1:
+        torch.set_num_threads(max(1, cores // processes))
 
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -27,7 +27,7 @@ def take_share(job: Job, stack: ExitStack) -> torch.device:
     if parallel_jobs > 1 and job.sweep is not None:
         slot = _take_slot(job.sweep / ".slots", stack)
     device = torch.device("cuda", slot % torch.cuda.device_count())
-    if sharers > 1:
+    if processes > 1:
         torch.cuda.set_device(device)
     return device
 

@@ -12,7 +12,7 @@ class Progress:
     layer_rows: int = 0  # of layers.jsonl
     latest: dict[str, Any] = field(default_factory=dict)  # each logged number's last value
     best: dict[str, Any] | None = None  # the row with the best metric, whose weights are in best.pt
-    judged_at: int = 0  # `done`, when the metric was last looked at
+    judged_at: int = 0  # the value of `done` when the metric was last compared with the best
     stalled: int = 0  # evaluations in a row without a new best
     rungs: list[dict[str, Any]] = field(default_factory=list)  # the metric at each rung of successive halving
 
@@ -22,7 +22,14 @@ class Progress:
             return cls(**checkpoint["run"])
         old = checkpoint["progress"]  # the first release had only the trainer's own record
         latest = {name: value for name, value in (old["latest"] or {}).items() if name != "epoch"}
-        return cls(old["epochs"], old["updates"], old["rows"], latest=latest, best=old["best"], judged_at=old["epochs"])
+        return cls(
+            done=old["epochs"],
+            updates=old["updates"],
+            rows=old["rows"],
+            latest=latest,
+            best=old["best"],
+            judged_at=old["epochs"],
+        )
 
     def is_at_best(self) -> bool:
         """Whether the weights are still those that the best row measured."""

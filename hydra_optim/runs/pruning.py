@@ -16,7 +16,7 @@ def keep_best_checkpoints(sweep: Path, app: App, count: int) -> None:
             result = records.read_result(checkpoint.parent) or {}
             if result.get("status") == "finished" and result.get(app.metric) is not None:
                 values[checkpoint.parent] = result[app.metric]
-    best_first = sorted(values, key=lambda folder: (-app.gain(values[folder], over=0), folder))
+    best_first = sorted(values, key=lambda folder: (app.sort_key(values[folder]), folder))
     for folder in best_first[count:]:
         delete_checkpoints(folder)
 

@@ -14,7 +14,7 @@ def seed_all(seed: int) -> None:
 
 
 class RandomState:
-    """Their states, as the types that `torch.load(weights_only=True)` reads."""
+    """The global generators' states, as the types that `torch.load(weights_only=True)` reads."""
 
     def state_dict(self) -> dict[str, Any]:
         kind, words, *rest = numpy.random.get_state()

@@ -15,7 +15,7 @@ _TIMEOUT = datetime.timedelta(hours=6)
 
 
 class Ranks:
-    """They talk over a group of their own, so that the default process group stays the app's to start and end.
+    """Collectives over a process group of our own, so that the default one stays the app's to start and end.
 
     Every rank must make the same calls in the same order. In a job of one process, they cost nothing.
     """
@@ -60,12 +60,14 @@ class Ranks:
     def _broadcast(self, value: Any, source: int) -> Any:
         if self.size == 1:
             return value
-        payload = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        is_source = self.rank == source
+        payload = bytearray(pickle.dumps(value) if is_source else b"")
         length = torch.tensor([len(payload)], device="cpu")
         self._group.broadcast(length, source).wait()
-        payload = payload or bytearray(int(length))
+        if not is_source:
+            payload = bytearray(int(length))
         self._group.broadcast(torch.frombuffer(payload, dtype=torch.uint8), source).wait()
-        return value if self.rank == source else pickle.loads(payload)
+        return value if is_source else pickle.loads(payload)
 
 
 @functools.cache

@@ -142,7 +142,7 @@ class Run:
         return optimizer, scheduler
 
     def _plan(self, model: nn.Module, example_inputs: Any, batch_size: int | None) -> Builder:
-        self._leave_if_finished()
+        self._raise_if_nothing_to_do()
         builder = Builder(ConfigGroups.read(self._session.job.cfg), model, example_inputs, batch_size)
         self._session.plan = builder.plan
         return builder
@@ -208,18 +208,18 @@ class Run:
         return self._loop(self.restore(steps=count, patience=patience), save_every)
 
     def _loop(self, done: int, save_every: int) -> Iterator[int]:
-        first = done
         while not self.ended:
             yield done
             done += 1
             self.checkpoint(done, save=done % save_every == 0)
-            if first < save_every == done and self._session.ranks.first:
+            is_first_save_of_run = done == save_every
+            if is_first_save_of_run and self._session.ranks.first:
                 self._warn_of_a_misspelt_metric()
         if self._logbook.patience is not None and not self.paused:
             self._session.restore_best()
 
     def _warn_of_a_misspelt_metric(self) -> None:
-        """An app may evaluate seldom, so this can be an error only at the end."""
+        """An app may evaluate seldom, so a missing metric is an error only at the run's end."""
         latest = self._logbook.progress.latest
         if self._session.job.app.metric not in latest and self._logbook.counts_epochs:
             warn(f"{self._logbook.never_logged()} Without it the run will fail at its end.")
@@ -235,7 +235,7 @@ class Run:
         Returns:
             The epochs or steps that are already done.
         """
-        self._leave_if_finished()
+        self._raise_if_nothing_to_do()
         session, logbook = self._session, self._logbook
         if self.explaining:
             raise explaining.nothing_was_built()
@@ -287,7 +287,7 @@ class Run:
         Args:
             numbers: By name: numbers, or tensors of one element. A metric that isn't finite ends the run as diverged.
         """
-        self._leave_if_finished()
+        self._raise_if_nothing_to_do()
         if self.explaining:
             return
         self._session.log(numbers)
@@ -310,7 +310,7 @@ class Run:
         """
         self._logbook.listeners.append(listener)
 
-    def _leave_if_finished(self) -> None:
+    def _raise_if_nothing_to_do(self) -> None:
         if self._session.claim.nothing_to_do:
             raise NothingToDo
 

@@ -1,4 +1,4 @@
-"""Noticing a loop that doesn't fit its schedule. A run can, since it sees both."""
+"""Noticing a loop that doesn't fit its schedule. Only the run sees both."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,15 @@ from hydra_optim.errors import warn
 from hydra_optim.runs.app import App
 from hydra_optim.schedules.plateau import PlateauScheduler
 
-_SHORT_STRETCH = 10  # updates. A GradScaler skips its first ones, so two such stretches in a row must agree
-_LONG_STRETCH = 200  # one of these is enough
-_TOLERANCE = 0.15  # of `total_steps`
+# The pace is measured over stretches of updates. A GradScaler skips its first updates, which can make one short
+# stretch look wrong. So a warning takes two short stretches in a row, or one long one.
+_SHORT_STRETCH = 10
+_LONG_STRETCH = 200
+_TOLERANCE = 0.15  # how far from `total_steps` the run may end, as a share of it
 
 
 @dataclass
-class _Mark:
+class _Position:
     done: int
     updates: int
     scheduler_steps: int
@@ -24,19 +26,21 @@ class ScheduleChecks:
 
     def __init__(self, app: App, scheduler: Any, total_steps: int | None):
         self._app, self._scheduler, self._total_steps = app, scheduler, total_steps
-        self._mark: _Mark | None = None
+        self._stretch_start: _Position | None = None
         self._was_off = self._warned_of_pace = self._warned_of_mode = False
 
     def check_pace(self, done: int, length: int, updates: int) -> None:
         """Call this where an epoch or a step ends: will the schedule and the loop end together?"""
         if self._warned_of_pace or not self._total_steps or isinstance(self._scheduler, PlateauScheduler):
             return
-        now = _Mark(done, updates, self._scheduler.last_epoch)
-        before = self._mark = self._mark or now
+        now = _Position(done, updates, self._scheduler.last_epoch)
+        if self._stretch_start is None:
+            self._stretch_start = now
+        before = self._stretch_start
         stretch = now.updates - before.updates
         if now.done == before.done or stretch < _SHORT_STRETCH:
             return
-        self._mark = now
+        self._stretch_start = now
         steps = now.scheduler_steps - before.scheduler_steps
         steps_at_end = now.scheduler_steps + (length - done) * steps / (now.done - before.done)
         is_off = abs(steps_at_end - self._total_steps) > _TOLERANCE * self._total_steps

@@ -30,7 +30,7 @@ class NothingToDo(BaseException):
 
 
 class Session:
-    """Every rank calls these methods. The first one writes, and all of them learn if that fails."""
+    """Every rank calls these methods. Only the first rank writes files, and its errors are raised on all ranks."""
 
     def __init__(self, job: Job, ranks: Ranks, stack: ExitStack):
         self.job, self.ranks, self._stack = job, ranks, stack
@@ -43,8 +43,8 @@ class Session:
         self.explanation = explaining.Request()
         self.signals = Signals(self._report_stop)
         self._checkpoint: dict[str, Any] | None = None  # until it is restored
-        self._saved_updates: int | None = None
-        self._log_error: Exception | None = None
+        self._saved_updates: int | None = None  # the updates in this launch's latest checkpoint
+        self._log_error: Exception | None = None  # see `log`
 
     @property
     def started(self) -> bool:
@@ -59,13 +59,14 @@ class Session:
             self.logbook.facts["resumed_from"] = claim.earlier.get("resumed_from")
         if claim.checkpoint and claim.checkpoint.parent.resolve() != claim.folder.resolve():
             self.logbook.facts["resumed_from"] = str(claim.checkpoint)
-        if claim.earlier is None or claim.checkpoint is None:
+        resumes_earlier_run = claim.earlier is not None and claim.checkpoint is not None
+        if not resumes_earlier_run:  # otherwise the folder is taken over once the checkpoint has been restored
             self.ranks.on_first(self._folder.take_over, self.logbook.result("running"))
         if claim.checkpoint:
             self._checkpoint = read_run_checkpoint(claim.checkpoint, self.job)
             self.changes = find_changes(self._checkpoint, self.job)
-            if seed := [change for change in self.changes if change.key == self.job.app.seed_key]:
-                raise _another_runs_checkpoint(some(seed))
+            if seed_changes := [change for change in self.changes if change.key == self.job.app.seed_key]:
+                raise _another_runs_checkpoint(some(seed_changes))
 
     def has_data_to_check(self) -> bool:
         """Whether the finished run in the folder noted its data, which only the app can compare."""
@@ -88,7 +89,7 @@ class Session:
         self.logbook.facts["data"] = fingerprint
 
     def log(self, values: dict[str, Any]) -> None:
-        """Apps often log on one rank alone. So with several, an error waits until all of them can learn of it."""
+        """Apps often log on one rank alone. So with several ranks, an error is held until all can raise it together."""
         if self.ranks.size == 1:
             self.logbook.add(values)
         elif self.ranks.first:
@@ -119,7 +120,8 @@ class Session:
             )
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
-        progress, length = Progress.of_checkpoint(checkpoint), self.logbook.length or 0
+        progress = Progress.of_checkpoint(checkpoint)
+        length = self.logbook.length or 0
         if progress.done > length or (self.changes and progress.done == length):
             unit = "epochs" if self.logbook.counts_epochs else "steps"
             raise ConfigError(
@@ -127,12 +129,7 @@ class Session:
                 "Make the run longer."
             )
         if self.changes:
-            # One warning, with the keys first and then their effects on the optimizer and the schedule.
-            with warnings.catch_warnings(record=True) as effects:
-                warnings.simplefilter("always", ConfigWarning)
-                self.kept.restore(checkpoint)
-            keys = f"The config differs from the checkpoint's, and wins: {'; '.join(map(str, self.changes))}."
-            warn("\n  ".join([keys, *(str(effect.message) for effect in effects)]))
+            self._restore_with_changed_config(checkpoint)
             progress.stalled = 0
         else:
             self.kept.restore(checkpoint)
@@ -141,11 +138,21 @@ class Session:
         self.logbook.progress = progress
         log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)
 
+    def _restore_with_changed_config(self, checkpoint: dict[str, Any]) -> None:
+        """Gives one warning, with the changed keys first and then their effects on the optimizer and the schedule."""
+        with warnings.catch_warnings(record=True) as effects:
+            warnings.simplefilter("always", ConfigWarning)
+            self.kept.restore(checkpoint)
+        keys = f"The config differs from the checkpoint's, and wins: {'; '.join(map(str, self.changes))}."
+        warn("\n  ".join([keys, *(str(effect.message) for effect in effects)]))
+
     def _prepare_folder(self) -> Progress:
+        """Bring the folder's files to where the loop starts. Returns the progress for all ranks to start from."""
         logbook, checkpoint = self.logbook, self.claim.checkpoint
         progress = logbook.progress
-        if self.changes and progress.best and "update" not in progress.best:
-            # In the first release best.pt could be ahead of last.pt. With another config that stretch won't recur.
+        is_from_first_release = progress.best and "update" not in progress.best
+        if self.changes and is_from_first_release:
+            # Its best.pt could be ahead of last.pt. With another config the run won't come to that best again.
             progress.best = best_row_in(self.claim.folder) or progress.best
         if self._folder.writable:
             self._folder.write_result(logbook.result("running"))
@@ -169,10 +176,10 @@ class Session:
     def checkpoint(self, done: int, save: bool) -> None:
         logbook = self.logbook
         logbook.progress.done = done
-        has_news = logbook.unjudged is not None or self._log_error is not None
-        interrupted, has_news = self.ranks.any(bool(self.signals.caught), has_news)
+        must_judge = logbook.unjudged is not None or self._log_error is not None
+        interrupted, must_judge = self.ranks.any(bool(self.signals.caught), must_judge)
         is_best = False
-        if has_news:
+        if must_judge:
             is_best, logbook.progress = self.ranks.on_first(self._judge)
         if interrupted:
             self.signals.reached_checkpoint()
@@ -181,7 +188,7 @@ class Session:
             self._save(is_best)
         if interrupted:
             self._report_stop()
-            self.signals.obey()
+            self.signals.deliver()
 
     def _judge(self) -> tuple[bool, Progress]:
         if self._log_error:
@@ -201,7 +208,7 @@ class Session:
     def _write_checkpoint(self, checkpoint: dict[str, Any], is_best: bool) -> None:
         self._folder.save(checkpoint, is_best=is_best)
         self._folder.write_result(self.logbook.result("running"))
-        if self._saved_updates is None:  # by now the first pass has checked the plan
+        if self._saved_updates is None:  # by now the first forward pass has checked the plan
             self.write_plan()
 
     def _report_stop(self) -> None:
@@ -214,11 +221,11 @@ class Session:
         """The app's function has returned. Gives the result."""
         logbook = self.logbook
         paused = logbook.is_at_rung() and not logbook.is_complete()
-        if self.started and not logbook.loop_has_ended():  # the app left its loop by `break`, after one more turn
+        if self.started and not logbook.loop_has_ended():  # a `break` left its epoch or step uncounted
             self.checkpoint(logbook.progress.done + 1, save=True)
         result = self.ranks.on_first(self._write_final_result, returned, "stopped" if paused else "finished")
         if self.started and self.job.sweep and self.is_interrupted():
-            self.signals.obey()  # it came too late to stop this job, but not the next
+            self.signals.deliver()  # the signal came too late to stop this job, but it ends the sweep
         return result
 
     def _write_final_result(self, returned: Any, status: str) -> dict[str, Any]:
@@ -243,8 +250,9 @@ class Session:
         if not self.started:
             raise CannotHalve("the app doesn't loop with run.epochs, run.steps or run.restore, so it can't pause.")
         progress = self.logbook.progress
-        first_look = progress.rungs[0]["share"] if progress.rungs else 1
-        if first_look == 1 and progress.done == self.logbook.length and not self.claim.checkpoint:
+        first_measured_share = progress.rungs[0]["share"] if progress.rungs else 1
+        ran_from_start_to_end = not self.claim.checkpoint and progress.done == self.logbook.length
+        if first_measured_share == 1 and ran_from_start_to_end:
             raise CannotHalve(
                 f"{self.job.app.metric} isn't logged before the run's end, so there is nothing to compare."
             )

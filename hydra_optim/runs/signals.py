@@ -1,4 +1,4 @@
-"""Signals that ask a run to stop. They are only noted: the run saves at its next checkpoint, then obeys."""
+"""Signals that ask a run to stop. They are deferred until the run has saved at its next checkpoint."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from typing import Any
 
 # How long a loop may take to reach its next checkpoint. Slurm and Kubernetes kill 30 seconds after SIGTERM.
 GRACE_SECONDS = 20
+_SIGINTS_TO_STOP_AT_ONCE = 3  # not 2, since under torchrun one Ctrl-C arrives twice
 
 
 class Stopped(SystemExit):
@@ -30,7 +31,7 @@ class Signals:
             numbers = [signal.SIGINT, signal.SIGTERM]
             if sys.platform != "win32":  # submitit requeues a pre-empted job from its handler of one of these
                 numbers += [n for n in (signal.SIGUSR1, signal.SIGUSR2) if callable(signal.getsignal(n))]
-            self._earlier_handlers = {number: signal.signal(number, self._note) for number in numbers}
+            self._earlier_handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -38,17 +39,17 @@ class Signals:
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:  # a forked worker has inherited this handler, and has nothing to save
             signal.signal(number, self._earlier_handlers[number])
             signal.raise_signal(number)
             return
         if self._overdue:
             self._on_giving_up()
-            self.obey()
+            self.deliver()
             return
         self.caught.append(number)
-        if self.caught.count(signal.SIGINT) > 2:  # under torchrun, one Ctrl-C arrives twice
+        if self.caught.count(signal.SIGINT) >= _SIGINTS_TO_STOP_AT_ONCE:
             raise KeyboardInterrupt
         if self._timer is None:
             if number == signal.SIGINT:  # not through `logging`, which this handler may have interrupted
@@ -58,19 +59,19 @@ class Signals:
             self._timer.start()
 
     def _give_up(self, number: int) -> None:
-        """This runs in the timer's thread, and only a signal can stop the main one."""
+        """The grace period is over. This runs in the timer's thread, so it signals again to stop the main one."""
         self._overdue = True
         os.kill(self._process, number)
 
     def reached_checkpoint(self) -> None:
-        """Saving may take as long as it needs."""
+        """Cancel the grace period's timer: saving may take as long as it needs."""
         if self._timer is not None:
             self._timer.cancel()
 
-    def obey(self) -> None:
-        """Do what the signals would have done. This returns if a launcher's own handlers choose to go on."""
+    def deliver(self) -> None:
+        """Do what the deferred signals would have done. This returns if a launcher's own handlers choose to go on."""
         self._timer, self._overdue = None, False
-        self.caught = self.caught or [signal.SIGTERM]  # it was another rank's
+        self.caught = self.caught or [signal.SIGTERM]  # if there is none, another rank caught it
         while self.caught:
             number = self.caught.pop(0)
             handler = self._earlier_handlers.get(number)

@@ -55,8 +55,8 @@ class Setup(Callback):
 
 
 def _note_first_launch(folder: Path, config: DictConfig) -> None:
-    """Job names leave out the overrides that all jobs of a folder's first launch share."""
-    given = _parse(config)
+    """Write sweep.json, with the overrides that all jobs of this launch share. Job names leave those out."""
+    given = _overrides_by_key(config)
     fixed = _fixed_values(given)
     folder.mkdir(parents=True, exist_ok=True)
     records.write_json(
@@ -64,17 +64,19 @@ def _note_first_launch(folder: Path, config: DictConfig) -> None:
     )
 
 
-def _parse(config: DictConfig) -> dict[str, Any]:
+def _overrides_by_key(config: DictConfig) -> dict[str, Any]:
     written: Any = OmegaConf.to_container(config.hydra.overrides.task)
     overrides = OverridesParser.create().parse_overrides(written)
     return {override.get_key_element().lstrip("+"): override for override in overrides}
 
 
 def _fixed_values(given: dict[str, Any]) -> dict[str, str]:
-    return {key: _spelt(override.value()) for key, override in given.items() if not override.is_sweep_override()}
+    return {
+        key: _canonical_text(override.value()) for key, override in given.items() if not override.is_sweep_override()
+    }
 
 
-def _spelt(value: Any) -> str:
+def _canonical_text(value: Any) -> str:
     """One spelling for one value: `1e-3` is `0.001`, and a range's 0.7999999999999999 is `0.8`."""
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
@@ -82,11 +84,13 @@ def _spelt(value: Any) -> str:
 def job_name(ignored_keys: Collection[str], *, _root_: DictConfig) -> str:
     """The resolver behind `hydra.sweep.subdir`. It may run in another process than `Setup` did."""
     hydra = _root_.hydra
-    first = records.read_json(Path(hydra.runtime.cwd, hydra.sweep.dir, _SWEEP)) or {"fixed": {}, "swept": []}
+    path = Path(hydra.runtime.cwd, hydra.sweep.dir, _SWEEP)
+    first_launch = records.read_json(path) or {"fixed": {}, "swept": []}
     pieces = []
-    for key, value in sorted(_fixed_values(_parse(_root_)).items()):
-        is_new_value = first["fixed"].get(key) != value
-        if key in first["swept"] or (is_new_value and not records.is_under(key, ignored_keys)):
+    for key, value in sorted(_fixed_values(_overrides_by_key(_root_)).items()):
+        was_swept = key in first_launch["swept"]
+        is_new_value = first_launch["fixed"].get(key) != value
+        if was_swept or (is_new_value and not records.is_under(key, ignored_keys)):
             pieces.append(f"{key}={value}")
     return safe_name(",".join(pieces) or "job")
 
@@ -94,4 +98,7 @@ def job_name(ignored_keys: Collection[str], *, _root_: DictConfig) -> str:
 def safe_name(wanted: str) -> str:
     """A name that every file system takes. If it had to change, a hash keeps it unique."""
     name = re.sub(r"[^a-z0-9_.,=+-]+", "_", wanted.lower())[:_LONGEST_NAME].strip(".")
-    return name if name == wanted else f"{name}-{hashlib.sha256(ascii(wanted).encode()).hexdigest()[:8]}"
+    if name == wanted:
+        return name
+    digest = hashlib.sha256(ascii(wanted).encode()).hexdigest()
+    return f"{name}-{digest[:8]}"

@@ -47,12 +47,12 @@ class Task:
             raise AppCrashed from error
         if result is None:
             return None
-        if job.rungs:
+        if job.rungs:  # our sweeper needs the whole result; any other takes the metric
             return {**result, "folder": str(job.folder)}
         return result[self.app.metric]
 
     def _note_failure(self, sweep: Path, reason: str) -> None:
-        """In a file, since a job may run on another machine, and Optuna's sweeper drops its error."""
+        """Record the failure in a file: a job may run on another machine, and Optuna's sweeper drops its error."""
         try:
             with (sweep / self._failures_name).open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(f"{reason}\0")
