@@ -1,1 +1,1 @@
-"""The applications: training, and explaining what training would do."""
+"""The image trainer: training, previewing a run, and evaluating a finished one."""

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     weights: Tensor  # 0 for padding
-    mixed_labels: Tensor
+    mixed_labels: Tensor  # of the images that Mixup or CutMix mixed in
     mix: float  # the share of `labels` in the target
 
     def losses(self, logits: Tensor, label_smoothing: float) -> Tensor:
@@ -60,14 +60,18 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
     epoch: int | None = None
 
     def __post_init__(self) -> None:
-        count, order = len(self.samples), seeds.generator(self.train.seed, "order", self.epoch)
-        self._order = torch.arange(count) if self.epoch is None else torch.randperm(count, generator=order)
+        count = len(self.samples)
+        generator = seeds.generator(self.train.seed, "order", self.epoch)
+        self._order = torch.arange(count) if self.epoch is None else torch.randperm(count, generator=generator)
 
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.train.batch_size)
 
     def samples_in(self, batches: range) -> int:
-        return min(batches.stop * self.train.batch_size, len(self.samples)) - batches.start * self.train.batch_size
+        """The samples in these batches over all ranks, without padding."""
+        start = batches.start * self.train.batch_size
+        stop = min(batches.stop * self.train.batch_size, len(self.samples))
+        return stop - start
 
     def __getitem__(self, index: int) -> Batch | RunError:
         try:
@@ -76,18 +80,21 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
             return error
 
     def _batch(self, index: int) -> Batch:
-        size, count = self.train.batch_size, len(self.samples)
-        start = index * size
-        share = math.ceil(min(size, count) / self.ranks.size)
-        places = [self.ranks.rank + self.ranks.size * at for at in range(share)]
-        weights = torch.tensor([float(place < size and start + place < count) for place in places])
+        count = len(self.samples)
+        start = index * self.train.batch_size
+        padded_size = min(self.train.batch_size, count)  # over all ranks
+        unpadded_size = min(self.train.batch_size, count - start)
+        # The ranks take the places of the whole batch in turn.
+        size_per_rank = math.ceil(padded_size / self.ranks.size)
+        places = [self.ranks.rank + self.ranks.size * turn for turn in range(size_per_rank)]
+        weights = torch.tensor([float(place < unpadded_size) for place in places])
         images, labels = self._load(start, places)
         if self.epoch is None or not (self.train.mixup or self.train.cutmix):
             return Batch(images, labels, weights, labels, 1.0)
 
         # Partners are chosen in the whole batch, so that the number of ranks changes nothing.
-        partners = [(min(size, count) - 1 - place) % min(size, count) for place in places]
-        if partners[::-1] == places:
+        partners = [(padded_size - 1 - place) % padded_size for place in places]
+        if partners[::-1] == places:  # this rank has already loaded them
             others, mixed_labels = images.flip(0), labels.flip(0)
         else:
             others, mixed_labels = self._load(start, partners)
@@ -97,12 +104,12 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
 
     def _mix(self, images: Tensor, others: Tensor) -> tuple[Tensor, float]:
         """Mixup or CutMix, and the share of `images` in the result."""
-        cuts = bool(self.train.cutmix)
-        if cuts and self.train.mixup:
-            cuts = random.random() < 0.5
-        alpha = self.train.cutmix if cuts else self.train.mixup
+        uses_cutmix = bool(self.train.cutmix)
+        if uses_cutmix and self.train.mixup:
+            uses_cutmix = random.random() < 0.5
+        alpha = self.train.cutmix if uses_cutmix else self.train.mixup
         mix = float(torch.distributions.Beta(alpha, alpha).sample())
-        if not cuts:
+        if not uses_cutmix:
             return torch.lerp(others, images, mix), mix
         (top, bottom, left, right), mix = cutmix_bbox_and_lam(images.shape, mix)
         images[..., top:bottom, left:right] = others[..., top:bottom, left:right]
@@ -110,7 +117,8 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
 
     def _load(self, start: int, places: list[int]) -> tuple[Tensor, Tensor]:
         images, labels = [], []
-        for row in self._order[[(start + place) % len(self.samples) for place in places]].tolist():
+        positions = [(start + place) % len(self.samples) for place in places]  # padding wraps round to the start
+        for row in self._order[positions].tolist():
             if self.epoch is not None:
                 seeds.reseed(self.train.seed, "augment", self.epoch, row)
             image, label = self.read(self.samples[row])
@@ -125,19 +133,20 @@ def _leave_signals_to_parent(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _same(batch: Any) -> Any:
+def _no_collation(batch: Any) -> Any:
     return batch
 
 
 @contextmanager
 def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iterator[Iterator[Batch]]:
     """The batches from `start` on, on `device`."""
-    workers = min(workers, torch.get_num_threads(), len(epoch) - start - 1)
+    batches_left = len(epoch) - start
+    workers = min(workers, torch.get_num_threads(), batches_left - 1)  # a single batch isn't worth a process
     loader = DataLoader(
         epoch,
         batch_size=None,
         sampler=range(start, len(epoch)),
-        collate_fn=_same,
+        collate_fn=_no_collation,
         pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_parent,
         num_workers=max(0, workers),
@@ -150,7 +159,8 @@ def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iter
             if isinstance(batch, RunError):
                 raise batch
             *tensors, mix = batch
-            yield Batch._make([*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in tensors), mix])
+            on_device = [tensor.to(device, non_blocking=device.type == "cuda") for tensor in tensors]
+            yield Batch._make([*on_device, mix])
 
     try:
         yield moved()

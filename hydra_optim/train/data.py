@@ -26,7 +26,7 @@ Read = Callable[[Sample], tuple[Tensor, int]]
 
 @dataclass
 class Input:
-    """What a model takes."""
+    """The images that a model takes: their size, normalisation and resizing. The defaults are ImageNet's."""
 
     size: tuple[int, int]
     channels: int = 3
@@ -48,12 +48,12 @@ class Dataset:
     train: list[Sample]
     val: list[Sample]
     test: list[Sample]
-    reader: Callable[[Input, bool], Read]  # for training, or not
+    reader: Callable[[Input, bool], Read]  # the bool says whether it reads for training, and so may augment
     workers: int = 0
     unverified: list[str] = field(default_factory=list)  # files to decode before training starts
 
     def fingerprint(self) -> str:
-        """Changes with the samples, and not with the folder that holds them."""
+        """A hash of the classes, and the samples' names and labels. Moving their folder doesn't change it."""
         digest = hashlib.blake2b(repr(self.classes).encode(), digest_size=8)
         for source, label in self.train + self.val:
             digest.update(ascii((os.path.basename(str(source)), label)).encode())
@@ -78,45 +78,55 @@ def _hold_out(
     settings: SplitData, by_class: list[list[Any]], *, val: bool = True, test: bool = True
 ) -> tuple[list[Sample], list[Sample], list[Sample]]:
     """The training, validation and test samples. Each class keeps at least one for training."""
-    splits: tuple[list[Sample], list[Sample], list[Sample]] = ([], [], [])
+    train_samples: list[Sample] = []
+    val_samples: list[Sample] = []
+    test_samples: list[Sample] = []
     for label, sources in enumerate(by_class):
         count = len(sources)
-        val_end = _share(count, settings.val_fraction, most=count - 1) if val else 0
-        test_end = val_end + (_share(count, settings.test_fraction, most=count - 1 - val_end) if test else 0)
+        val_count = _held_out_count(count, settings.val_fraction, most=count - 1) if val else 0
+        test_count = _held_out_count(count, settings.test_fraction, most=count - 1 - val_count) if test else 0
+        held_out = val_count + test_count
         order = torch.randperm(count, generator=seeds.generator(settings.split_seed, "split", label)).tolist()
-        for split, chosen in zip(splits, (order[test_end:], order[:val_end], order[val_end:test_end]), strict=True):
-            split += [(sources[at], label) for at in sorted(chosen)]
-    if val and not splits[1]:
+        val_samples += [(sources[at], label) for at in sorted(order[:val_count])]
+        test_samples += [(sources[at], label) for at in sorted(order[val_count:held_out])]
+        train_samples += [(sources[at], label) for at in sorted(order[held_out:])]
+    if val and not val_samples:
         raise ConfigError("No class has two images, so none is left for validation. Add images.")
-    return splits
+    return train_samples, val_samples, test_samples
 
 
-def _share(count: int, fraction: float, most: int) -> int:
-    return min(most, max(1, round(count * fraction))) if fraction else 0
+def _held_out_count(count: int, fraction: float, most: int) -> int:
+    if not fraction:
+        return 0
+    at_least_one = max(1, round(count * fraction))
+    return min(most, at_least_one)
 
 
 @functools.cache
 def _digits() -> tuple[Tensor, list[int]]:
+    """The images, scaled from 0..16 to 0..1, and their labels."""
     from sklearn import datasets
 
     bunch = datasets.load_digits()
     return torch.tensor(bunch.images / 16, dtype=torch.float32), bunch.target.tolist()
 
 
-def _read_digit(wanted: Input, sample: Sample) -> tuple[Tensor, int]:
+def _read_digit(model_input: Input, sample: Sample) -> tuple[Tensor, int]:
     row, label = sample
-    image = torch.nn.functional.interpolate(_digits()[0][row, None, None], wanted.size, mode="bilinear")[0]
-    mean, std = torch.tensor(wanted.mean).view(-1, 1, 1), torch.tensor(wanted.std).view(-1, 1, 1)
+    pixels, _ = _digits()
+    image = torch.nn.functional.interpolate(pixels[row, None, None], model_input.size, mode="bilinear")[0]
+    mean, std = torch.tensor(model_input.mean).view(-1, 1, 1), torch.tensor(model_input.std).view(-1, 1, 1)
     return (image - mean) / std, label
 
 
-def _digit_reader(wanted: Input, training: bool) -> Read:
-    return functools.partial(_read_digit, wanted)
+def _digit_reader(model_input: Input, training: bool) -> Read:
+    return functools.partial(_read_digit, model_input)
 
 
 def load_digits(settings: Digits) -> Dataset:
     by_class: list[list[int]] = [[] for _ in range(10)]
-    for row, label in enumerate(_digits()[1]):
+    _, labels = _digits()
+    for row, label in enumerate(labels):
         by_class[label].append(row)
     return Dataset(list("0123456789"), *_hold_out(settings, by_class), _digit_reader)
 
@@ -126,19 +136,19 @@ class _Transform:
     """From a Pillow image in any mode to the model's input, through timm's transforms."""
 
     settings: Pictures
-    wanted: Input
+    model_input: Input
     training: bool
 
     def __post_init__(self) -> None:
         from timm.data import create_transform
 
-        settings, wanted = self.settings, self.wanted
-        if wanted.channels not in (1, 3):
-            raise ConfigError(f"Images are read as grey or RGB, but the model takes {wanted.channels} channels.")
+        settings, model_input = self.settings, self.model_input
+        if model_input.channels not in (1, 3):
+            raise ConfigError(f"Images are read as grey or RGB, but the model takes {model_input.channels} channels.")
         policy = settings.auto_augment
         try:
-            self._timms = create_transform(
-                input_size=(wanted.channels, *wanted.size),
+            self._timm_transform = create_transform(
+                input_size=(model_input.channels, *model_input.size),
                 is_training=self.training and settings.augment,
                 scale=(settings.min_crop, 1.0),
                 hflip=settings.hflip,
@@ -146,13 +156,13 @@ class _Transform:
                 auto_augment=policy and policy.lower(),
                 re_prob=settings.random_erase,
                 re_mode="pixel",
-                **{key: getattr(wanted, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
+                **{key: getattr(model_input, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
             )
         except (AssertionError, ValueError, KeyError) as error:
             raise ConfigError(f"data.auto_augment={policy} is no policy of timm's. Try rand-m9.") from error
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self._timms(image.convert("RGB" if self.wanted.channels == 3 else "L"))
+        return self._timm_transform(image.convert("RGB" if self.model_input.channels == 3 else "L"))
 
 
 def _read_file(transform: _Transform, sample: Sample) -> tuple[Tensor, int]:
@@ -160,8 +170,8 @@ def _read_file(transform: _Transform, sample: Sample) -> tuple[Tensor, int]:
     return transform(decoding.read(path)), label
 
 
-def _file_reader(settings: Folder, wanted: Input, training: bool) -> Read:
-    return functools.partial(_read_file, _Transform(settings, wanted, training))
+def _file_reader(settings: Folder, model_input: Input, training: bool) -> Read:
+    return functools.partial(_read_file, _Transform(settings, model_input, training))
 
 
 def folder_reader(settings: Folder) -> Callable[[Input, bool], Read]:
@@ -200,14 +210,15 @@ def _labelled(listing: images.Listing, classes: list[str]) -> list[Sample]:
 
 def _load_own(node: Node, settings: OwnData) -> Dataset:
     path = f"data._target_={node.config['_target_']}"
-    own_keys = keys_of(OwnData).keys() - node.parameters.keys()
-    splits = node.without(*own_keys).instantiate(partial=False)
+    trainer_only_keys = keys_of(OwnData).keys() - node.parameters.keys()
+    splits = node.without(*trainer_only_keys).instantiate(partial=False)
     if not isinstance(splits, dict) or not {"train", "val"} <= splits.keys() <= {"train", "val", "test"}:
         raise ConfigError(f"{path} must give a dict of datasets: train, val, and perhaps test.")
     for name, split in splits.items():
         if not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
             raise ConfigError(f"{path} gave a {name} split that is empty, or has no len() or indexing.")
-    classes = [str(name) for name in getattr(splits["train"], "classes", range(settings.num_classes or 0))]
+    numbered_classes = range(settings.num_classes or 0)
+    classes = [str(name) for name in getattr(splits["train"], "classes", numbered_classes)]
     if len(classes) < 2:
         raise ConfigError(f"{path} has no `classes` on its train split. Add them, or set data.num_classes.")
 
@@ -218,8 +229,8 @@ def _load_own(node: Node, settings: OwnData) -> Dataset:
     return Dataset(classes, samples("train"), samples("val"), samples("test"), reader, settings.workers)
 
 
-def _own_reader(settings: OwnData, splits: dict[str, Any], classes: int, wanted: Input, training: bool) -> Read:
-    return functools.partial(_read_own, splits, classes, _Transform(settings, wanted, training))
+def _own_reader(settings: OwnData, splits: dict[str, Any], classes: int, model_input: Input, training: bool) -> Read:
+    return functools.partial(_read_own, splits, classes, _Transform(settings, model_input, training))
 
 
 def _read_own(
@@ -233,4 +244,6 @@ def _read_own(
     image, label = item[0], int(item[1])
     if not 0 <= label < classes:
         raise RunError(f"Item {index} of the {split} split has the label {label}, and there are {classes} classes.")
-    return (image if isinstance(image, Tensor) else transform(image)), label
+    if isinstance(image, Tensor):
+        return image, label
+    return transform(image), label

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MAX_PIXELS = 150_000_000
 
-_NEED_A_PLUGIN = {".heic", ".heif", ".avif"}  # better named as unreadable than passed over
+_NEED_A_PLUGIN = {".heic", ".heif", ".avif"}  # listed even without one, to be reported and not skipped
 _NOT_DECODED = ("EPS", "MPEG")  # Pillow would start Ghostscript for one, and only identifies the other
 _FILES_AT_ONCE = 1024
 
@@ -64,17 +64,20 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     """A file doesn't say what its white is. Values that would come out nearly black, or clipped, are refused."""
     if image.mode == "F":
         white = 255
+        too_dark = 1  # the floats probably run from 0 to 1
     elif image.mode.startswith("I"):
-        white, image = 65535, image.convert("I")
+        white = 65535
+        too_dark = 4095  # probably 12 bits in a 16-bit file
+        image = image.convert("I")
     else:
         return image
     extrema: Any = image.getextrema()
     darkest, brightest = extrema
-    nearly_black = 0 < brightest <= (1 if image.mode == "F" else 4095)  # values from 0 to 1, or 12 bits
+    nearly_black = 0 < brightest <= too_dark
     if nearly_black or not 0 <= darkest <= brightest <= white:
         raise ValueError(f"its values run from {darkest:g} to {brightest:g} where white is {white}: save it in 8 bits")
     if image.mode == "I":
-        image = image.point(lambda value: value / 257 + 0.5)
+        image = image.point(lambda value: value / 257 + 0.5)  # 65535 / 257 is 255
     return image.convert("L")
 
 

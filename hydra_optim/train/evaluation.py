@@ -28,8 +28,9 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
 
 @torch.no_grad()
 def score(model: nn.Module, batches: Iterable[Batch], precision: str, device: torch.device, ranks: Ranks) -> Scores:
-    """`model` is in eval mode."""
-    sums = torch.zeros(3, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+    """The scores over all ranks' batches. The caller puts `model` in eval mode."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+    sums = torch.zeros(3, dtype=dtype, device=device)  # of the losses, the hits and the samples
     for batch in batches:
         with autocast(precision, device):
             logits = logits_of(model(batch.images)).float()

@@ -45,7 +45,8 @@ class Finished:
         return cls(setup, model.eval(), classes, averaged, checkpoint["data"])
 
     def score(self, data: Dataset, samples: list[Sample], device: torch.device) -> Scores:
-        train, read = self.setup.train, data.reader(input_of(self.model, self.setup.data_settings), False)
+        train = self.setup.train
+        read = data.reader(input_of(self.model, self.setup.data_settings), False)
         with stream(Epoch(samples, read, train, Ranks()), 0, data.workers, device) as batches:
             return score(self.model.to(device), batches, train.precision, device, Ranks())
 
@@ -89,12 +90,14 @@ class Finished:
         if self.setup.model.settings is None:
             return {"model": self.setup.model.without("checkpoint").config, **description}
 
-        timms: Any = self.model.pretrained_cfg
+        timm_cfg: Any = self.model.pretrained_cfg
         arguments = dict(self.setup.model.settings.args)
-        if timms.get("fixed_input_size"):
+        if timm_cfg.get("fixed_input_size"):
             arguments["img_size"] = list(model_input.size)
-        preprocessing.update(classifier=timms.get("classifier"), fixed_input_size=bool(timms.get("fixed_input_size")))
-        return {"architecture": timms["architecture"], "model_args": arguments, **description}
+        preprocessing.update(
+            classifier=timm_cfg.get("classifier"), fixed_input_size=bool(timm_cfg.get("fixed_input_size"))
+        )
+        return {"architecture": timm_cfg["architecture"], "model_args": arguments, **description}
 
 
 def evaluate_and_export(run: Path, image_folder: Path | None, export_folder: Path | None, device_name: str) -> None:
@@ -106,7 +109,8 @@ def evaluate_and_export(run: Path, image_folder: Path | None, export_folder: Pat
         if image_folder is None:
             return
     data = finished.own_test_split() if image_folder is None else finished.folder_as_test_split(image_folder)
-    device = choose_device(device_name, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), Ranks())
+    default_device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    device = choose_device(device_name, default_device, Ranks())
     scores = finished.score(data, data.test, device)
     weights = "weight average" if finished.averaged else "weights"
     print(

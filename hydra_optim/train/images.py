@@ -1,4 +1,4 @@
-"""Finding a user's images in their folders, as those really come."""
+"""Finding the splits, classes and image files under `data.root`."""
 
 import logging
 import os
@@ -64,7 +64,9 @@ def _find_split(settings: Folder, root: Path, split: str) -> Path | None:
             f"data.root={settings.root} has both {matches[0].name} and {matches[1].name}. Choose one with "
             f"data.{split}_folder."
         )
-    if not matches or (split == "train" and not _subfolders(matches[0])):  # a class may be called "train", too
+    if not matches:
+        return None
+    if split == "train" and not _subfolders(matches[0]):  # it is a class that is called "train"
         return None
     return matches[0]
 
@@ -74,7 +76,7 @@ def _refuse_splits_as_classes(root: Path) -> None:
     inner_names = {folder.name: {inner.name for inner in _subfolders(folder)} for folder in _subfolders(root)}
     counts = Counter(name for names in inner_names.values() for name in names)
     repeated = sorted(name for name, count in counts.items() if count > 1)
-    if len(repeated) < 2:
+    if len(repeated) < 2:  # splits would share at least two classes
         return
     outer = [name for name, names in inner_names.items() if names.intersection(repeated)]
     first = next((name for name in outer if "train" in name.lower()), outer[0])

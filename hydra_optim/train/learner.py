@@ -32,8 +32,8 @@ class Update:
     skipped: bool
 
 
-class _OnItsWay:
-    """Numbers that are being copied from the device. Reading them waits for no work that was queued later."""
+class _AsyncCopy:
+    """Numbers that are being copied to the CPU. Reading them waits for no work that was queued later."""
 
     def __init__(self, values: Tensor):
         self._values = values.to("cpu", non_blocking=values.is_cuda)
@@ -46,7 +46,7 @@ class _OnItsWay:
 
 
 class Learner:
-    """An update is `backward`, `step` and `finish`. Only `finish` waits for the device, and it can come late."""
+    """An update is `backward`, `step` and `finish`. Only `finish` waits for the device, so it may be put off."""
 
     def __init__(self, run: "Run", train: Train, model: nn.Module, device: torch.device, ranks: Ranks, per_epoch: int):
         """`model` is on `device`, and `run` has frozen it."""
@@ -66,7 +66,7 @@ class Learner:
 
     @property
     def can_finish_late(self) -> bool:
-        """Whether `finish` may wait until after the next `backward`. A stage must start before that."""
+        """Whether `finish` may wait until after the next `backward`. Not with stages: `finish` starts those."""
         return not (isinstance(self._scheduler, Scheduler) and self._scheduler.has_stages)
 
     def set_training(self, training: bool) -> None:
@@ -76,7 +76,10 @@ class Learner:
             switch()
 
     def backward(self, batches: Iterator[Batch], indices: range, samples: int, epoch: int) -> Tensor:
-        """The gradients of the epoch's batches `indices`, which hold `samples` samples over all ranks."""
+        """Accumulate the gradients of the epoch's batches `indices`, and return their mean loss.
+
+        `samples` is the number of samples in those batches, over all ranks.
+        """
         total = torch.zeros((), device=self._device)
         for index in indices:
             batch = next(batches)
@@ -84,7 +87,8 @@ class Learner:
             with wrapping.accumulating(self._wrapped, more_to_come=index != indices[-1]):
                 with autocast(self._train.precision, self._device):
                     logits = logits_of(self._forward(batch.images))
-                loss = (batch.losses(logits.float(), self._train.label_smoothing) * batch.weights).sum() / samples
+                losses = batch.losses(logits.float(), self._train.label_smoothing)
+                loss = (losses * batch.weights).sum() / samples
                 self._scaler.scale(loss * self._ranks.size).backward()  # ranks average their gradients
             total += loss.detach()
         return self._ranks.total(total)
@@ -93,17 +97,17 @@ class Learner:
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
-        self._skipped = _OnItsWay(self.optimizer.skip_flag.reshape(1))
+        self._skipped = _AsyncCopy(self.optimizer.skip_flag.reshape(1))
         norm = self.optimizer.grad_norm
-        self._loss = _OnItsWay(loss.reshape(1))
-        self._norm = None if norm is None else _OnItsWay(norm.reshape(1))
+        self._loss = _AsyncCopy(loss.reshape(1))
+        self._norm = None if norm is None else _AsyncCopy(norm.reshape(1))
 
     def finish(self) -> Update:
         """Read what the last `step` measured, and advance the schedule unless it was skipped."""
         skipped = bool(self._skipped.read()[0])
         norm = None if self._norm is None or skipped else self._norm.read()[0]
         group_lrs = {group["name"]: float(group["lr"]) for group in self.optimizer.param_groups}
-        update = Update(self._loss.read()[0], self._lr(), group_lrs, norm, skipped)
+        update = Update(loss=self._loss.read()[0], lr=self._lr(), group_lrs=group_lrs, grad_norm=norm, skipped=skipped)
         if not skipped:
             self._scheduler.step()
         return update
@@ -121,7 +125,7 @@ class Learner:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         with self.optimizer.averaged():
-            wrapping.agree_on_buffers(self.model)
+            wrapping.broadcast_buffers(self.model)
             yield
 
     def _averaged_weights(self) -> dict[str, Tensor]:

@@ -17,12 +17,13 @@ from hydra_optim.train.learner import Learner
 from hydra_optim.train.machine import Ranks
 from hydra_optim.train.monitor import Monitor
 from hydra_optim.train.options import Train
-from hydra_optim.train.progress import Progress
+from hydra_optim.train.progress import TrainerProgress
 
 if TYPE_CHECKING:
     from hydra_optim import Run
 
-_MOST_SKIPS = 25  # in a row. A GradScaler comes down from 65536 to 1 in 16.
+# This many skipped updates in a row mean divergence. A GradScaler needs 16 to bring its scale from 65536 down to 1.
+_MOST_SKIPS = 25
 
 
 class _Interrupted(Exception):
@@ -47,7 +48,7 @@ class Loop:
         self._log_every = clock.length("train.log_every", self.train.log_every)
         self._read_train = self.data.reader(self.model_input, True)
         self._read_val = self.data.reader(self.model_input, False)
-        self.progress = Progress()
+        self.progress = TrainerProgress()
 
     def train_to_end(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -61,25 +62,25 @@ class Loop:
     def _train_epoch(self) -> None:
         progress, accumulate, learner = self.progress, self.train.accumulate, self.learner
         epoch = Epoch(self.data.train, self._read_train, self.train, self.ranks, progress.epochs)
-        updates_done = progress.updates - progress.epochs * self.per_epoch
-        start = updates_done * accumulate
+        updates_in_epoch = progress.updates - progress.epochs * self.per_epoch  # not 0 after resuming in mid-epoch
+        start = updates_in_epoch * accumulate
         if start >= len(epoch):  # only the validation is left
             return
         learner.set_training(True)
-        unfinished = False
+        finish_is_pending = False
         with stream(epoch, start, self.data.workers, self.device) as batches:
             for first in range(start, len(epoch), accumulate):
                 indices = range(first, min(first + accumulate, len(epoch)))
                 loss = learner.backward(batches, indices, epoch.samples_in(indices), progress.epochs)
-                if unfinished:  # the device has this backward pass to work on while we wait for the last step
+                if finish_is_pending:  # the device has this backward pass to work on while we wait for the last step
                     self._finish_update()
                 learner.step(loss)
 
                 is_last = indices.stop == len(epoch)
-                must_save = not is_last and (progress.updates + 1) % self._save_every == 0
-                must_save = self.run.interrupted() or must_save
-                unfinished = learner.can_finish_late and not (is_last or must_save)
-                if not unfinished:
+                save_is_due = not is_last and (progress.updates + 1) % self._save_every == 0  # or `_end_epoch` saves
+                must_save = self.run.interrupted() or save_is_due
+                finish_is_pending = learner.can_finish_late and not (is_last or must_save)
+                if not finish_is_pending:
                     self._finish_update()
                 if must_save:
                     self._checkpoint(save=True)
@@ -98,7 +99,7 @@ class Loop:
     def _end_epoch(self) -> None:
         progress, learner = self.progress, self.learner
         learner.set_training(False)
-        wrapping.agree_on_buffers(learner.model)
+        wrapping.broadcast_buffers(learner.model)
         ranked = raw = self._validate()
         measures = raw.named("val")
         if learner.optimizer.keeps_average:

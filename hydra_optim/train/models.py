@@ -16,24 +16,26 @@ from hydra_optim.train.weights import load_weights
 
 __getattr__ = targets_in(__name__)
 
-_DIGIT_SIZE = 32
+_DIGIT_SIZE = 32  # the side that the 8 x 8 digits are resized to, unless the model or `data.image_size` fixes one
 
 
 def create_timm_model(settings: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
     """`checkpoint` is loaded by `make_model`, as it is for every model."""
-    name, args = _registered(settings.name), dict(settings.args)
+    name, args = _name_in_timm(settings.name), dict(settings.args)
     if args.setdefault("num_classes", num_classes) != num_classes:
         raise ConfigError(f"model.args.num_classes={args['num_classes']}, but the data has {num_classes}. Remove it.")
-    known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    if image_size and ("img_size" in args or (known and known.fixed_input_size)):
+    timm_cfg = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    takes_img_size = "img_size" in args or (timm_cfg and timm_cfg.fixed_input_size)
+    if image_size and takes_img_size:
         args["img_size"] = image_size
     pretrained = settings.pretrained and not settings.checkpoint
-    if pretrained and known and not known.has_weights:
+    if pretrained and timm_cfg and not timm_cfg.has_weights:
         raise ConfigError(f"model.pretrained=true, but timm has no weights for {name}. Set it to false.")
     try:
         model = timm.create_model(name, pretrained=pretrained, **args)
     except Exception as error:  # from the constructor, the network or the hub's client
-        cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+        lines = str(error).strip().splitlines()
+        cause = f"{type(error).__name__}: {lines[0] if lines else ''}"
         if pretrained and not isinstance(error, TypeError):
             raise ConfigError(
                 f"model.pretrained=true, but the weights of {name} can't be downloaded or loaded ({cause}). Check the "
@@ -46,7 +48,7 @@ def create_timm_model(settings: TimmModel, num_classes: int, image_size: int | N
     return model
 
 
-def _registered(given: str) -> str:
+def _name_in_timm(given: str) -> str:
     if ":" in given:  # hf-hub:owner/name and local-dir:path are case-sensitive, and not in the registry
         return given
     if given.lower().startswith("timm/"):  # the hub's name for one of timm's
@@ -85,18 +87,20 @@ def make_model(node: Node, data: Data, classes: list[str], *, weights: bool = Tr
 
 
 def input_of(model: nn.Module, data: Data) -> Input:
-    """timm's settings for the model; ImageNet's for any other."""
-    timms: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
-    height, width = timms.get("input_size", (3, 224, 224))[1:]
+    """The input that a model takes: from its `pretrained_cfg` if it is timm's, and otherwise ImageNet's."""
+    timm_cfg: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
+    height, width = timm_cfg.get("input_size", (3, 224, 224))[1:]
     if data.image_size:
         height = width = data.image_size
-    elif isinstance(data, Digits) and not timms.get("fixed_input_size"):
+    elif isinstance(data, Digits) and not timm_cfg.get("fixed_input_size"):
         height = width = _DIGIT_SIZE
 
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     takes_grey = bool(convolutions) and convolutions[0].in_channels == 1
     channels = getattr(model, "in_chans", 1 if takes_grey else 3)
-    given = {key: timms[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if timms.get(key)}
+    given = {
+        key: timm_cfg[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if timm_cfg.get(key)
+    }
     if isinstance(data, Digits):  # they are only resized
         given.update(interpolation="bilinear", crop_pct=1.0)
     return Input((height, width), channels, **given)
@@ -109,7 +113,7 @@ def example_images(data: Dataset, model_input: Input) -> torch.Tensor:
 
 
 def logits_of(output: Any) -> torch.Tensor:
-    """transformers' and torchvision's models may wrap them."""
+    """transformers' and torchvision's models may wrap their logits in an output object."""
     return getattr(output, "logits", output)
 
 

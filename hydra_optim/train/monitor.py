@@ -26,7 +26,7 @@ def summary_writer() -> Any:
 
 
 class Monitor:
-    """It shows nothing until `show` is called, as it is on the first rank."""
+    """There is no bar and no TensorBoard until `show` is called, which only the first rank does."""
 
     def __init__(self, epochs: int):
         self._epochs = epochs
@@ -41,7 +41,8 @@ class Monitor:
             self._bar = stack.enter_context(Progress(*columns, transient=True))
             for handler in logging.getLogger().handlers:  # so that lines appear above the bar, not through it
                 if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stdout__:
-                    stack.callback(handler.setStream, handler.setStream(sys.stdout))
+                    stream_before = handler.setStream(sys.stdout)
+                    stack.callback(handler.setStream, stream_before)
             self._task = self._bar.add_task("", total=total, completed=done)
         if board_folder is not None:
             repeated_from = done + 1 if done else None  # events after the checkpoint are about to happen again
@@ -52,7 +53,8 @@ class Monitor:
         if self._bar is None:
             return
         if not update.skipped:
-            self._smoothed_loss = 0.9 * (self._smoothed_loss or update.loss) + 0.1 * update.loss
+            before = self._smoothed_loss or update.loss  # the running mean starts at the first loss
+            self._smoothed_loss = 0.9 * before + 0.1 * update.loss
         text = f"epoch {epoch}/{self._epochs}  loss {self._smoothed_loss:.4f}  lr {update.lr:.3g}"
         self._bar.update(self._task, completed=done, description=text)
 

@@ -29,9 +29,9 @@ _CLASSES_WITHOUT_DATA = 1000
 
 
 def explain(cfg: DictConfig, run: "Run") -> None:
-    """This loads no weights, and reads no image."""
+    """Show the plan that training would use. This loads no weights, and reads no image."""
     setup = Setup.read(cfg)
-    wanted, per_epoch = setup.explain, setup.explain.steps_per_epoch
+    per_epoch = setup.explain.steps_per_epoch
     try:
         data = load_data(setup.data, setup.data_settings, Ranks(), decode=False)
         classes = data.classes
@@ -45,7 +45,7 @@ def explain(cfg: DictConfig, run: "Run") -> None:
     model = _weightless_model(setup, classes)
     model_input = input_of(model, setup.data_settings)
     device = next(model.parameters(), torch.empty(0)).device
-    run.explain(parameters=wanted.tensors, as_json=wanted.format == "json", plot=wanted.plot)
+    run.explain(parameters=setup.explain.tensors, as_json=setup.explain.format == "json", plot=setup.explain.plot)
     run.build(
         model,
         total_steps=per_epoch * setup.train.epochs,
@@ -64,9 +64,10 @@ def _weightless_model(setup: Setup, classes: list[str]) -> nn.Module:
 
 
 def find_lr(cfg: DictConfig, run: "Run") -> None:
-    """A range test on the job's own model, data and precision. The plan that it tested follows."""
+    """A range test on the job's own model, data and precision. Then the plan that it tested is printed."""
     setup, ranks = Setup.read(cfg), Ranks()
-    train, device = setup.train, choose_device(setup.train.device, run.device, ranks)
+    train = setup.train
+    device = choose_device(train.device, run.device, ranks)
     if train.threads:
         torch.set_num_threads(train.threads)
     data = load_data(setup.data, setup.data_settings, ranks)
@@ -88,13 +89,13 @@ def find_lr(cfg: DictConfig, run: "Run") -> None:
         return (batch.losses(logits.float(), train.label_smoothing) * batch.weights).sum() / batch.weights.sum()
 
     scaler = torch.amp.GradScaler(device.type) if train.precision == "fp16" else None
-    shared: dict[str, Any] = {"example_inputs": example, "batch_size": setup.samples_per_update}
+    plan_arguments: dict[str, Any] = {"example_inputs": example, "batch_size": setup.samples_per_update}
     found = hydra_optim.find_lr(
-        cfg, model.train(), loss_of, batches(), accumulate=train.accumulate, scaler=scaler, **shared
+        cfg, model.train(), loss_of, batches(), accumulate=train.accumulate, scaler=scaler, **plan_arguments
     )
     records.write_json(run.folder / "find_lr.json", {"version": records.VERSION, **found.to_dict()})
     found.plot(run.folder / "find_lr.png")
     print(f"{found}\nWrote find_lr.json and find_lr.png in {run.folder}\n")
     per_epoch = updates_per_epoch(len(data.train), train)
     run.explain(plot=False)
-    run.build(model, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch, **shared)
+    run.build(model, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch, **plan_arguments)

@@ -8,7 +8,7 @@ from hydra_optim.train.learner import Update
 
 
 @dataclass
-class Progress:
+class TrainerProgress:
     """With the seed, this fixes the data order and every random draw from here on."""
 
     epochs: int = 0  # finished and validated
@@ -20,8 +20,8 @@ class Progress:
     losses: dict[str, list[float]] = field(default_factory=lambda: {"train": [0.0, 0], "epoch": [0.0, 0]})
     lr: float | None = None
     grad_norm: float | None = None
-    latest: dict[str, Any] | None = None  # validation
-    best: dict[str, Any] | None = None
+    latest: dict[str, Any] | None = None  # the last validation's epoch and scores
+    best: dict[str, Any] | None = None  # the same, for the highest accuracy
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

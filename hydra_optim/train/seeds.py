@@ -12,6 +12,7 @@ import torch
 
 
 def derive(*position: object) -> int:
+    """A 32-bit seed from values such as `(train.seed, "augment", epoch, row)`."""
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest(), "little")
 
 

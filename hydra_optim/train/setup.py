@@ -31,7 +31,8 @@ class Setup:
         data = Node.read("data", config.get("data"))
         data_settings = data.settings
         if data_settings is None:
-            data_settings = parse(OwnData, {key: data.keys[key] for key in data.keys.keys() & keys_of(OwnData)})
+            our_keys = data.keys.keys() & keys_of(OwnData)
+            data_settings = parse(OwnData, {key: data.keys[key] for key in our_keys})
         model = Node.read("model", config.get("model"))
         return cls(model, data, data_settings, parse(Train, config["train"]), parse(Explain, config.get("explain", {})))
 

@@ -36,14 +36,14 @@ def train(cfg: DictConfig, run: "Run") -> None:
     with ExitStack() as stack:
         if ranks.first:
             stack.enter_context(logging_to(run.folder / "train.log"))
-        device = _take_machine(setup, run, ranks)
+        device = _set_up_machine(setup, run, ranks)
         _refuse_changes_to_fixed_keys(run)
         data = _load_and_check_data(setup, run, ranks)
         loop = _make_loop(setup, run, data, device, ranks)
         run.keep(progress=loop.progress)
         run.attach(classes=data.classes, steps_per_epoch=loop.per_epoch)
         run.restore(epochs=setup.train.epochs, patience=setup.train.patience)
-        _introduce(run, loop)
+        _log_run_summary(run, loop)
 
         monitor = Monitor(setup.train.epochs)
         if ranks.first:
@@ -60,7 +60,7 @@ def train(cfg: DictConfig, run: "Run") -> None:
             run.note(**ranks.on_first(_test_and_export, setup, run, data, device))
 
 
-def _take_machine(setup: Setup, run: "Run", ranks: Ranks) -> torch.device:
+def _set_up_machine(setup: Setup, run: "Run", ranks: Ranks) -> torch.device:
     if setup.train.tensorboard:
         summary_writer()  # fails now, and not after the data is read
     if setup.train.threads:
@@ -73,7 +73,7 @@ def _take_machine(setup: Setup, run: "Run", ranks: Ranks) -> torch.device:
 def _refuse_changes_to_fixed_keys(run: "Run") -> None:
     refused = []
     for change in run.changes:
-        # Starting weights are never read on resuming. They may be dropped, but new ones would be passed over.
+        # Starting weights are never read on resuming. Unsetting them is harmless, but new ones would be ignored.
         is_dropped = change.key in _STARTING_WEIGHTS and not change.new
         if records.is_under(change.key, _FIXED_KEYS) and not is_dropped:
             refused.append(change)
@@ -107,7 +107,7 @@ def _make_loop(setup: Setup, run: "Run", data: Dataset, device: torch.device, ra
     return Loop(run, setup.train, data, model_input, device, ranks, learner)
 
 
-def _introduce(run: "Run", loop: Loop) -> None:
+def _log_run_summary(run: "Run", loop: Loop) -> None:
     data, optimizer = loop.data, loop.learner.optimizer
     place = loop.device if loop.ranks.size == 1 else f"{loop.ranks.size} ranks"
     log.info(
@@ -124,7 +124,7 @@ def _introduce(run: "Run", loop: Loop) -> None:
 
 
 def _test_and_export(setup: Setup, run: "Run", data: Dataset, device: torch.device) -> dict[str, float]:
-    """Both use best.pt. Gives the test scores."""
+    """Test and export best.pt, as far as the config asks. Returns the test scores."""
     if not setup.train.test and not setup.train.export:
         return {}
     best = Finished.load(run.folder)

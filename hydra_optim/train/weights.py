@@ -18,19 +18,22 @@ log = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
 
-_PLACES = ("model", "state_dict", "model_state", "model_state_dict", "module")
+# The keys under which published checkpoints nest their weights.
+_NESTING_KEYS = ("model", "state_dict", "model_state", "model_state_dict", "module")
+_PREFIX_DEPTHS = (1, 2, 3)  # the dotted parts that a prefix may have: `encoder.` has one
+_MOST_PREFIXES = 8  # only the commonest are tried, since each may cost a run of timm's filter
 
 
 def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
     path = Path(file).expanduser()
     content = checkpoint_files.read(path, "model.checkpoint")
     own = model.state_dict()
-    weights = _best_reading(_tensors(content, path), model, own)
+    weights = _rename_to_fit(_tensors(content, path), model, own)
 
-    heads = [f"{path}." for path in classifier_paths(model)]
+    heads = [f"{module_path}." for module_path in classifier_paths(model)]
     classifier = [name for name in own if name.startswith(tuple(heads))]
-    relabelled = checkpoint_files.is_ours(content) and content.get("classes", classes) != classes
-    if relabelled or not all(_fits(weights, own, name) for name in classifier):
+    has_other_classes = checkpoint_files.is_ours(content) and content.get("classes", classes) != classes
+    if has_other_classes or not all(_fits(weights, own, name) for name in classifier):
         weights = {name: tensor for name, tensor in weights.items() if name not in classifier}
 
     # Pre-training has no use for what feeds the classifier, so that may be missing too.
@@ -56,7 +59,7 @@ def _fits(weights: Weights, own: Weights, name: str) -> bool:
 
 
 def _tensors(content: dict[str, Any], path: Path) -> Weights:
-    inner = next((content[place] for place in _PLACES if isinstance(content.get(place), dict)), None)
+    inner = next((content[place] for place in _NESTING_KEYS if isinstance(content.get(place), dict)), None)
     if inner is not None:
         return _tensors(inner, path)
     tensors = {without_wrappers(str(name)): value for name, value in content.items() if isinstance(value, Tensor)}
@@ -65,25 +68,28 @@ def _tensors(content: dict[str, Any], path: Path) -> Weights:
     return tensors
 
 
-def _best_reading(weights: Weights, model: nn.Module, own: Weights) -> Weights:
-    """Try each prefix, with and without timm's filter for this family, and keep what loads the most."""
-    readings = list(_readings(weights, model, own))
-    scores = [sum(_fits(reading, own, name) for name in own) for _, reading in readings]
-    best_prefix, best_reading = readings[scores.index(max(scores))]
-    if not best_prefix or not max(scores):
-        return best_reading
-    for (prefix, _), score in zip(readings, scores, strict=True):
-        if score == max(scores) and not prefix.startswith(best_prefix):
+def _rename_to_fit(weights: Weights, model: nn.Module, own: Weights) -> Weights:
+    """Of the ways to rename the file's weights, take the one that loads the most of the model's."""
+    renamings = list(_renamings(weights, model, own))
+    scores = [sum(_fits(renamed, own, name) for name in own) for _, renamed in renamings]
+    best_score = max(scores)
+    best_prefix, best_weights = renamings[scores.index(best_score)]
+    if not best_prefix or not best_score:
+        return best_weights
+    for (prefix, _), score in zip(renamings, scores, strict=True):
+        if score == best_score and not prefix.startswith(best_prefix):
             raise ConfigError(
                 f"model.checkpoint holds this model twice, under {best_prefix} and {prefix}. Save the one you "
                 "want alone."
             )
-    return best_reading
+    return best_weights
 
 
-def _readings(weights: Weights, model: nn.Module, own: Weights) -> Iterator[tuple[str, Weights]]:
-    counts = Counter(".".join(name.split(".")[:depth]) + "." for name in weights for depth in (1, 2, 3))
-    prefixes = [prefix for prefix, count in counts.most_common(8) if 2 * count >= len(own)]
+def _renamings(weights: Weights, model: nn.Module, own: Weights) -> Iterator[tuple[str, Weights]]:
+    """Each likely prefix, and the weights without it: as they are, and through timm's filter for this family."""
+    counts = Counter(".".join(name.split(".")[:depth]) + "." for name in weights for depth in _PREFIX_DEPTHS)
+    half_the_model = len(own) / 2
+    prefixes = [prefix for prefix, count in counts.most_common(_MOST_PREFIXES) if count >= half_the_model]
     timms_filter = getattr(sys.modules.get(type(model).__module__), "checkpoint_filter_fn", None)
     for prefix in ["", *prefixes]:
         stripped = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}

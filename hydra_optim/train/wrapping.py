@@ -49,7 +49,7 @@ def accumulating(model: nn.Module, more_to_come: bool) -> Iterator[None]:
         yield
 
 
-def agree_on_buffers(model: nn.Module) -> None:
+def broadcast_buffers(model: nn.Module) -> None:
     """Take the first rank's running statistics, so that all ranks validate the model that is saved."""
     if not dist.is_initialized():
         return
