@@ -16,6 +16,7 @@ from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.tuning.measuring import Measurement, Squares
 
 _SHORTEST_INTERVAL = 20  # updates. A measurement costs a small part of one update, so this keeps it under 1% of a run
+_INTERVALS_PER_POWER_OF_TEN = 20  # every 50 updates up to 1,000, every 500 up to 10,000: a long run's rows stay few
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class LayerMonitor:
         self._updates = 0
         self._layers: dict[Layer, list[Tensor]] = {}
         self._measurement: Measurement | None = None
-        # Traced, the counter would have a compiled step compiled anew at every update.
+        # If torch.compile traced these hooks, their counter would make it recompile the step at every update.
         self._hooks = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -90,7 +91,7 @@ class LayerMonitor:
 
     def _is_due(self, update: int) -> bool:
         next_power_of_ten = 10 ** len(str(update))
-        interval = self._every or max(_SHORTEST_INTERVAL, next_power_of_ten // 20)
+        interval = self._every or max(_SHORTEST_INTERVAL, next_power_of_ten // _INTERVALS_PER_POWER_OF_TEN)
         return bool(update % interval == 0)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -124,7 +125,7 @@ class LayerMonitor:
         self._on_row({"update": self._updates, "layers": layers})
 
     def _find_layers(self, optimizer: torch.optim.Optimizer) -> dict[Layer, list[Tensor]]:
-        """From stem to head. Groups can be added at any time."""
+        """Each layer's parameters, from stem to head. This isn't cached, since groups can be added at any time."""
         found = defaultdict(list)
         for index, group in enumerate(optimizer.param_groups):
             whole_group = Layer(str(group.get("name", f"group_{index}")).removesuffix(".no_decay"))
@@ -137,6 +138,7 @@ class LayerMonitor:
 
 
 def _depth(layer: Layer) -> tuple[bool, bool, str, int]:
+    """A sort key: each trunk's levels in order, then the head, then the layers without a level."""
     return layer.level is None, layer.name == "head", layer.trunk, layer.level or 0
 
 
@@ -185,7 +187,7 @@ def _for_json(number: float) -> float | None:
 
 
 def _was_skipped(optimizer: torch.optim.Optimizer) -> bool:
-    """Our optimizer says so itself. A GradScaler tells torch's fused ones, and doesn't call the others."""
+    """Ours has `skipped`. A GradScaler sets `found_inf` on torch's fused optimizers, and doesn't step the others."""
     return bool(getattr(optimizer, "skipped", False) or getattr(optimizer, "found_inf", False))
 
 

@@ -13,8 +13,8 @@ from hydra_optim.optimizers.layout import is_sharded, local
 from hydra_optim.optimizers.norms import norms
 from hydra_optim.optimizers.optimizer import Optimizer
 
-# Of each parameter. A copy of all weights would cost as much memory as the model; a norm from this many is within
-# a few percent.
+# The most weights that are sampled from one parameter. A copy of all weights would cost as much memory as the model,
+# and a norm from this many is within a few percent.
 _SAMPLED_WEIGHTS = 4096
 
 
@@ -31,8 +31,8 @@ class Squares:
 class Bundle:
     """Parameters of one layer that are sampled alike, and so can share one vector. That saves most of the time."""
 
-    layer: int
-    stride: int
+    layer: int  # an index into the measurement's layers
+    stride: int  # one weight in this many is sampled
     parameters: list[Tensor]
 
 
@@ -50,7 +50,7 @@ class Measurement:
 
     @torch.no_grad()
     def read_gradients(self) -> None:
-        """Before the step clips them in place. A closure may run again, and only its first gradients count."""
+        """Take the gradients' norms before the step clips them. If a closure runs again, only the first call counts."""
         if self._layer_of_gradient:
             return
         gradients = []

@@ -17,7 +17,7 @@ from hydra_optim.config.nodes import ConfigGroups
 from hydra_optim.errors import ConfigError
 from hydra_optim.tuning.loss_curve import read_curve, smooth
 from hydra_optim.tuning.snapshot import restoring_model, restoring_random_state
-from hydra_optim.tuning.trial import Trial, again_and_again
+from hydra_optim.tuning.trial import Trial, cycle_batches
 
 _FEWEST_STEPS = 20  # fewer can't tell a fall of the loss from noise
 
@@ -110,13 +110,13 @@ def find_lr(
         if not model.training:  # otherwise, layers that the user keeps in eval mode stay so
             model.train()
         builder = Builder(groups, model, example_inputs, batch_size)
-        # The suggestion is a value for the config, so it is one from before batch scaling.
+        # The suggestion is a value for the config, so it is relative to `optimizer.lr` before batch scaling.
         settings = groups.optimizer.settings
         configured_lr = builder.plan.lr if settings is None else float(settings.lr)
         if configured_lr == 0:
             raise ConfigError("optimizer.lr=0 leaves no ratios between the groups. Set it to any other value.")
         with builder.trial_optimizer(model) as optimizer:
-            trial = Trial(model, optimizer, loss_fn, again_and_again(batches), accumulate, copy.deepcopy(scaler))
+            trial = Trial(model, optimizer, loss_fn, cycle_batches(batches), accumulate, copy.deepcopy(scaler))
             losses, diverged = trial.run(lrs, configured_lr, progress)
 
     lrs = lrs[: len(losses)]
@@ -158,7 +158,8 @@ def _takes_one_argument(function: Any) -> bool:
 def _check_arguments(model: Any, loss_fn: Any, batches: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"find_lr needs the model, an nn.Module, but got a {type(model).__name__}.")
-    if not _takes_one_argument(loss_fn) or type(loss_fn).__module__ == nn.MSELoss.__module__:
+    is_torch_criterion = type(loss_fn).__module__ == nn.MSELoss.__module__
+    if not _takes_one_argument(loss_fn) or is_torch_criterion:
         raise ConfigError(
             f"loss_fn is a {type(loss_fn).__name__}, but must take one batch and run the model, as in "
             "lambda batch: criterion(model(batch[0]), batch[1])."

@@ -31,8 +31,8 @@ def restoring_model(model: nn.Module) -> Iterator[None]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """A forward pass may replace a buffer, and with it a plain attribute such as a cache's length."""
-    if isinstance(module, DistributedDataParallel):  # its other attributes follow its reducer, which goes on
+    """The attributes to put back. A forward pass may replace a buffer, or a plain value such as a cache's length."""
+    if isinstance(module, DistributedDataParallel):  # its other attributes track its reducer, which isn't restored
         return {"training": module.training}
     plain = {name: value for name, value in vars(module).items() if isinstance(value, _PLAIN)}
     return {**plain, **dict(module.named_buffers(recurse=False, remove_duplicate=False))}

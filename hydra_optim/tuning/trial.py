@@ -16,7 +16,8 @@ from hydra_optim.optimizers.layout import is_sharded
 from hydra_optim.tuning.loss_curve import has_diverged
 
 
-def again_and_again(batches: Iterable[Any]) -> Iterator[Any]:
+def cycle_batches(batches: Iterable[Any]) -> Iterator[Any]:
+    """Iterate `batches` without end. Unlike `itertools.cycle` this keeps none, so a DataLoader shuffles anew."""
     given = 0
     while True:
         given_before = given
@@ -46,7 +47,7 @@ class Trial:
         self.is_distributed = is_ddp or any(map(is_sharded, self.model.parameters()))
 
     def run(self, lrs: list[float], configured_lr: float, progress: bool) -> tuple[list[float], bool]:
-        """Gives the finite losses, and whether they diverged."""
+        """Make one update at each learning rate. Returns the finite losses, and whether they diverged."""
         ratios = [float(group["lr"]) / configured_lr for group in self.optimizer.param_groups]
         if hasattr(self.optimizer, "train"):  # schedule-free optimizers have modes
             self.optimizer.train()
