@@ -23,22 +23,24 @@ class Clock:
                 raise ConfigError(f"{name}={value!r} must be a whole number of updates, at least 1.")
             setattr(self, name, int(value))
 
-    def total(self, asker: str) -> int:
+    def total(self, needed_by: str) -> int:
+        """The updates in the run. `needed_by` is the setting that the error names if they are unknown."""
         if self.total_steps is None:
-            raise ConfigError(f"{asker} needs the length of the run. Pass total_steps, in updates.")
+            raise ConfigError(f"{needed_by} needs the length of the run. Pass total_steps, in updates.")
         return self.total_steps
 
-    def epoch(self, asker: str) -> int:
+    def epoch(self, needed_by: str) -> int:
+        """The updates in an epoch. `needed_by` is as for `total`."""
         if self.steps_per_epoch is None:
-            raise ConfigError(f"{asker} needs the length of an epoch. Pass steps_per_epoch, in updates.")
+            raise ConfigError(f"{needed_by} needs the length of an epoch. Pass steps_per_epoch, in updates.")
         return self.steps_per_epoch
 
     def updates(self, key: str, value: Duration, times: int = 1) -> int:
-        """`times` times `value`, to the nearest update; a half rounds up."""
+        """The duration `value` multiplied by `times`, to the nearest update. A half rounds up."""
         amount, unit = split(value)
         if amount and unit != "updates":
-            asker = f"{key}={value}"
-            amount *= self.epoch(asker) if unit == "epochs" else self.total(asker)
+            needed_by = f"{key}={value}"
+            amount *= self.epoch(needed_by) if unit == "epochs" else self.total(needed_by)
         return int(amount * times + Decimal("0.5"))
 
     def length(self, key: str, value: Duration) -> int:

@@ -16,9 +16,13 @@ from hydra_optim.schedules.timeline import Curve, Timeline, half_cosine
 option = options_in("schedule", __name__)
 __getattr__ = targets_in(__name__)
 
+_DEFAULT_TIMESCALE = 10_000  # updates, for `inverse_sqrt` without a warm-up
+
 
 @dataclass
 class Schedule(Settings):
+    """The keys that every schedule has. An option adds its own keys, and its `curve`."""
+
     warmup: Duration = key(0, duration, "The length of the warm-up.")
     warmup_lr: float | None = key(
         None,
@@ -77,17 +81,22 @@ class Schedule(Settings):
 
 @dataclass
 class Decaying(Schedule):
+    """A schedule that falls to `min_lr` once, and stays there."""
+
     duration: Duration | None = key(
         None, checks.optional(duration), "When it reaches `min_lr`, from the start of the run; null for the end."
     )
 
     def _decay_along(self, timeline: Timeline, height: Callable[[float], float]) -> Curve:
+        """`height` maps the progress, from 0 to 1, to a height between the peak (1) and `min_lr` (0)."""
         span = timeline.span(self.duration)
         return Curve(lambda t: height(t / span), rests_on_floor=True, end=timeline.curve_start + span)
 
 
 @dataclass
 class MomentumCycle(Schedule):
+    """A schedule that can lower the momentum as it raises the learning rate."""
+
     cycle_momentum: bool = key(False, checks.flag, "Cycle momentum (or the first beta) against the learning rate.")
     base_momentum: float = key(0.8, checks.BELOW_ONE, "The momentum at the highest learning rate.")
     max_momentum: float = key(0.9, checks.BELOW_ONE, "The momentum at the lowest learning rate.")
@@ -255,7 +264,8 @@ class Cyclic(MomentumCycle):
         def height(t: int) -> float:
             cycle, within = divmod(t + head_start, up + down)
             triangle = min(within / up, (up + down - within) / down)
-            return triangle * (0.5**cycle if self.mode == "triangular2" else self.gamma**t)
+            amplitude = 0.5**cycle if self.mode == "triangular2" else self.gamma**t
+            return triangle * amplitude
 
         return Curve(height, rests_on_floor=True, cycle_height=height)
 
@@ -271,17 +281,20 @@ class OneCycle(MomentumCycle):
 
     def curve(self, timeline: Timeline) -> Curve:
         span = timeline.span()
-        top, last = self.pct_start * span - 1, span - 1  # torch counts both phases so
-        first = 1 / self.div_factor
+        # As in torch, the rise and the fall each end one update early.
+        peak_time = self.pct_start * span - 1
+        end_time = span - 1
+        first_factor = 1 / self.div_factor
 
         def height(t: int) -> float:
-            if t >= last:
+            if t >= end_time:
                 return 0.0
-            distance = (top - t) / top if t < top else (t - top) / (last - top)
-            return half_cosine(distance) if self.anneal_strategy == "cos" else 1 - distance
+            is_rising = t < peak_time
+            from_peak = (peak_time - t) / peak_time if is_rising else (t - peak_time) / (end_time - peak_time)
+            return half_cosine(from_peak) if self.anneal_strategy == "cos" else 1 - from_peak
 
         def factor(t: int) -> float:
-            low = first if t < top else first / self.final_div_factor
+            low = first_factor if t < peak_time else first_factor / self.final_div_factor
             return low + (1 - low) * height(t)
 
         return Curve(factor, cycle_height=height)
@@ -317,7 +330,7 @@ class InverseSqrt(Schedule):
     timescale: Duration | None = key(None, checks.optional(duration), "Null for the warm-up, or 10000 without one.")
 
     def curve(self, timeline: Timeline) -> Curve:
-        timescale = timeline.warmup or 10_000
+        timescale = timeline.warmup or _DEFAULT_TIMESCALE
         if self.timescale is not None:
             timescale = timeline.clock.length("schedule.timescale", self.timescale)
         return Curve(lambda t: math.sqrt(timescale / (timescale + t)))

@@ -15,6 +15,8 @@ from hydra_optim.schedules.unreported import refuse_if_never_reported
 
 
 class PlateauScheduler(Scheduler):
+    """Scales the timeline's factor down each time that the reported metric stops improving."""
+
     _settings: Plateau
 
     def __init__(self, *args: Any, **kwargs: Any):
@@ -35,11 +37,11 @@ class PlateauScheduler(Scheduler):
         elif self.last_epoch >= self._timeline.warmup:
             self._catch_up_with_groups()
             self.last_metric = float(metric)
-            self._count(self.last_metric)
+            self._count_report(self.last_metric)
             self._write_groups()
             self._in_use = True
 
-    def _count(self, metric: float) -> None:
+    def _count_report(self, metric: float) -> None:
         counts, settings = self._counts, self._settings
         if self._improves(metric):
             counts.best = metric
@@ -80,7 +82,9 @@ class PlateauScheduler(Scheduler):
             self._warn_if_no_metric_by_the_end(self._updates_seen)
 
     def _warn_if_no_metric_by_the_end(self, updates: int) -> None:
-        if updates == self._clock.total_steps and self._counts == PlateauCounts():
+        if updates != self._clock.total_steps:
+            return
+        if self._counts == PlateauCounts():  # any report would have changed them
             warn("schedule=plateau was never given a metric. Call scheduler.step(metric=...).")
 
     def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
@@ -103,5 +107,5 @@ class PlateauScheduler(Scheduler):
     def _restore(self, saved: SavedSchedule) -> None:
         self._counts = saved.plateau
         if saved.config and saved.config.get("schedule.mode") != self._settings.mode:
-            self._counts.best = None  # it was another metric's
+            self._counts.best = None  # the saved best value belongs to another metric
         super()._restore(saved)

@@ -19,17 +19,20 @@ class PlateauCounts:
 
     scale: float = 1.0  # the product of the drops so far
     best: float | None = None
-    waited: int = 0
-    cooling: int = 0
+    waited: int = 0  # reports in a row without progress
+    cooling: int = 0  # reports left in the cooldown after a drop
 
 
 @dataclass
 class SavedSchedule:
-    """Whatever varies in shape is stored in one JSON string, since `torch.distributed.checkpoint` wants fixed keys."""
+    """A scheduler's state.
 
-    position: int
+    Whatever varies in shape is stored in one JSON string, since `torch.distributed.checkpoint` wants fixed keys.
+    """
+
+    position: int  # the finished updates
     config: dict[str, Any] | None  # None in the state of another library's scheduler
-    # Set since the last step, by group index: the scheduled learning rate, and the one that replaced it.
+    # Learning rates that the user set since the last step, by group index, as [scheduled, set by hand].
     lrs_by_hand: dict[int, list[float]] = field(default_factory=dict)
     plateau: PlateauCounts = field(default_factory=PlateauCounts)
 
@@ -50,7 +53,7 @@ class SavedSchedule:
             return cls(position, None)
         require_version("The scheduler's state", state_dict["version"], _VERSION)
         config = json.loads(state_dict["config"])
-        by_hand = {int(at): lrs for at, lrs in config.pop("lrs_by_hand", {}).items()}
+        by_hand = {int(index): lrs for index, lrs in config.pop("lrs_by_hand", {}).items()}
         return cls(position, config, by_hand, PlateauCounts(**state_dict["stalls"]))
 
     def changes_to(self, current: "SavedSchedule", settings: Schedule) -> list[str]:

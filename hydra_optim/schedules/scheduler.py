@@ -25,7 +25,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     """Sets each group's learning rate to its base value times a factor, a function of the finished updates.
 
     Base values live in the groups (`initial_lr` and the like) and never in this object's state, so a resumed run
-    follows its config. `stages` says when each group trains, and `has_stages` whether any has a time of its own.
+    follows its config. `stages` says when each group trains, and `has_stages` whether any group starts late, stops
+    early or has a warm-up of its own. `last_epoch`, torch's name, is the number of finished updates.
     """
 
     def __init__(
@@ -46,14 +47,15 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         if isinstance(settings, MomentumCycle) and settings.cycle_momentum:
             self._momentum_key = "momentum" if "momentum" in optimizer.defaults else "betas"
             self._moved_keys.append(self._momentum_key)
-        self._check_fit()
+        self._check_optimizer_fits()
         self._timeline.warn_if_never_near_peak()
 
-        # `build` always gives a scheduler. One that the user sets aside for their own must leave the groups alone.
+        # `build` always returns a scheduler, but the user may step their own instead. So until ours is in use, it
+        # doesn't rewrite the groups when the optimizer loads a checkpoint.
         self._in_use = self.has_stages
         self._rewrites_after_load = False
         self._bases_are_stale = False  # the optimizer was loaded, and we haven't read its groups since
-        self._saved_by_hand: dict[int, list[float]] = {}  # from a loaded state, until the next update
+        self._saved_by_hand: dict[int, list[float]] = {}  # a loaded state's `lrs_by_hand`, until the next update
         self._uncounted = self._watch_for_uncounted_updates()
         self._epoch_stepping = EpochStepping(clock)
         self._register_hooks()
@@ -65,7 +67,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._switch_stages = switch_stages
         switch_stages(self.optimizer, self.last_epoch)
 
-    # Questions, which change nothing.
+    # Reading the schedule. These methods change nothing.
 
     def factor(self, t: int) -> float:
         """The factor after `t` updates, for a group that peaks at `optimizer.lr` and trains throughout."""
@@ -73,11 +75,15 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def lrs_at(self, t: int) -> list[float]:
         """Each group's learning rate after `t` updates. It is 0 for a group that isn't training then."""
-        return self._lrs(self._bases_with(self._written.overwritten(self.optimizer.param_groups)), t)
+        by_hand = self._written.overwritten(self.optimizer.param_groups)
+        return self._lrs(self._bases_with(by_hand), t)
 
     def weight_decays_at(self, t: int) -> list[float]:
         """Each group's weight decay after `t` updates. It is 0 for a group that isn't training then."""
-        key, scale = ("initial_weight_decay", self._decay_scale(t)) if self._moves_decay else ("weight_decay", 1.0)
+        if self._moves_decay:
+            key, scale = "initial_weight_decay", self._decay_scale(t)
+        else:
+            key, scale = "weight_decay", 1.0
         return [
             float(group.get(key, 0.0)) * scale if stage.trains_at(t) else 0.0
             for group, stage in zip(self.optimizer.param_groups, self.stages, strict=False)
@@ -99,7 +105,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def _curve_lr(self, base: float, t: int) -> float:
         """A group's learning rate, leaving its stage aside."""
         shares_limits = self._settings.shared_limits and base > 0
-        return base * self._factor(t, self._timeline.peak / base if shares_limits else 1.0)
+        limit_scale = self._timeline.peak / base if shares_limits else 1.0
+        return base * self._factor(t, limit_scale)
 
     def _lrs(self, bases: list[float], t: int) -> list[float]:
         if self._settings.shared_limits:
@@ -112,6 +119,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         return lrs
 
     def _decay_scale(self, t: int) -> float:
+        """The factor on each group's initial weight decay, under `final_weight_decay`."""
         final = self._settings.final_weight_decay / self.optimizer.defaults["weight_decay"]
         return 1 + (final - 1) * self._timeline.weight_decay_progress(t)
 
@@ -131,7 +139,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._move_to(updates, by_step=False)
 
     def _move_to(self, t: int, *, by_step: bool) -> None:
-        groups, just_loaded = self.optimizer.param_groups, self._bases_are_stale or self._saved_by_hand
+        groups = self.optimizer.param_groups
+        just_loaded = self._bases_are_stale or self._saved_by_hand
         if not just_loaded and self._written.rewrite_untouched(groups, self._lrs(self.base_lrs, t)):
             self.last_epoch = t
             if self._moved_keys:
@@ -141,10 +150,10 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             self.last_epoch = t
             self._write_groups()
         self._step_count, self._in_use = t + 1, True
-        if self._uncounted:
-            self._tell_followers(by_step=by_step)
+        if self._uncounted:  # always set if there are stages to switch
+            self._announce_position(by_step=by_step)
 
-    def _tell_followers(self, *, by_step: bool) -> None:
+    def _announce_position(self, *, by_step: bool) -> None:
         if self._uncounted:
             self._uncounted.scheduler_moved(self.last_epoch, by_step=by_step)
         if self._switch_stages:
@@ -157,9 +166,9 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         for group, lr in zip(groups, lrs, strict=True):
             set_lr(group, lr)
         self._written = WrittenLrs(groups, lrs)
-        for at, (scheduled, by_hand) in self._saved_by_hand.items():
-            if at < len(lrs) and lrs[at] == scheduled:  # otherwise the config has changed, and wins
-                set_lr(groups[at], by_hand)
+        for index, (scheduled, by_hand) in self._saved_by_hand.items():
+            if index < len(lrs) and lrs[index] == scheduled:  # otherwise the config has changed, and wins
+                set_lr(groups[index], by_hand)
         self._write_decay_and_momentum()
 
     def _write_decay_and_momentum(self) -> None:
@@ -177,7 +186,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     # Following what others do to the groups.
 
     def _read_bases(self) -> None:
-        """Note each group's base values, and put back those that only an earlier schedule moved."""
+        """Note each group's base values. Reset a weight decay or momentum that only an earlier schedule moved."""
         groups = self.optimizer.param_groups
         for group in groups:
             if "initial_lr" not in group:
@@ -188,11 +197,12 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
                 elif f"initial_{key}" in group:
                     group[key] = group.pop(f"initial_{key}")
         self.base_lrs = [float(group["initial_lr"]) for group in groups]
-        self.stages = [*self.stages, *[THROUGHOUT] * len(groups)][: len(groups)]
+        added_groups = len(groups) - len(self.stages)
+        self.stages = self.stages[: len(groups)] + [THROUGHOUT] * added_groups
         self._bases_are_stale = False
 
     def _catch_up_with_groups(self) -> None:
-        """Take in loaded and added groups, and make a learning rate that was set by hand its group's new level."""
+        """Read loaded and added groups. Where a learning rate was set by hand, the curve goes on from that value."""
         groups = self.optimizer.param_groups
         by_hand = self._written.overwritten(groups)
         if self._bases_are_stale or len(groups) != len(self.base_lrs):
@@ -200,56 +210,58 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         bases = self._bases_with(by_hand)
         self._warn_of_surprising_peak(by_hand, bases)
         self.base_lrs = bases
-        for at in by_hand:
-            groups[at]["initial_lr"] = self.base_lrs[at]
+        for index in by_hand:
+            groups[index]["initial_lr"] = self.base_lrs[index]
         self._saved_by_hand = {}
 
     def _warn_of_surprising_peak(self, by_hand: dict[int, float], new_bases: list[float]) -> None:
         t = self.last_epoch
-        for at, lr in by_hand.items():
-            warming_up = t < self._timeline.warmup or 0 < self.stages[at].factor(t) < 1
-            if not self._lr_per_base(at):
+        for index, lr in by_hand.items():
+            warming_up = t < self._timeline.warmup or 0 < self.stages[index].factor(t) < 1
+            if not self._lr_per_base(index):
                 effect = f"The schedule doesn't depend on the peak there, so {lr:g} is taken as the new peak."
-            elif warming_up and new_bases[at] > self.base_lrs[at]:
-                effect = (
-                    f"The warm-up goes on from there, to a peak of {new_bases[at]:g} in place of {self.base_lrs[at]:g}."
-                )
+            elif warming_up and new_bases[index] > self.base_lrs[index]:
+                old_peak, new_peak = self.base_lrs[index], new_bases[index]
+                effect = f"The warm-up goes on from there, to a peak of {new_peak:g} in place of {old_peak:g}."
             else:
                 continue
-            group = self.optimizer.param_groups[at].get("name", at)
+            group = self.optimizer.param_groups[index].get("name", index)
             warn(f"The learning rate of group {group} was set to {lr:g} by hand at update {t}. {effect}")
             return
 
     def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
         """The base values with which the curve passes through the learning rates `by_hand` now."""
         bases = list(self.base_lrs)
-        for at, lr in by_hand.items():
-            curve_lr = lr / (self.stages[at].factor(self.last_epoch) or 1.0)
-            slope = self._lr_per_base(at)
+        for index, lr in by_hand.items():
+            curve_lr = lr / (self.stages[index].factor(self.last_epoch) or 1.0)
+            slope = self._lr_per_base(index)
             if not slope:
-                bases[at] = lr
+                bases[index] = lr
             elif self._settings.shared_limits:  # the floor's part doesn't scale
-                bases[at] = max(0.0, bases[at] + (curve_lr - self._curve_lr(bases[at], self.last_epoch)) / slope)
+                bases[index] = max(
+                    0.0, bases[index] + (curve_lr - self._curve_lr(bases[index], self.last_epoch)) / slope
+                )
             else:
-                bases[at] = curve_lr / slope
+                bases[index] = curve_lr / slope
         return bases
 
-    def _lr_per_base(self, at: int) -> float:
-        """How much a group's learning rate now grows with its base value."""
-        base, t = self.base_lrs[at], self.last_epoch
+    def _lr_per_base(self, index: int) -> float:
+        """The slope of a group's current learning rate against its base value."""
+        base, t = self.base_lrs[index], self.last_epoch
         if self._settings.shared_limits and base:
             return (self._curve_lr(2 * base, t) - self._curve_lr(base, t)) / base
         return self.factor(t)
 
     def _before_optimizer_loads(self) -> None:
-        someone_else_writes = bool(self._written.overwritten(self.optimizer.param_groups)) and not self._saved_by_hand
+        overwritten = self._written.overwritten(self.optimizer.param_groups)
+        someone_else_writes = bool(overwritten) and not self._saved_by_hand  # we wrote the saved ones ourselves
         self._rewrites_after_load = self._in_use and not someone_else_writes
 
     def _after_optimizer_loads(self) -> None:
         if self._rewrites_after_load:
             self._read_bases()
             self._write_groups()
-            self._tell_followers(by_step=False)
+            self._announce_position(by_step=False)
         else:
             groups = self.optimizer.param_groups
             self._written = WrittenLrs(groups, [float(group["lr"]) for group in groups])
@@ -277,7 +289,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def _make_timeline(self) -> Timeline:
         return Timeline(self._settings, self._clock, peak=float(self.optimizer.defaults["lr"]))
 
-    def _check_fit(self) -> None:
+    def _check_optimizer_fits(self) -> None:
         defaults = self.optimizer.defaults
         if self._momentum_key and self._momentum_key not in defaults:
             raise ConfigError("schedule.cycle_momentum=true needs an optimizer with momentum or betas.")
@@ -318,8 +330,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def _saved(self) -> SavedSchedule:
         groups = self.optimizer.param_groups
-        by_hand = {at: [self._written.lrs[at], lr] for at, lr in self._written.overwritten(groups).items()}
-        names = [group.get("name", at) for at, group in enumerate(groups)]
+        by_hand = {index: [self._written.lrs[index], lr] for index, lr in self._written.overwritten(groups).items()}
+        names = [group.get("name", index) for index, group in enumerate(groups)]
         config = describe(self._settings, self._clock, dict(zip(names, self.stages, strict=False)))
         return SavedSchedule(self.last_epoch, config, by_hand)
 
@@ -358,7 +370,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         vars(self).update(state)
         self._timeline = self._make_timeline()
         self._register_hooks()  # a copied optimizer has none
-        self._tell_followers(by_step=False)
+        self._announce_position(by_step=False)
 
 
 def weak_hook(method: Callable[[], None]) -> Callable[..., None]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _NEAR_PEAK = 0.5  # a schedule that stays below this share of its peak is most likely a mistake
 _MOST_SAMPLES = 2000  # of a long run, when looking for its highest learning rate
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly, and fall into step with no cycle
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # spreads those samples evenly, and out of step with any cyclic schedule
 
 
 @dataclass
@@ -33,7 +33,11 @@ def half_cosine(progress: float) -> float:
 
 
 class Timeline:
-    """The factor on a group's base learning rate, as a function of t, the number of finished updates."""
+    """The factor on a group's base learning rate, as a function of t, the number of finished updates.
+
+    `peak` is `optimizer.lr`, and `floor` is `min_lr` as a factor. `warmup`, `curve_start` and `end` count updates.
+    `hold` is the number of updates that share one learning rate: an epoch's with `interval=epoch`, and otherwise 1.
+    """
 
     def __init__(self, settings: "Schedule", clock: Clock, peak: float):
         self.settings, self.clock, self.peak = settings, clock, peak
@@ -44,47 +48,52 @@ class Timeline:
                 f"{clock.total_steps}. Shorten it, or give it as a share, such as 10%."
             )
         self.curve_start = self.warmup if settings.warmup_mode == "before" else 0
-        self.floor = self._below_peak("schedule.min_lr", settings.min_lr)
+
+        self.floor = self._share_up_to_peak("schedule.min_lr", settings.min_lr)
         self._warmup_start = settings.warmup_factor
         if settings.warmup_lr is not None:
-            self._warmup_start = self._below_peak("schedule.warmup_lr", settings.warmup_lr)
+            self._warmup_start = self._share_up_to_peak("schedule.warmup_lr", settings.warmup_lr)
         self._warmup_end = 1.0 if settings.warmup_mode == "jump" else None  # None: where the curve takes over
         if settings.warmup_end_lr is not None:
             self._warmup_end = self.share("schedule.warmup_end_lr", settings.warmup_end_lr)
+
         self.hold = self._updates_held("schedule.interval", settings.interval)
         self._warmup_hold = self._updates_held(
             "schedule.warmup_interval", settings.warmup_interval or settings.interval
         )
         if settings.final_weight_decay is not None:
-            clock.total("schedule.final_weight_decay")
+            clock.total("schedule.final_weight_decay")  # raises now, and not in mid-run, if the length is unknown
         self._curve = settings.curve(self)
         self.end = self._curve.end or clock.total_steps
 
     def factor(self, t: int, limit_scale: float = 1.0) -> float:
         """`limit_scale` multiplies the floor and the warm-up's start, for a group that shares them with others."""
         floor = self.floor * limit_scale
-        held = self._held(t, self.hold)
-        warmed = held if self._warmup_hold == self.hold else self._held(t, self._warmup_hold)
-        if warmed >= self.warmup:
-            return self._curve_factor(held, floor)
+        curve_time = self._held(t, self.hold)
+        warmup_time = curve_time if self._warmup_hold == self.hold else self._held(t, self._warmup_hold)
+        if warmup_time >= self.warmup:
+            return self._curve_factor(curve_time, floor)
 
         start = self._warmup_start * limit_scale
-        rise = warmed if self.settings.warmup_shape == "linear" else 0
+        rise = warmup_time if self.settings.warmup_shape == "linear" else 0
         if self.settings.warmup_mode == "multiply":
             ramp = start + (1 - start) * rise / self.warmup
-            return ramp * self._curve_factor(held, floor)
+            return ramp * self._curve_factor(curve_time, floor)
         end = self._warmup_end
         if end is None:
-            ends_mid_epoch = self._warmup_hold < self.hold
-            end = self._curve_factor(self._held(self.warmup, self.hold) if ends_mid_epoch else self.warmup, floor)
+            may_end_mid_epoch = self._warmup_hold < self.hold
+            handover_time = self._held(self.warmup, self.hold) if may_end_mid_epoch else self.warmup
+            end = self._curve_factor(handover_time, floor)
         return start + (end - start) * rise / self.warmup
 
     def cycle_height(self, t: int) -> float:
+        """Where the learning rate is in its cycle, from 0 at the bottom to 1 at the top."""
         if self._curve.cycle_height is None:
             return 0.0
         return self._curve.cycle_height(max(0, self._held(t, self.hold) - self.curve_start))
 
     def weight_decay_progress(self, t: int) -> float:
+        """How far weight decay has moved towards `final_weight_decay`, from 0 to 1."""
         total = self.clock.total("schedule.final_weight_decay")
         return 1.0 if t >= total else 1 - half_cosine((t - t % self.hold) / total)
 
@@ -120,12 +129,12 @@ class Timeline:
     def _updates_held(self, key: str, interval: str) -> int:
         return self.clock.epoch(f"{key}=epoch") if interval == "epoch" else 1
 
-    def _below_peak(self, key: str, lr: float) -> float:
+    def _share_up_to_peak(self, key: str, lr: float) -> float:
         if lr > self.peak:
             raise ConfigError(f"{key}={lr:g} is above the peak, optimizer.lr={self.peak:g}. Lower it.")
         return self.share(key, lr)
 
-    # What curves are made from.
+    # For the options' `curve` methods.
 
     def share(self, key: str, lr: float) -> float:
         """An absolute learning rate as a factor. Every group then keeps its ratio to the others."""

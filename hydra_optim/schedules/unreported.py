@@ -1,7 +1,8 @@
 """Refusing `schedule=plateau` where a framework is expected to report the metric, and won't.
 
 Lightning and transformers report only to torch's `ReduceLROnPlateau`, and then count no updates. Our scheduler
-needs both, so it isn't one. It has no other way to its framework's trainer than up the call stack.
+needs both metrics and updates, so it isn't a `ReduceLROnPlateau`. Nothing hands it the framework's trainer, so it
+looks for one up the call stack.
 """
 
 import inspect
@@ -24,6 +25,7 @@ def refuse_if_never_reported(scheduler: Any) -> None:
 
 
 def _callers() -> Iterator[Any]:
+    """The `self` of each method on the call stack."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):
