@@ -119,7 +119,7 @@ class Builder:
             self.plan.notes.append(scaling_note)
 
     def freeze(self) -> None:
-        """Parameters that start late keep `requires_grad`, so that DDP and FSDP2 know of them."""
+        """Freeze what never trains. Parameters that start late keep `requires_grad`, for DDP and FSDP2 to see."""
         with without_earlier_stages(self._model, keep_changes=True):
             freeze_planned(self.plan)
 
@@ -199,9 +199,11 @@ def _base_value(optimizer: Node, key: str) -> float:
     if optimizer.settings is not None:
         return float(getattr(optimizer.settings, key))
     if key in optimizer.keys:
-        value, shown = optimizer.keys[key], f"={optimizer.keys[key]}"
+        value = optimizer.keys[key]
+        error_start = f"optimizer.{key}={value}"
     elif key in optimizer.parameters:
-        value, shown = optimizer.parameters[key].default, " is needed, and"
+        value = optimizer.parameters[key].default
+        error_start = f"optimizer.{key} is needed, and"
     elif key == "lr":
         raise ConfigError("optimizer.lr is needed, since the target has no default for it.")
     else:
@@ -209,7 +211,7 @@ def _base_value(optimizer: Node, key: str) -> float:
     try:
         return float(checks.NON_NEGATIVE(value))
     except checks.Invalid as problem:
-        raise ConfigError(f"optimizer.{key}{shown} {problem}") from None
+        raise ConfigError(f"{error_start} {problem}") from None
 
 
 def _build_optimizer(groups: ConfigGroups, parameter_groups: list[dict[str, Any]], model: nn.Module) -> Optimizer:
@@ -220,9 +222,10 @@ def _build_optimizer(groups: ConfigGroups, parameter_groups: list[dict[str, Any]
             return node.settings.build(parameter_groups, clip, penalty, model)
 
     # Keys such as `master_weights` are for our step, unless the target has an argument of that name.
-    step_keys = {key: node.keys[key] for key in foreign.STEP_KEYS if key in node.keys.keys() - node.parameters.keys()}
-    numbers = {key: _base_value(node, key) for key in ("lr", "weight_decay") if key in node.keys}
-    make = functools.partial(node.without(*step_keys).instantiate(), **numbers)
+    unknown_to_target = node.keys.keys() - node.parameters.keys()
+    step_keys = {key: node.keys[key] for key in foreign.STEP_KEYS if key in unknown_to_target}
+    base_values = {key: _base_value(node, key) for key in ("lr", "weight_decay") if key in node.keys}
+    make = functools.partial(node.without(*step_keys).instantiate(), **base_values)
     with node.reporting_bad_keys():
         return foreign.wrap(node.target, make, step_keys, parameter_groups, clip, penalty, model)
 

@@ -10,6 +10,7 @@ from hydra_optim.config import checks
 from hydra_optim.config.nodes import ConfigGroups, Node
 from hydra_optim.errors import ConfigError, some, warn
 
+# For a user's own `_target_`, whose keys we know only by name: `max_lr`, `eta_min` and the like.
 _LEARNING_RATE_KEY = re.compile(r"(^|_)(lrs?|eta|learning_rate)(_|$)")
 
 
@@ -23,7 +24,7 @@ def check_count(name: str, value: Any) -> int | None:
 
 
 def scale_to_batch(groups: ConfigGroups, batch_size: int | None) -> tuple[ConfigGroups, str | None]:
-    """The config with every absolute learning rate scaled, and a line for the plan if it was."""
+    """The config with every absolute learning rate scaled, and a note for the plan, or None if nothing was scaled."""
     batch_size = check_count("batch_size", batch_size)
     optimizer = groups.optimizer.settings
     if optimizer is None or optimizer.base_batch_size is None:

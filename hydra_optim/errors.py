@@ -22,6 +22,7 @@ class Diverged(RunError):
 
 
 def diverged(update: int, sign: str) -> Diverged:
+    """The error to raise. `sign` says what showed that the run has diverged."""
     return Diverged(
         f"The run diverged at update {update}: {sign}. Lower optimizer.lr, lengthen schedule.warmup or add "
         "clip=global_norm."

@@ -16,5 +16,5 @@ class ParameterGroup(dict[str, Any]):
 
 
 def rule_options_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain dict comes from the user's own code, where further keys are their own business."""
+    """The keys that rules set in `group`. A plain dict has none: it is the user's own, and isn't checked."""
     return group.rule_options if isinstance(group, ParameterGroup) else {}

@@ -1,4 +1,4 @@
-"""Making our groups known to Hydra: in a user's app, or with no app at all."""
+"""Making our config groups known to Hydra: in a user's app, or with no app at all."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -31,11 +31,11 @@ from hydra_optim.config.nodes import GROUPS
 from hydra_optim.config.schema import SCHEMAS
 from hydra_optim.errors import ConfigError
 
-_ENTRY = "hydra_optim"
+_ROOT_CONFIG = "hydra_optim"  # conf/hydra_optim.yaml, which chooses each config group's default
 
 
 def store_schemas() -> None:
-    """Store each schema outside every group, where `--help` doesn't list it. YAML files pull them in."""
+    """Store each schema outside every config group, where `--help` doesn't list it. YAML files pull them in."""
     for schema in SCHEMAS.values():
         store_schema(f"{schema.group}_{schema.option}", schema)
 
@@ -49,9 +49,10 @@ def store_schema(name: str, schema: type) -> None:
 
 
 class _StoredSchema(ConfigNode):
-    """Hydra copies its whole store for every config that it composes, and then copies each schema that it uses.
+    """An entry of Hydra's store that a deep copy of the store shares.
 
-    The second copy is enough, and our many schemas would double the time to compose.
+    Hydra copies its whole store for every config that it composes, and then copies each schema that it uses. The
+    second copy is enough, and our many schemas would double the time to compose.
     """
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredSchema":
@@ -66,7 +67,8 @@ class _LibrarySource(ImportlibResourcesConfigSource):
         return "hydra-optim"
 
     def _offers(self, path: str) -> bool:
-        return path.split("/")[0].removesuffix(".yaml") in ("", _ENTRY, "recipe", *GROUPS)
+        top_name = path.split("/")[0].removesuffix(".yaml")
+        return top_name in ("", _ROOT_CONFIG, "recipe", *GROUPS)
 
     def is_group(self, config_path: str) -> bool:
         return self._offers(config_path) and super().is_group(config_path)
@@ -102,7 +104,8 @@ class _SearchPath(SearchPathPlugin):
 def register() -> None:
     """Offer our config groups to your own Hydra app. Call it before `@hydra.main` runs."""
     plugins = Plugins.instance()
-    if _SearchPath not in plugins.discover(SearchPathPlugin) and GlobalHydra.instance().is_initialized():
+    is_registered = _SearchPath in plugins.discover(SearchPathPlugin)
+    if not is_registered and GlobalHydra.instance().is_initialized():
         raise ConfigError("hydra_optim.register() came after Hydra had started. Call it before main().")
     store_schemas()
     plugins.register(_LibrarySource)
@@ -110,6 +113,7 @@ def register() -> None:
 
 
 def register_for_main() -> None:
+    """As `register`, with the launchers and sweepers that only `hydra_optim.main` can run."""
     register()
     Plugins.instance().register(_SweepSource)
     Plugins.instance().register(_SweepSearchPath)
@@ -127,11 +131,11 @@ def _loader() -> ConfigLoaderImpl:
 
 @contextmanager
 def _own_singletons() -> Iterator[None]:
-    """Composing sets Hydra's job name and reads its version base. A running app keeps its own."""
+    """Set aside a running app's job name and version base, since composing sets the one and reads the other."""
     kinds = (JobRuntime, VersionBase)
     theirs: dict[type, Any] = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
     try:
-        JobRuntime.instance().set("name", _ENTRY)
+        JobRuntime.instance().set("name", _ROOT_CONFIG)
         compat.set_version_base()
         yield
     finally:
@@ -158,7 +162,7 @@ def compose(overrides: Sequence[str] = ()) -> DictConfig:
         with _own_singletons():
             loader = _loader()
             store_schemas()
-            cfg = loader.load_configuration(_ENTRY, list(overrides), RunMode.RUN, from_shell=False)
+            cfg = loader.load_configuration(_ROOT_CONFIG, list(overrides), RunMode.RUN, from_shell=False)
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(describe(error)) from error
     except ValueError as error:  # Hydra's, for a number or null where an option's name belongs

@@ -63,7 +63,9 @@ def configure_optimizers(
     model = module if model is None else model
     builder = Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size)
     wrapped = _freeze_under_ddp(builder, module, trainer.strategy)
-    optimizer, scheduler = builder.build(wrapped if model is module else model, total_steps, steps_per_epoch)
+    if model is module:
+        model = wrapped
+    optimizer, scheduler = builder.build(model, total_steps, steps_per_epoch)
 
     if isinstance(scheduler, PlateauScheduler):
         # Lightning gives a scheduler either updates or metrics, and ours needs both. The callback goes first, so
@@ -79,7 +81,10 @@ def configure_optimizers(
 
 def _package_of(module: nn.Module) -> ModuleType:
     for name in _PACKAGES:
-        if name in sys.modules and isinstance(module, (package := importlib.import_module(name)).LightningModule):
+        if name not in sys.modules:
+            continue
+        package = importlib.import_module(name)
+        if isinstance(module, package.LightningModule):
             return package
     raise ConfigError(
         f"configure_optimizers needs a LightningModule, but got a {type(module).__name__}. Pass self, and to "
@@ -94,12 +99,13 @@ def _lengths(package: ModuleType, trainer: Any) -> tuple[int | None, int | None]
             "With GradientAccumulationScheduler, epochs differ in their number of updates, and Lightning's estimate "
             "of the run is wrong. Use hydra_optim.build with your own total_steps."
         )
-    total = trainer.estimated_stepping_batches
+    estimate = trainer.estimated_stepping_batches
+    total_steps = int(estimate) if 0 < estimate < math.inf else None
     if trainer.train_dataloader is None:  # with max_epochs=-1, the estimate doesn't look at the data
         trainer.fit_loop.setup_data()
     batches = trainer.num_training_batches
-    per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else None
-    return (int(total) if 0 < total < math.inf else None), per_epoch
+    steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else None
+    return total_steps, steps_per_epoch
 
 
 def _batch_size(trainer: Any) -> int | None:
@@ -123,7 +129,7 @@ def _freeze_under_ddp(builder: Builder, module: nn.Module, strategy: Any) -> nn.
 
 
 class _PlateauReporter:
-    """Reports after each validation; or, in a run that has none, after each epoch."""
+    """Gives the scheduler its metric after each validation; or, in a run that has none, after each epoch."""
 
     def __init__(self, scheduler: PlateauScheduler, monitor: str):
         self._scheduler, self._monitor = scheduler, monitor
@@ -147,6 +153,6 @@ class _PlateauReporter:
                 f"schedule=plateau watches {self._monitor!r}, which hasn't been logged. Log it with self.log, or "
                 f"pass another monitor= to configure_optimizers. {suggest(self._monitor, metrics)}"
             )
-        # Ranks that saw different values would drop at different times.
+        # Average over the ranks, or they would lower their learning rates at different times.
         value = metrics[self._monitor].detach().float().clone().to(trainer.strategy.root_device)
         self._scheduler.step(metric=trainer.strategy.reduce(value, reduce_op="mean"))
