@@ -63,8 +63,9 @@ def compare(
         raise ConfigError(f"compare needs the model, an nn.Module, but got a {type(model).__name__}.")
     if old_interval not in (None, "step", "epoch"):
         raise ConfigError(f"old_interval={old_interval!r} must be 'step' or 'epoch'.")
-    if old_scheduler is not None or not isinstance(groups.schedule.settings, Constant | Plateau):
-        clock.total("Comparing schedules")
+    new_has_curve = not isinstance(groups.schedule.settings, Constant | Plateau)
+    if old_scheduler is not None or new_has_curve:
+        clock.total("Comparing schedules")  # raises without total_steps
 
     old = play_old(old_optimizer, old_scheduler, clock, old_interval)
     if old.run.groups.keys().isdisjoint(map(id, model.parameters())):

@@ -23,20 +23,20 @@ def _tuple_as_list(loader: _Loader, node: Any) -> list[Any]:
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple_as_list)
 
 
-def load(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The file's keys on top of its bases' keys. `heirs` are the files that inherit from it."""
-    if path.resolve() in [heir.resolve() for heir in heirs]:
-        raise ConfigError(f"The bases are circular: {' -> '.join(map(str, [*heirs, path]))}.")
+def load(path: Path, inherited_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The file's keys on top of its bases' keys. `inherited_by` is the chain of files that led to this one."""
+    if path.resolve() in [child.resolve() for child in inherited_by]:
+        raise ConfigError(f"The bases are circular: {' -> '.join(map(str, [*inherited_by, path]))}.")
     if not path.is_file():
         problem = "is not a file" if path.exists() else "doesn't exist"
-        if heirs:
-            raise ConfigError(f"{heirs[-1]} inherits from {path}, which {problem}.")
+        if inherited_by:
+            raise ConfigError(f"{inherited_by[-1]} inherits from {path}, which {problem}.")
         raise ConfigError(f"{path} {problem}.")
 
     document = _parse(path)
     inherited: dict[str, Any] = {}
     for base in _pop_bases(document, path):
-        inherited = _merge(inherited, load(path.parent / base, (*heirs, path)))
+        inherited = _merge(inherited, load(path.parent / base, (*inherited_by, path)))
     return _merge(inherited, document)
 
 

@@ -91,12 +91,12 @@ def _try_out(recipe: Recipe) -> None:
     """Raise now what `build` would raise for any model."""
     settings = recipe.settings()
     if recipe.optimizer.option == "timm":
-        settings["optimizer"].constructor()
+        settings["optimizer"].constructor()  # raises for an optimizer that we can't take from timm
     if recipe.epochs is None:
         clock = Clock(recipe.updates)
     else:
-        epoch = recipe.updates // recipe.epochs if recipe.updates else _STAND_IN_EPOCH
-        clock = Clock(math.ceil(recipe.epochs * epoch), int(epoch))
+        steps_per_epoch = recipe.updates // recipe.epochs if recipe.updates else _STAND_IN_EPOCH
+        clock = Clock(math.ceil(recipe.epochs * steps_per_epoch), int(steps_per_epoch))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfigWarning)  # `build` gives them, with the real lengths

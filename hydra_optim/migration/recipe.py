@@ -1,4 +1,4 @@
-"""What a reader makes of a file: an option and its keys for each config group, and notes on the rest."""
+"""An imported file: an option and its keys for each config group, and notes on what differs from the old run."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,8 @@ from hydra_optim.config.nodes import GROUPS
 from hydra_optim.config.schema import SCHEMAS, Settings, parse, values_of
 from hydra_optim.errors import ConfigError
 
-_ALWAYS_STATED = ("lr", "weight_decay", "layer_decay", "max_norm", "max_value", "coeff")  # readers look for these
+# These keys are written even at their default, since people look for them in a recipe.
+_ALWAYS_STATED = ("lr", "weight_decay", "layer_decay", "max_norm", "max_value", "coeff")
 
 
 class Choice:
@@ -29,7 +30,7 @@ class Launch:
 
 @dataclass
 class Recipe:
-    """A reader fills this in. The run's length is in `epochs`, in `updates`, or in both."""
+    """A format's `read` fills this in. The run's length is in `epochs`, in `updates`, or in both."""
 
     optimizer: Choice = field(default_factory=lambda: Choice("sgd"))
     grouping: Choice = field(default_factory=lambda: Choice("none"))
@@ -47,7 +48,7 @@ class Recipe:
         """Each config group's choice in its short form, as it is written to a file."""
         choices = {group: getattr(self, group) for group in GROUPS}
         choices["optimizer"] = Choice(self.optimizer.option, **self.optimizer.keys, base_batch_size=self.batch_size)
-        return {group: _shorten(group, choice) for group, choice in choices.items()}
+        return {group: _without_defaults(group, choice) for group, choice in choices.items()}
 
     def settings(self) -> dict[str, Any]:
         """Each config group's checked settings."""
@@ -77,7 +78,7 @@ def schema_of(group: str, option: str) -> type[Settings]:
     return SCHEMAS[target_of(group, option)]
 
 
-def _shorten(group: str, choice: Choice) -> Choice:
+def _without_defaults(group: str, choice: Choice) -> Choice:
     defaults = values_of(schema_of(group, choice.option)())
     keys = {}
     for key, value in _tidy(choice.keys).items():

@@ -16,9 +16,9 @@ _OPTIMIZER_WORDS = re.compile(
     r"(^|_)(lr|learning|opt|optim|optimizer|solver|sched|scheduler|warmup|cooldown|decay|wd|clip|momentum"
     r"|nesterov|betas?|beta\d|grad_norm|freeze)(_|$)|^_?base_?$"
 )
-_MISSPELT = 0.8  # difflib's likeness of TRIAN and TRAIN
+_MISSPELT = 0.8  # a key this similar to a known one is taken for a typo. It is difflib's ratio for TRIAN and TRAIN
 
-_SHORT = reprlib.Repr()
+_SHORT = reprlib.Repr()  # shortens a value for an error message
 _SHORT.maxlevel, _SHORT.maxstring = 2, 60
 
 
@@ -45,6 +45,7 @@ class Section:
         return Section(self.get(key, {}, checks.mapping), f"{self._prefix}{key}.")
 
     def get(self, key: str, default: Any, check: checks.Check) -> Any:
+        """The checked value of `key`, which now counts as read. With a `default` of None, the value may be None."""
         self._read.add(key)
         if key not in self._values and default is REQUIRED:
             raise ConfigError(f"{self._prefix}{key} is missing.")
@@ -86,7 +87,7 @@ class Section:
         return [key for key in self._values if key not in self._read]
 
     def refuse_unread(self) -> None:
-        """For a section that is all about the optimizer."""
+        """Refuse every key that nothing has read. This suits a section that is all about the optimizer."""
         self._refuse_unknown(self.unread())
 
     def refuse_suspicious(self) -> None:

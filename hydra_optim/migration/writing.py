@@ -28,7 +28,11 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+def _list_on_one_line(dumper: _Dumper, items: list[Any]) -> yaml.SequenceNode:
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+_Dumper.add_representer(list, _list_on_one_line)
 
 
 def choose_name(source: Path, asked: str | None) -> str:
@@ -45,7 +49,7 @@ def choose_name(source: Path, asked: str | None) -> str:
 
 
 def _is_usable(name: str) -> bool:
-    """Of two recipes with one name, Hydra takes one in silence."""
+    """Whether Hydra can select a recipe by `name`. If one of ours has that name too, Hydra picks one in silence."""
     if not _NAME.fullmatch(name) or name.lower() in _NOT_TEXT_TO_HYDRA:
         return False
     return not (resources.files("hydra_optim.conf") / "recipe" / f"{name}.yaml").is_file()
@@ -56,9 +60,11 @@ def render(recipe: Recipe, name: str, source: Path) -> dict[Path, str]:
     part_name = f"imported_{name}"
     parts, selections = {}, []
     for group, choice in recipe.choices().items():
+        option = choice.option
         if choice.keys:
+            option = part_name
             parts[Path(group, f"{part_name}.yaml")] = _render_part(choice, name)
-        selections.append(f"  - override /{group}: {part_name if choice.keys else choice.option}")
+        selections.append(f"  - override /{group}: {option}")
 
     header = _comment(f"Imported from {source.name} ({recipe.format}). {recipe.describe_run()}")
     notes = [_comment(note, bullet="- ") for note in recipe.notes]

@@ -28,24 +28,28 @@ def algorithm_class(optimizer: torch.optim.Optimizer) -> type:
     """The class that defines the algorithm. Projects subclass torch's to add such things as a clip."""
     classes = [cls for cls in type(optimizer).__mro__ if cls is not torch.optim.Optimizer]
     for cls in classes:
-        if _origin(cls) in _SAME_AS_OURS or _origin(cls)[0] in ("torch", "timm"):
+        package, class_name = _origin(cls)
+        if (package, class_name) in _SAME_AS_OURS or package in ("torch", "timm"):
             return cls
     return type(optimizer)
 
 
 def name_of(optimizer: torch.optim.Optimizer, group: Group) -> str:
     """The name of our option, if we have one for it."""
-    package, class_name = origin = _origin(algorithm_class(optimizer))
-    name = class_name.lower() if package == "torch" else _SAME_AS_OURS.get(origin, f"{package}'s {class_name}")
+    package, class_name = _origin(algorithm_class(optimizer))
+    if package == "torch":
+        name = class_name.lower()
+    else:
+        name = _SAME_AS_OURS.get((package, class_name), f"{package}'s {class_name}")
     is_decoupled = group.get("decoupled_weight_decay") or getattr(optimizer, "adam_w_mode", False)
     return "adamw" if name == "adam" and is_decoupled else name
 
 
 def options_of(optimizer: torch.optim.Optimizer, group: Group) -> dict[str, Any]:
-    """A group may hold other keys too, but the algorithm reads only those that it has a default for."""
+    """The algorithm's options in `group`: the keys that the optimizer has a default for. It reads no others."""
     options = {key: _plain(group.get(key)) for key in optimizer.defaults if key not in _NOT_OPTIONS}
     if name_of(optimizer, group) in ("adam", "adamw"):
-        options.pop("decoupled_weight_decay", None)  # the name has it
+        options.pop("decoupled_weight_decay", None)  # `name_of` tells adam from adamw by it
     if not options.get("corrected_weight_decay"):
         options.pop("max_lr_snapshot", None)  # timm's copy of the learning rate, which only that option reads
     return options
@@ -57,6 +61,7 @@ def default_options_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _origin(cls: type) -> tuple[str, str]:
+    """The class's top-level package, and its name."""
     return cls.__module__.partition(".")[0], cls.__name__
 
 

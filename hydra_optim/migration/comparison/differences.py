@@ -41,30 +41,32 @@ def find_differences(model: nn.Module, old: OptimizerRun, new: OptimizerRun) -> 
             found.append(Difference(TRAINS, "yes", "frozen", [name]))
         elif new_group:
             found.append(Difference(TRAINS, "missing from the optimizer", "yes", [name]))
-    if strangers := old.groups.keys() - set(map(id, model.parameters())):
-        names = [f"unnamed parameter {index + 1}" for index in range(len(strangers))]
+    if outside_model := old.groups.keys() - set(map(id, model.parameters())):
+        names = [f"unnamed parameter {index + 1}" for index in range(len(outside_model))]
         found.append(Difference(TRAINS, "yes", "missing from the model", names))
 
     for (old_group, new_group), names in names_by_groups.items():
         differences = [
-            *_in_algorithm(old_group, new_group, old, new),
-            *_in_learning_rate(old_group, new_group, new.updates),
-            *_in_curve(WEIGHT_DECAY, old_group.curves.weight_decay, new_group.curves.weight_decay, new.updates),
-            *_in_plateau(old.plateau, new.plateau),
+            *_compare_algorithm(old_group, new_group, old, new),
+            *_compare_learning_rate(old_group, new_group, new.updates),
+            *_compare_curve(WEIGHT_DECAY, old_group.curves.weight_decay, new_group.curves.weight_decay, new.updates),
+            *_compare_plateau(old.plateau, new.plateau),
         ]
         found += [replace(difference, parameters=names) for difference in differences]
     return _merge(found)
 
 
-def _in_algorithm(old: GroupRun, new: GroupRun, old_run: OptimizerRun, new_run: OptimizerRun) -> Iterator[Difference]:
+def _compare_algorithm(
+    old: GroupRun, new: GroupRun, old_run: OptimizerRun, new_run: OptimizerRun
+) -> Iterator[Difference]:
     if old.algorithm != new.algorithm:
         yield Difference(ALGORITHM, old.algorithm, new.algorithm)
         if {old.algorithm, new.algorithm} != {"adam", "adamw"}:
             return  # other algorithms' options don't mean the same
 
     old_options, new_options = dict(old.options), dict(new.options)
-    if _moves(old.curves.momentum) or _moves(new.curves.momentum):
-        yield from _in_curve("momentum", old.curves.momentum, new.curves.momentum, new_run.updates)
+    if _varies(old.curves.momentum) or _varies(new.curves.momentum):
+        yield from _compare_curve("momentum", old.curves.momentum, new.curves.momentum, new_run.updates)
         for options in (old_options, new_options):
             _drop_momentum(options)
     for key in dict.fromkeys([*old_options, *new_options]):
@@ -85,8 +87,8 @@ def _drop_momentum(options: dict[str, Any]) -> None:
         options.pop("momentum", None)
 
 
-def _in_learning_rate(old: GroupRun, new: GroupRun, updates: Sequence[int]) -> Iterator[Difference]:
-    """A curve that differs is put down to its peak, to its shape, or to both."""
+def _compare_learning_rate(old: GroupRun, new: GroupRun, updates: Sequence[int]) -> Iterator[Difference]:
+    """Learning rates may differ in their peak (`LEARNING_RATE`), in their curve's shape (`SCHEDULE`), or in both."""
     old_lr, new_lr = old.curves.lr, new.curves.lr
     if _worst_position(old_lr, new_lr) is None:
         return
@@ -100,14 +102,14 @@ def _in_learning_rate(old: GroupRun, new: GroupRun, updates: Sequence[int]) -> I
         yield Difference(SCHEDULE, float(old_lr[position]), float(new.curves.lr[position]), update=updates[position])
 
 
-def _in_curve(setting: str, old: Curve, new: Curve, updates: Sequence[int]) -> Iterator[Difference]:
+def _compare_curve(setting: str, old: Curve, new: Curve, updates: Sequence[int]) -> Iterator[Difference]:
     position = _worst_position(old, new)
     if position is not None:
-        update = updates[position] if _moves(old) or _moves(new) else None
+        update = updates[position] if _varies(old) or _varies(new) else None
         yield Difference(setting, float(old[position]), float(new[position]), update=update)
 
 
-def _in_plateau(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
+def _compare_plateau(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
     if bool(old) != bool(new):
         yield Difference("follows a metric", bool(old), bool(new))
         return
@@ -116,7 +118,7 @@ def _in_plateau(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference
             yield Difference(f"schedule.{key}", old[key], new[key])
 
 
-def _moves(curve: Curve) -> bool:
+def _varies(curve: Curve) -> bool:
     return bool(curve.min() != curve.max())
 
 

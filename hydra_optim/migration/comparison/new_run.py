@@ -41,11 +41,13 @@ class NewRuns:
                 warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
                 curves = record(optimizer.param_groups, _mover(scheduler), updates)
 
-        algorithm, groups = optimizer.algorithm, {}
+        algorithm = optimizer.algorithm
+        groups = {}
         for group, group_curves in zip(optimizer.param_groups, curves, strict=True):
             name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
             peak_lr = stated_peak_lr(group) or float(group["lr"])
-            groups.update(dict.fromkeys(map(id, group["params"]), GroupRun(name, options, peak_lr, group_curves)))
+            group_run = GroupRun(name, options, peak_lr, group_curves)
+            groups.update({id(parameter): group_run for parameter in group["params"]})
 
         settings = builder.groups.schedule.settings
         if isinstance(settings, Plateau):
@@ -68,7 +70,7 @@ class NewRuns:
 
 @contextmanager
 def _keeping_gradients(model: nn.Module) -> Iterator[None]:
-    """Freezing a parameter drops its gradient."""
+    """Put the model's gradients back afterwards, since freezing a parameter drops its gradient."""
     gradients = [(parameter, parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
     try:
         yield
@@ -78,6 +80,7 @@ def _keeping_gradients(model: nn.Module) -> Iterator[None]:
 
 
 def _mover(scheduler: LRScheduler) -> Callable[[int], None]:
+    """A function that moves `scheduler` forward to an update."""
     if isinstance(scheduler, Scheduler):
         return scheduler.seek
     taken = 0

@@ -27,7 +27,7 @@ class OldRun:
     run: OptimizerRun
     schedule_keys: dict[str, Any]  # what the scheduler tells of itself, as keys of our schedules
     notes: list[str]
-    interval_is_assumed: bool
+    interval_is_assumed: bool  # a torch scheduler came without `old_interval`, so it was stepped every update
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _Player:
 
 
 def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None) -> OldRun:
-    """`interval` is how often the user's loop steps a torch scheduler."""
+    """Record the old optimizer's settings at each update. `interval` is `compare`'s `old_interval`."""
     if type(optimizer).__name__ == "AcceleratedOptimizer":
         optimizer = optimizer.optimizer
     if type(scheduler).__name__ == "AcceleratedScheduler":
@@ -79,7 +79,7 @@ def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None)
 
 
 def plateau_settings(scheduler: Any) -> dict[str, Any]:
-    """Such a scheduler has no curve to replay, so its settings are compared."""
+    """The settings of a `ReduceLROnPlateau`, which has no curve to replay. Other schedulers give an empty dict."""
     scheduler = getattr(scheduler, "lr_scheduler", scheduler)  # timm's holds one of torch's
     if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         return {}
@@ -97,7 +97,7 @@ def _stand_in_for(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 def _detached(value: Any) -> Any:
-    """A scheduler writes into a learning rate that is a tensor."""
+    """A copy that a scheduler may write to. Schedulers change a learning rate that is a tensor in place."""
     return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else copy.copy(value)
 
 
@@ -117,7 +117,7 @@ def _copy_scheduler(value: Any, stand_in: torch.optim.Optimizer) -> Any:
 
 
 def _is_timms(scheduler: Any) -> bool:
-    """By its methods, since projects carry their own copies of timm's base class."""
+    """Told by its attributes and not its class, since projects carry their own copies of timm's base class."""
     return hasattr(scheduler, "step_update") and hasattr(scheduler, "base_values")
 
 
@@ -128,11 +128,11 @@ def _make_player(scheduler: Any, stand_in: torch.optim.Optimizer, clock: Clock, 
         return _Player(lambda update: None)
     if _is_timms(scheduler):
         return _timm_player(_copy_scheduler(scheduler, stand_in), clock)
-    hold = clock.epoch("old_interval='epoch'") if interval == "epoch" else 1
+    updates_per_step = clock.epoch("old_interval='epoch'") if interval == "epoch" else 1
     if isinstance(scheduler, LRScheduler):
-        return _torch_player(scheduler, stand_in, hold)
+        return _torch_player(scheduler, stand_in, updates_per_step)
     if callable(scheduler):
-        return _Player(lambda update: scheduler(stand_in, update // hold))
+        return _Player(lambda update: scheduler(stand_in, update // updates_per_step))
     raise ConfigError(
         f"old_scheduler is a {type(scheduler).__name__}. Pass a torch or timm scheduler, a function "
         "(optimizer, update) that sets the learning rates, or None."
@@ -159,25 +159,25 @@ def _own_player(scheduler: Scheduler, groups: list[Group]) -> _Player:
 def _timm_player(scheduler: Any, clock: Clock) -> _Player:
     """timm's schedulers are told the time, and keep no position."""
     per_epoch = getattr(scheduler, "t_in_epochs", True)
-    hold = clock.epoch("A timm scheduler that counts epochs") if per_epoch else 1
+    updates_per_step = clock.epoch("A timm scheduler that counts epochs") if per_epoch else 1
     set_time = scheduler.step if per_epoch else scheduler.step_update
     warmup = getattr(scheduler, "warmup_t", 0)
 
     def move_to(update: int) -> None:
         if update == 0 and not warmup:
             scheduler.update_groups(scheduler.base_values)
-        elif update % hold == 0:
-            set_time(update // hold)
+        elif update % updates_per_step == 0:
+            set_time(update // updates_per_step)
 
     keys = {
         "interval": "epoch" if per_epoch else "step",
-        "warmup": warmup * hold,
+        "warmup": warmup * updates_per_step,
         "min_lr": getattr(scheduler, "lr_min", 0.0),
     }
     return _Player(move_to, schedule_keys=keys)
 
 
-def _torch_player(original: LRScheduler, stand_in: torch.optim.Optimizer, hold: int) -> _Player:
+def _torch_player(original: LRScheduler, stand_in: torch.optim.Optimizer, updates_per_step: int) -> _Player:
     """Many of torch's schedulers work from the last learning rate, so they must pass through every step."""
     taken = _steps_taken(original)
     can_restart = taken > 0 and _replays_faithfully(original, taken)
@@ -188,17 +188,17 @@ def _torch_player(original: LRScheduler, stand_in: torch.optim.Optimizer, hold: 
 
     def move_to(update: int) -> None:
         nonlocal taken
-        while taken < update // hold:
+        while taken < update // updates_per_step:
             try:
                 scheduler.step()
             except (ValueError, IndexError) as error:
                 raise ConfigError(f"The old scheduler fails at update {update}: {error}") from error
             taken += 1
 
-    keys = {"interval": "epoch" if hold > 1 else "step", "min_lr": getattr(scheduler, "eta_min", 0.0)}
+    keys = {"interval": "epoch" if updates_per_step > 1 else "step", "min_lr": getattr(scheduler, "eta_min", 0.0)}
     if hasattr(scheduler, "gamma"):
         keys["gamma"] = scheduler.gamma
-    return _Player(move_to, first_update=taken * hold, schedule_keys=keys)
+    return _Player(move_to, first_update=taken * updates_per_step, schedule_keys=keys)
 
 
 def _replays_faithfully(original: LRScheduler, steps: int) -> bool:
@@ -216,7 +216,7 @@ def _replays_faithfully(original: LRScheduler, steps: int) -> bool:
     return all(math.isclose(replayed["lr"], real["lr"], rel_tol=1e-6, abs_tol=1e-15) for replayed, real in pairs)
 
 
-def _parts(scheduler: LRScheduler) -> list[LRScheduler]:
+def _inner_schedulers(scheduler: LRScheduler) -> list[LRScheduler]:
     """The schedulers inside a `SequentialLR` or a `ChainedScheduler`."""
     lists = [value for value in vars(scheduler).values() if isinstance(value, list | tuple)]
     return [item for items in lists for item in items if isinstance(item, LRScheduler)]
@@ -224,7 +224,7 @@ def _parts(scheduler: LRScheduler) -> list[LRScheduler]:
 
 def _steps_taken(scheduler: LRScheduler) -> int:
     if isinstance(scheduler, lr_scheduler.ChainedScheduler):
-        return _steps_taken(_parts(scheduler)[0])
+        return _steps_taken(_inner_schedulers(scheduler)[0])
     return int(scheduler.last_epoch)
 
 
@@ -234,10 +234,11 @@ def _restart(scheduler: LRScheduler, *, from_initial_lr: bool = True) -> None:
         for group in scheduler.optimizer.param_groups:
             group["lr"] = group["initial_lr"]
     if isinstance(scheduler, lr_scheduler.ChainedScheduler):
-        for part in _parts(scheduler):
+        for part in _inner_schedulers(scheduler):
             _restart(part, from_initial_lr=False)
     elif isinstance(scheduler, lr_scheduler.SequentialLR):
-        for part in reversed(_parts(scheduler)):  # the first part has the last word
+        # In reverse, so that the groups end up with the first part's learning rates.
+        for part in reversed(_inner_schedulers(scheduler)):
             _restart(part)
         scheduler.last_epoch = 0
     else:

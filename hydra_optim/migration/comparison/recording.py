@@ -48,7 +48,8 @@ class OptimizerRun:
 
 def record(groups: list[Group], move_to: Callable[[int], None], updates: Sequence[int]) -> list[Curves]:
     """Each group's curves. `move_to(update)` must write that update's settings into `groups`."""
-    pool: dict[bytes, bytes] = {}
+    distinct_chunks: dict[bytes, bytes] = {}
+    # A list of chunks for each curve: all groups' learning rates, then their weight decays, then their momenta.
     chunks: list[list[bytes]] = [[] for _ in range(3 * len(groups))]
     for first in range(0, len(updates), _CHUNK):
         rows = array("d")
@@ -57,9 +58,10 @@ def record(groups: list[Group], move_to: Callable[[int], None], updates: Sequenc
             rows.extend([group["lr"] for group in groups])
             rows.extend([group.get("weight_decay") or 0 for group in groups])
             rows.extend([_momentum(group) for group in groups])
-        for curve_chunks, column in zip(chunks, np.array(rows).reshape(-1, len(chunks)).T, strict=True):
+        columns = np.array(rows).reshape(-1, len(chunks)).T
+        for curve_chunks, column in zip(chunks, columns, strict=True):
             chunk = column.tobytes()
-            curve_chunks.append(pool.setdefault(chunk, chunk))
+            curve_chunks.append(distinct_chunks.setdefault(chunk, chunk))
 
     joined = {parts: np.frombuffer(b"".join(parts)) for parts in set(map(tuple, chunks))}
     curves = [joined[tuple(parts)] for parts in chunks]

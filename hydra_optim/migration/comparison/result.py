@@ -57,8 +57,10 @@ class Comparison:
                 rows += [_row(difference, difference.parameters) for difference in differences]
                 continue
             names = [name for difference in differences for name in difference.parameters]
-            if differences[0].update is not None:
-                rows.append(_row(max(differences, key=lambda row: abs(row.old - row.new)), names))
+            is_curve = differences[0].update is not None
+            if is_curve:
+                largest = max(differences, key=lambda row: abs(row.old - row.new))
+                rows.append(_row(largest, names))
             else:
                 olds, news = [row.old for row in differences], [row.new for row in differences]
                 rows.append((setting, _span(olds), _span(news), some(names, 2)))

@@ -69,10 +69,11 @@ class _Search:
     accepted: Overrides = field(default_factory=dict)
 
     def best_guess(self, differences: list[Difference]) -> tuple[Overrides, list[Difference]] | None:
-        """The guess that leaves the fewest differences, with those. Of equally good ones, the shortest."""
+        """The guess that leaves the fewest differences, and the differences that it leaves. Ties go to the shortest."""
         guesses = _Guesser(self._config_with({}), self.runs, self.old, differences).guesses()
         unique = {repr(guess): guess for guess in map(self._without_repeats, guesses) if guess}
-        best, cases = None, _cases(differences)
+        best = None
+        cases = _cases(differences)
         fewest = len(cases)
         for guess in sorted(unique.values(), key=len):
             try:
@@ -83,7 +84,8 @@ class _Search:
                 continue  # the guess doesn't fit this config or this model
             remaining = find_differences(self.runs.model, self.sample, run)
             remaining_cases = _cases(remaining)
-            if remaining_cases < cases and len(remaining_cases) < fewest:
+            only_removes = remaining_cases < cases
+            if only_removes and len(remaining_cases) < fewest:
                 best, fewest = (guess, remaining), len(remaining_cases)
             if not fewest:
                 break
@@ -117,6 +119,7 @@ def _options_in(overrides: Overrides) -> Overrides:
 
 
 def _cases(differences: list[Difference]) -> set[tuple[str, str]]:
+    """Each pair of a setting and a parameter's name that differs. Guesses are judged by how many they leave."""
     return {(difference.setting, name) for difference in differences for name in difference.parameters}
 
 
@@ -143,7 +146,7 @@ class _Guesser:
     def __init__(self, config: Config, runs: NewRuns, old: OldRun, differences: list[Difference]):
         self._config, self._runs, self._old, self._differences = config, runs, old, differences
         self._old_groups = list(dict.fromkeys(old.run.groups.values()))
-        self._top: GroupRun = max(self._old_groups, key=lambda group: group.peak_lr)
+        self._highest_lr_group: GroupRun = max(self._old_groups, key=lambda group: group.peak_lr)
         self._old_weight_decay = max(float(group.curves.weight_decay[0]) for group in self._old_groups)
 
     def guesses(self) -> Iterator[Overrides]:
@@ -159,39 +162,42 @@ class _Guesser:
             largest = max(rows, key=lambda row: len(row.parameters))
             if setting in guessers:
                 yield from guessers[setting](largest)
+            elif "." in setting:  # a plateau's key, such as `schedule.patience`
+                yield {setting: largest.old}
             else:
-                yield {setting if "." in setting else f"optimizer.{setting}": largest.old}
+                yield {f"optimizer.{setting}": largest.old}
 
     def _freezing(self, row: Difference) -> Iterator[Overrides]:
         yield {"grouping.freeze": None}
-        untrained = {name for name, parameter in self._named() if id(parameter) not in self._old.run.groups}
-        trained = [name for name, _ in self._named() if name not in untrained]
+        untrained = {name for name, parameter in self._named_parameters() if id(parameter) not in self._old.run.groups}
+        trained = [name for name, _ in self._named_parameters() if name not in untrained]
         patterns = sorted({_outermost_path(name, trained) for name in untrained})
         if len(patterns) <= _MOST_PATTERNS:
             yield {"grouping.freeze": patterns}
 
-    def _named(self) -> Iterator[tuple[str, Any]]:
+    def _named_parameters(self) -> Iterator[tuple[str, Any]]:
         return self._runs.model.named_parameters()
 
     def _algorithm(self, row: Difference) -> Iterator[Overrides]:
         if any((schema.group, schema.option) == ("optimizer", row.old) for schema in SCHEMAS.values()):
-            options = {f"optimizer.{key}": value for key, value in self._top.options.items()}
+            options = {f"optimizer.{key}": value for key, value in self._highest_lr_group.options.items()}
             kept = {f"optimizer.{key}": _values(self._config, "optimizer").get(key) for key in ("lr", "weight_decay")}
             yield {"optimizer": row.old, **kept, **options}
 
     def _learning_rates(self, row: Difference) -> Iterator[Overrides]:
-        peak = {"optimizer.lr": _rounded(self._top.peak_lr)}
+        highest_lr = self._highest_lr_group.peak_lr
+        peak = {"optimizer.lr": _rounded(highest_lr)}
         yield peak
         lr = _values(self._config, "optimizer").get("lr")
         if lr and row.new:  # the peak may be a multiple of `optimizer.lr`
             yield {"optimizer.lr": _rounded(float(lr) * row.old / row.new)}
 
-        lower = [group.peak_lr for group in self._old_groups if not are_equal(group.peak_lr, self._top.peak_lr)]
-        if not lower:
+        lower_lrs = [group.peak_lr for group in self._old_groups if not are_equal(group.peak_lr, highest_lr)]
+        if not lower_lrs:
             yield {"grouping.layer_decay": 1.0}
             yield {"grouping.backbone_lr_mult": 1.0}
             return
-        ratio = _rounded(max(lower) / self._top.peak_lr)
+        ratio = _rounded(max(lower_lrs) / highest_lr)
         for option, key in (("layer_decay", "grouping.layer_decay"), ("backbone_head", "grouping.backbone_lr_mult")):
             yield {key: ratio}
             yield {"grouping": option, key: ratio}
@@ -217,8 +223,9 @@ class _Guesser:
 
     def _schedule_keys(self) -> Overrides:
         """What the old scheduler states, and what its curve shows."""
-        lrs = self._top.curves.lr
-        first_peak = int(np.argmax(lrs >= lrs.max() * (1 - 1e-12)))
+        lrs = self._highest_lr_group.curves.lr
+        is_at_peak = lrs >= lrs.max() * (1 - 1e-12)  # up to rounding
+        first_peak = int(np.argmax(is_at_peak))
         keys = {"warmup": self._old.run.updates[first_peak], **self._old.schedule_keys}
         if keys["warmup"]:
             keys["warmup_lr"] = _rounded(float(lrs[0]))
@@ -232,9 +239,12 @@ def _outermost_path(name: str, others: list[str]) -> str:
     """The largest module around the parameter `name` that holds none of `others`."""
     pieces = name.split(".")
     paths = (".".join(pieces[:count]) for count in range(1, len(pieces)))
-    return next((path for path in paths if not any(other.startswith(f"{path}.") for other in others)), name)
+    for path in paths:
+        if not any(other.startswith(f"{path}.") for other in others):
+            return path
+    return name
 
 
 def _rounded(value: float) -> float:
-    """As it will be printed, so that what is tried is what is suggested."""
+    """`value` as it will be printed, so that what is tried is what is suggested."""
     return float(show(float(value)))

@@ -44,5 +44,7 @@ def choose_format(file: Section, asked: str | None) -> str:
     if asked is not None:
         raise ConfigError(f"This is not a config of {asked}. Its keys suggest format {' or '.join(candidates)}.")
     if len(certain) != 1:
-        raise ConfigError(f"The keys don't settle the format. Give format (--format): {' or '.join(candidates)}.")
+        raise ConfigError(
+            f"The keys don't tell which format this is. Give format (--format): {' or '.join(candidates)}."
+        )
     return certain[0]

@@ -16,12 +16,12 @@ def epochs(amount: float) -> str:
 
 
 def in_unit(amount: float, unit: str) -> Duration:
-    """`unit` is `epoch` or `step`."""
+    """`amount` as a duration. `unit` is `epoch` or `step`."""
     return epochs(amount) if unit == "epoch" else math.ceil(amount)
 
 
 def warmup_in_epochs(recipe: Recipe, length: float, **keys: Any) -> dict[str, Any]:
-    """A schedule's keys for a warm-up. One of no length has none."""
+    """A schedule's keys for a warm-up of `length` epochs, with further `keys`. Empty if `length` is 0."""
     if not length:
         return {}
     if length != int(length):
@@ -61,7 +61,10 @@ def stepwise(recipe: Recipe, table: Sequence[tuple[float, float]], unit: str, **
 
 
 def mode_for_table(table: Sequence[tuple[float, float]], warmup: float, mode: str) -> str | None:
-    """`mode` if it matters: a table counts from update 0, so only a change within the warm-up tells modes apart."""
+    """The `warmup_mode` for a table: `mode`, or None where the default gives the same curve.
+
+    A table counts from update 0 in every mode, so the modes differ only if it has a row within the warm-up.
+    """
     return mode if any(time <= warmup for time, _ in table) else None
 
 

@@ -105,7 +105,7 @@ def _optimizer(solver: Section, is_custom: bool, default: str) -> Choice:
 
 
 def _stock_grouping(solver: Section, weight_decay: float) -> Choice:
-    """detectron2's own: norm layers and biases may have a weight decay of their own, and the biases' wins."""
+    """detectron2's grouping. Norm layers and biases may each have a weight decay; a norm's bias takes the biases'."""
     norm_decay = solver.get("WEIGHT_DECAY_NORM", 0.0, checks.optional(checks.NON_NEGATIVE))
     bias_decay, bias_factor = solver.number("WEIGHT_DECAY_BIAS", None), solver.number("BIAS_LR_FACTOR", 1)
     bias_rule, rules = {}, {}
@@ -119,7 +119,8 @@ def _stock_grouping(solver: Section, weight_decay: float) -> Choice:
         rules["norms"] = {"module_type": _NORM_LAYERS, "weight_decay": norm_decay, "optional": True}
         if bias_decay is not None:
             rules["norms"]["exclude"] = _BIASES
-    return Choice("none", exempt_norm=True if norm_decay == 0 else None, rules=rules)
+    exempt_norm = True if norm_decay == 0 else None  # None keeps the option's default
+    return Choice("none", exempt_norm=exempt_norm, rules=rules)
 
 
 def _read_schedule(solver: Section, recipe: Recipe) -> None:
@@ -139,7 +140,7 @@ def _read_schedule(solver: Section, recipe: Recipe) -> None:
         warmup_keys = {}
     starts_after_warmup = solver.flag("RESCALE_INTERVAL", False)
     min_lr, gamma = solver.number("BASE_LR_END", 0), solver.number("GAMMA", 0.1)
-    milestones, decays = solver.numbers("STEPS", [30_000]), solver.count("NUM_DECAYS", 3)
+    milestones, drop_count = solver.numbers("STEPS", [30_000]), solver.count("NUM_DECAYS", 3)
 
     if name == "WarmupCosineLR":
         if warmup and not starts_after_warmup:
@@ -148,7 +149,7 @@ def _read_schedule(solver: Section, recipe: Recipe) -> None:
         recipe.schedule = Choice("cosine", **warmup_keys, min_lr=min_lr, duration=duration)
         return
     if name == "WarmupStepWithFixedGammaLR":
-        milestones = [curve_length * (index + 1) / (decays + 1) for index in range(decays)]
+        milestones = [curve_length * (index + 1) / (drop_count + 1) for index in range(drop_count)]
     if starts_after_warmup:
         milestones = [warmup + time * (curve_length - warmup) / curve_length for time in milestones]
     table = common.drops([math.ceil(time) for time in milestones], gamma)

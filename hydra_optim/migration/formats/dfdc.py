@@ -13,8 +13,8 @@ _OPTIONS = {
     "AdamW": "adamw",
     "RmsProp": "rmsprop",
 }
-_LOOPS_MAX_NORM = 1.0
-_UNSET = -1  # of classifier_lr
+_FIXED_MAX_NORM = 1.0  # the project's training loop always clips at this norm
+_UNSET = -1  # the project's value for "no classifier_lr"
 
 
 def could_be(file: Section) -> bool:
@@ -46,9 +46,9 @@ def read(file: Section, launch: Launch) -> Recipe:
         )
     recipe.schedule = _schedule(schedule, recipe)
 
-    recipe.clip = common.global_clip(_LOOPS_MAX_NORM)
-    stated_clip = optimizer.number("clip", _LOOPS_MAX_NORM)
-    if stated_clip != _LOOPS_MAX_NORM:
+    recipe.clip = common.global_clip(_FIXED_MAX_NORM)
+    stated_clip = optimizer.number("clip", _FIXED_MAX_NORM)
+    if stated_clip != _FIXED_MAX_NORM:
         recipe.notes.append(f"The project never reads optimizer.clip={stated_clip:g}. Its loop clips at 1, as here.")
     optimizer.refuse_unread()
     return recipe
@@ -74,7 +74,8 @@ def _schedule(section: Section, recipe: Recipe) -> Choice:
         "clr": _cyclic,
     }
     kind = section.choice("type", "constant", *readers)
-    unit = "epoch" if section.choice("mode", "epoch", "epoch", "step", "poly") == "epoch" else "step"
+    mode = section.choice("mode", "epoch", "epoch", "step", "poly")
+    unit = "epoch" if mode == "epoch" else "step"
     params = section.section("params")
     section.refuse_unread()
     schedule = readers[kind](params, unit, recipe)
@@ -152,7 +153,7 @@ def _cyclic(params: Section, unit: str, recipe: Recipe) -> Choice:
 
 
 def _replace_every_lr(recipe: Recipe, lr: float, cause: str) -> None:
-    """These schedules give all parameters one absolute learning rate."""
+    """For a schedule that gives all parameters one absolute learning rate. `cause` names it in the notes."""
     if lr != recipe.optimizer.keys["lr"]:
         recipe.notes.append(f"{cause} replaces optimizer.learning_rate with {lr:g}, there and here.")
     if recipe.grouping.option != "none":

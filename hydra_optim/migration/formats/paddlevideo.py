@@ -7,6 +7,7 @@ from hydra_optim.migration.section import REQUIRED, Section
 
 _FAST_HEAD = "runs its weight at 5 times the learning rate, and its bias at 10 times without weight decay"
 _UNDECAYED_NORMS = "takes weight decay off its BatchNorm layers"
+# What PaddleVideo's backbones and heads set in their own code, which no config shows.
 _MODEL_CODE = {
     "TSMHead": _FAST_HEAD,
     "ppTSMHead": _FAST_HEAD,

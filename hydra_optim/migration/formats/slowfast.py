@@ -5,6 +5,7 @@ from hydra_optim.migration.formats import common
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
 from hydra_optim.migration.section import Section
 
+# Only UniFormerV2's files have these.
 _FORK_KEYS = ("UNIFORMERV2", "SOLVER.BACKBONE_LR_RATIO", "SOLVER.CLIP_GRADIENT", "SOLVER.SPECIAL_LIST")
 
 
@@ -71,7 +72,8 @@ def _grouping(file: Section, solver: Section) -> Choice:
     # The project matches a model's hints as substrings, which matters for MViT's `rel_pos_h` and the like.
     mvit = file.section("MVIT")
     has_relative_positions = mvit.flag("REL_POS_SPATIAL", False) or mvit.flag("REL_POS_TEMPORAL", False)
-    keywords = "rel_pos_" if has_relative_positions and mvit.flag("ZERO_DECAY_POS_CLS", True) else None
+    exempts_positions = has_relative_positions and mvit.flag("ZERO_DECAY_POS_CLS", True)
+    keywords = "rel_pos_" if exempts_positions else None
     bn_weight_decay = file.section("BN").number("WEIGHT_DECAY", 0)
     return Choice("no_decay", exempt_1d=exempt_1d, exempt_keywords=keywords, bn_weight_decay=bn_weight_decay)
 

@@ -7,7 +7,7 @@ from hydra_optim.migration.recipe import Choice, Launch, Recipe
 from hydra_optim.migration.section import Section
 
 _REFERENCE_BATCH = 512  # the scripts scale every learning rate from this batch
-_LINEAR_END = 0.01  # of the peak
+_LINEAR_END = 0.01  # Swin's linear schedule ends at this share of the peak
 
 
 def could_be(file: Section) -> bool:
@@ -95,9 +95,8 @@ def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
         return Choice("step", every=common.epochs(decay_epochs), gamma=decay_rate, **keys, warmup_mode="jump")
     if not table:
         section.refuse("MULTISTEPS", "is empty, and the multistep schedule needs it.")
-    return common.stepwise(
-        recipe, table, "epoch", **keys, warmup_mode=common.mode_for_table(table, warmup_epochs, "jump")
-    )
+    mode = common.mode_for_table(table, warmup_epochs, "jump")
+    return common.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode)
 
 
 def _clip(train: Section, recipe: Recipe) -> Choice:

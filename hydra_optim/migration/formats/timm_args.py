@@ -24,6 +24,8 @@ _OWN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "fusedadamw": ("fused_adam", {}),
     "fusedlamb": ("fused_lamb", {}),
 }
+
+# The defaults of these keys have changed between timm's versions.
 _DRIFTED_DEFAULTS = ("sched", "lr", "weight_decay", "min_lr", "cooldown_epochs", "warmup_epochs", "warmup_lr", "epochs")
 
 # These sound like the optimizer's keys, and change no update.
@@ -55,7 +57,7 @@ def read(file: Section, launch: Launch) -> Recipe:
 
 def _lr(file: Section, name: str, launch: Launch) -> float:
     lr, base_lr, base_batch = file.number("lr", None), file.number("lr_base", 0.1), file.count("lr_base_size", 256)
-    scaling = file.get("lr_base_scale", "", lambda value: value and checks.choice("linear", "sqrt")(value))
+    scaling = file.get("lr_base_scale", "", _scaling_or_empty)
     if lr:
         return lr
     if launch.batch_size is None:
@@ -69,11 +71,16 @@ def _lr(file: Section, name: str, launch: Launch) -> float:
     return base_lr * (math.sqrt(ratio) if scaling == "sqrt" else ratio)
 
 
+def _scaling_or_empty(value: Any) -> Any:
+    """An empty `lr_base_scale` lets the optimizer's name choose the scaling."""
+    return checks.choice("linear", "sqrt")(value) if value else value
+
+
 def _optimizer(file: Section, name: str, lr: float) -> Choice:
     shared = {"lr": lr, "weight_decay": file.number("weight_decay", 2e-5)}
     momentum, betas, eps = file.number("momentum", 0.9), file.numbers("opt_betas", None), file.number("opt_eps", None)
-    further = file.get("opt_kwargs", {}, checks.mapping)
-    if name in _OWN_OPTIONS and not further:
+    opt_kwargs = file.get("opt_kwargs", {}, checks.mapping)
+    if name in _OWN_OPTIONS and not opt_kwargs:
         option, implied = _OWN_OPTIONS[name]
         if option.endswith("sgd"):
             return Choice(option, **shared, momentum=momentum, **implied)
@@ -83,15 +90,15 @@ def _optimizer(file: Section, name: str, lr: float) -> Choice:
 
     if name not in optim.list_optimizers():
         file.refuse("opt", "can't be imported: it isn't among timm.optim.list_optimizers().")
-    accepts = optim.get_optimizer_info(name)
+    info = optim.get_optimizer_info(name)
     args = {}
-    if accepts.has_momentum and "momentum" not in (accepts.defaults or {}):
+    if info.has_momentum and "momentum" not in (info.defaults or {}):
         args["momentum"] = momentum
-    if accepts.has_betas and betas is not None:
+    if info.has_betas and betas is not None:
         args["betas"] = betas
-    if accepts.has_eps and eps is not None:
+    if info.has_eps and eps is not None:
         args["eps"] = eps
-    return Choice("timm", name=name, **shared, args={**args, **further})
+    return Choice("timm", name=name, **shared, args={**args, **opt_kwargs})
 
 
 def _grouping(file: Section, recipe: Recipe) -> Choice:

@@ -25,8 +25,8 @@ class _Timing:
     epochs: int
     warmup: float
     prefix: float  # the epochs before the curve begins, which lengthen the run
-    per_epoch: bool
-    keys: dict[str, Any]  # of our schedule
+    per_epoch: bool  # the learning rate changes once an epoch, and not at every update
+    keys: dict[str, Any]  # our schedule's keys for the warm-up and the interval
 
     @property
     def warmup_mode(self) -> str:
