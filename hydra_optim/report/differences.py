@@ -1,4 +1,7 @@
-"""The keys in which a sweep's jobs differ. The resolved configs decide: a file can be edited between launches."""
+"""The keys in which a sweep's jobs differ.
+
+These come from the resolved configs and not from the overrides alone, since a file can be edited between launches.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,14 +27,14 @@ class Differences:
 def find_differences(jobs: list[Job]) -> Differences:
     jobs = [job for job in jobs if job.has_config]
     swept = _swept_keys(jobs)
-    config_groups = _in_first_order(job.result.get("choices", {}) for job in jobs)
+    config_groups = _unique_names(job.result.get("choices", {}) for job in jobs)
     varied_groups = [group for group in config_groups if _varies(jobs, group)]
 
     # One option can choose others, as a recipe does. Those aren't edits.
     same_swept_options = _split(jobs, [group for group in varied_groups if group in swept])
     edited_groups = [group for group in varied_groups if any(_varies(alike, group) for alike in same_swept_options)]
 
-    edited = _in_first_order(_differing_keys(alike) for alike in _split(jobs, varied_groups))
+    edited = _unique_names(_differing_keys(alike) for alike in _split(jobs, varied_groups))
     swept_values = [key for key in swept if key not in config_groups]
     edited = [key for key in edited if not records.is_under(key, swept_values)]
 
@@ -43,9 +46,9 @@ def find_differences(jobs: list[Job]) -> Differences:
 
 def _swept_keys(jobs: list[Job]) -> list[str]:
     seed_keys = {job.seed_key for job in jobs}
-    ignored = _in_first_order(job.result.get("ignored_keys", ()) for job in jobs)
+    ignored = _unique_names(job.result.get("ignored_keys", ()) for job in jobs)
     swept = []
-    for key in _in_first_order(job.overridden_keys for job in jobs):
+    for key in _unique_names(job.overridden_keys for job in jobs):
         if key in seed_keys or not _varies(jobs, key):
             continue
         # A key such as the device can differ between launches without making a new setting, unless it names jobs.
@@ -59,11 +62,11 @@ def _differing_keys(jobs: list[Job]) -> list[str]:
     configs = [records.comparable_config(job.result) for job in jobs]
     seed_keys = {job.seed_key for job in jobs}
     differing = []
-    for key in _in_first_order(configs):
+    for key in _unique_names(configs):
         values = {as_cell(config[key]) for config in configs if key in config}
-        lacking = next((job for job, config in zip(jobs, configs, strict=True) if key not in config), None)
-        if lacking:
-            values.add(as_cell(default_of(lacking.result["config"], key)))
+        job_without_key = next((job for job, config in zip(jobs, configs, strict=True) if key not in config), None)
+        if job_without_key:
+            values.add(as_cell(default_of(job_without_key.result["config"], key)))
         if len(values) > 1 and key not in seed_keys:
             differing.append(key)
     return differing
@@ -86,5 +89,6 @@ def _package(config_group: str) -> str:
     return config_group.rpartition("@")[2].replace("/", ".")
 
 
-def _in_first_order(lists: Iterable[Iterable[str]]) -> list[str]:
+def _unique_names(lists: Iterable[Iterable[str]]) -> list[str]:
+    """The names in all of `lists`, in the order in which they first appear."""
     return list(dict.fromkeys(name for names in lists for name in names))

@@ -19,6 +19,7 @@ GREY = "#9aa3ad"
 RED = "#cf222e"
 
 _WIDE_RANGE = 8  # values that span this factor get a logarithmic axis
+_FEW_DECADES = 200  # values that span less than this factor pass too few powers of ten to label an axis
 _MOST_ROW_LABELS = 52
 _STYLE: Any = {
     "text.parse_math": False,  # users' values are text, whatever dollar signs they have
@@ -81,8 +82,8 @@ def use_log_scale(axes: Axes, name: Literal["x", "y"], values: Sequence[float], 
 
 
 def label_log_axis(axis: Axis, values: Sequence[float], *, roomy: bool = True) -> None:
-    """Label 2 and 5 too, or else 3, where powers of ten alone would be too few."""
-    if max(values) < 200 * min(values):
+    """Label the powers of ten. If those are too few, add their multiples by 2 and 5, or by 3 on a crowded axis."""
+    if max(values) < _FEW_DECADES * min(values):
         is_crowded = not roomy and is_wide(values)
         axis.set_major_locator(LogLocator(subs=(1, 3) if is_crowded else (1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))

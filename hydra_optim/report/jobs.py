@@ -120,7 +120,7 @@ def _read(folder: Path) -> Job:
     if "status" not in result:
         return Job(folder, "unreadable", f"Its {records.RESULT} has no status.")
     if result["status"] == "running" and not _is_locked(folder):
-        return Job(folder, "killed", "It ended without a word. Run the sweep again to resume it.", result)
+        return Job(folder, "killed", "It ended without recording why. Run the sweep again to resume it.", result)
     return Job(folder, result["status"], result.get("reason") or "", result)
 
 

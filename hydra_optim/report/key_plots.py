@@ -22,7 +22,8 @@ _NAMED_LINES = 6  # get a colour and a place in the legend
 _MOST_LINES = 60
 _MOST_LABELS = 10  # along one axis
 _LABEL_WIDTH = 0.09  # as a share of the axis
-_BEST: Any = {"marker": "*", "s": 220, "facecolor": "none", "edgecolor": "black", "linewidth": 0.9, "zorder": 5}
+_MOST_LABEL_CHARACTERS = 45  # that fit side by side under an axis
+_BEST_MARKER: Any = {"marker": "*", "s": 220, "facecolor": "none", "edgecolor": "black", "linewidth": 0.9, "zorder": 5}
 
 
 @as_png
@@ -40,7 +41,7 @@ def draw_metric(ranking: Ranking, key: str) -> Figure:
     places = [place[setting.values[key]] for setting in ranking.ranked]
     means = [setting.mean or 0 for setting in ranking.ranked]
     axes.scatter(places, means, s=16, color=GREY if lines else "C0")
-    axes.scatter(places[0], means[0], **_BEST)
+    axes.scatter(places[0], means[0], **_BEST_MARKER)
     named = sorted(lines[:_NAMED_LINES], key=lambda line: list(map(sort_key, line[0])))
     for position, (others, settings) in enumerate([*named, *lines[_NAMED_LINES:_MOST_LINES]]):
         settings = sorted(settings, key=lambda setting: place[setting.values[key]])
@@ -51,8 +52,8 @@ def draw_metric(ranking: Ranking, key: str) -> Figure:
             continue
         spreads = [setting.spread or math.nan for setting in settings]
         label = " " + shorten(", ".join(map(show_value, others)))  # a leading _ would hide it
-        joined = "o-" if all(map(is_number, values)) else "o:"
-        axes.errorbar(x, y, spreads, fmt=joined, color=f"C{position}", markersize=4, capsize=2, label=label)
+        line_format = "o-" if all(map(is_number, values)) else "o:"
+        axes.errorbar(x, y, spreads, fmt=line_format, color=f"C{position}", markersize=4, capsize=2, label=label)
 
     log_if_wide(axes, "y", means)
     axes.set_ylabel(shorten(ranking.metric, 40))
@@ -70,7 +71,7 @@ def _lay_out(axes: Axes, name: Literal["x", "y"], key: str, values: list[Any]) -
     axis = axes.xaxis if name == "x" else axes.yaxis
     axis.set_label_text(shorten(key, 50))
     if not all(map(is_number, values)):
-        _label_in_turn(axes, name, values)
+        _label_as_categories(axes, name, values)
         return {value: position for position, value in enumerate(values)}
     log_if_wide(axes, name, values)
     if _labels_fit(values):
@@ -86,14 +87,14 @@ def _labels_fit(values: list[float]) -> bool:
     return are_round and all(right - left >= room for left, right in pairwise(places))
 
 
-def _label_in_turn(axes: Axes, name: Literal["x", "y"], values: list[Any]) -> None:
+def _label_as_categories(axes: Axes, name: Literal["x", "y"], values: list[Any]) -> None:
     """Put the values at 0, 1, 2 and so on."""
     step = math.ceil(len(values) / _MOST_LABELS)
     places = range(0, len(values), step)
     labels = [shorten(show_value(value), 18) for value in values[::step]]
     if name == "y":
         axes.set_yticks(places, labels)
-    elif len(labels) * max(map(len, labels)) > 45:  # characters that fit side by side
+    elif len(labels) * max(map(len, labels)) > _MOST_LABEL_CHARACTERS:
         axes.set_xticks(places, labels, rotation=30, ha="right", rotation_mode="anchor")
     else:
         axes.set_xticks(places, labels)
@@ -110,19 +111,24 @@ def draw_pair(ranking: Ranking, across: str, up: str) -> Figure:
     rows = in_order(y for _, y in cells)
     colours, extend = _colour_scale(ranking, [setting.mean or 0 for setting in cells.values() if setting.finished])
 
-    fills_a_grid = len(columns) * len(rows) <= 2 * len(cells)
-    if fills_a_grid and max(len(columns), len(rows)) <= _MOST_LABELS:
+    fills_half_a_grid = len(columns) * len(rows) <= 2 * len(cells)
+    if fills_half_a_grid and max(len(columns), len(rows)) <= _MOST_LABELS:
         _draw_cells(axes, cells, columns, rows, colours)
         axes.set(xlabel=shorten(across, 50), ylabel=shorten(up, 40))
     else:
-        _draw_points(axes, cells, _lay_out(axes, "x", across, columns), _lay_out(axes, "y", up, rows), colours)
+        x_place = _lay_out(axes, "x", across, columns)
+        y_place = _lay_out(axes, "y", up, rows)
+        _draw_points(axes, cells, x_place, y_place, colours)
     if len(ranking.ranked) > 1:
         figure.colorbar(colours, ax=axes, label=shorten(ranking.metric, 40), extend=extend)
     return figure
 
 
 def _colour_scale(ranking: Ranking, means: list[float]) -> tuple[ScalarMappable, str]:
-    """Bright is good. The worst fifth share one colour, or a hopeless setting would make all others look alike."""
+    """The colours for `means`, which run from best to worst, and the colour bar's `extend`.
+
+    Bright is good. The worst fifth share one colour, or a hopeless setting would make all others look alike.
+    """
     best = means[0]
     poor = means[-1 - len(means) // 5]
     if poor == best:
@@ -134,7 +140,8 @@ def _colour_scale(ranking: Ranking, means: list[float]) -> tuple[ScalarMappable,
     norm = Normalize(min(best, poor), max(best, poor))
     colours = matplotlib.colormaps["viridis_r" if ranking.lowest_wins else "viridis"]
     bad_end = "max" if ranking.lowest_wins else "min"
-    return ScalarMappable(norm, colours), bad_end if is_cut_off else "neither"
+    extend = bad_end if is_cut_off else "neither"
+    return ScalarMappable(norm, colours), extend
 
 
 def _draw_cells(
@@ -148,7 +155,7 @@ def _draw_cells(
         text = _why_unranked(setting)
         if setting.finished:
             fill = colours.to_rgba(setting.mean)  # type: ignore[arg-type]
-            is_bright = fill[1] > 0.6
+            is_bright = fill[1] > 0.6  # in viridis, the green channel grows with the brightness
             ink = "black" if is_bright else "white"
             text = f"{setting.mean:#.4g}"
         is_best = position == 0
@@ -156,8 +163,8 @@ def _draw_cells(
         axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=fill, linewidth=1.5, **outline))
         weight = "bold" if is_best else "normal"
         axes.text(column, row, text, ha="center", va="center", color=ink, size=font_size, weight=weight)
-    _label_in_turn(axes, "x", columns)
-    _label_in_turn(axes, "y", rows)
+    _label_as_categories(axes, "x", columns)
+    _label_as_categories(axes, "y", rows)
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5), frame_on=False)
     axes.grid(False)
 
@@ -182,11 +189,12 @@ def _draw_points(
         if setting.finished:
             ranked.append((x_place[x], y_place[y], setting.mean))
         else:
-            unranked[_why_unranked(setting).split("\n")[0]].append((x_place[x], y_place[y]))
+            why = _why_unranked(setting).split("\n")[0]  # "stopped" at any rung is one entry of the legend
+            unranked[why].append((x_place[x], y_place[y]))
     xs, ys, means = zip(*reversed(ranked), strict=True)  # the best are drawn last, on top
     size = 45 if len(cells) <= 100 else 12
     axes.scatter(xs, ys, c=colours.to_rgba(numpy.array(means)), s=size, edgecolor="0.4", linewidth=0.3)
-    axes.scatter(xs[-1], ys[-1], label="best", **{**_BEST, "s": 330})
+    axes.scatter(xs[-1], ys[-1], label="best", **{**_BEST_MARKER, "s": 330})
     for why, points in unranked.items():
         xs, ys = zip(*points, strict=True)
         marker, colour = (".", GREY) if why == "stopped" else ("x", RED)

@@ -34,11 +34,16 @@ def has_measure(rows: list[dict[str, Any]], measure: str) -> bool:
 @as_png
 def draw_layers(rows: list[dict[str, Any]], measure: str, plan: dict[str, Any] | None) -> Figure:
     """A few times against depth, beside a heat map of all times. `plan` gives the layers their modules' names."""
-    by_update = {row["update"]: {layer["name"]: layer for layer in row["layers"]} for row in rows if "layers" in row}
+    by_update = {}
+    for row in rows:
+        if "layers" in row:
+            by_update[row["update"]] = {layer["name"]: layer for layer in row["layers"]}
     updates = sorted(by_update)
     updates = updates[:: math.ceil(len(updates) / _MOST_TIMES)]
     layers = {name: layer for update in reversed(updates) for name, layer in by_update[update].items()}
-    grid = [[_positive(by_update[update].get(name, {}).get(measure)) for update in updates] for name in layers]
+    grid = []  # a row for each layer, and a column for each update
+    for name in layers:
+        grid.append([_positive(by_update[update].get(name, {}).get(measure)) for update in updates])
 
     lowest, highest = _range_to_show(grid)
     height = min(9, max(2.8, 1.2 + 0.19 * len(layers)))
@@ -55,12 +60,14 @@ def _range_to_show(grid: list[list[float]]) -> tuple[float, float]:
     measured = [[value for value in values if value > 0] for values in grid]
     measured = [values for values in measured if values] or [[1]]
     highest = max(map(max, measured))
-    lowest = max(min(map(min, measured)), min(map(median, measured)) / 10)
+    smallest = min(map(min, measured))
+    smallest_typical = min(map(median, measured))
+    lowest = max(smallest, smallest_typical / 10)
     return min(lowest, highest / 3), highest
 
 
 def _positive(value: Any) -> float:
-    """NaN leaves a gap, where a layer had no gradient or didn't move."""
+    """`value`, or NaN to leave a gap where a layer had no gradient or didn't move."""
     return value if is_number(value) and value > 0 else math.nan
 
 

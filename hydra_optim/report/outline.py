@@ -12,6 +12,9 @@ Parameters = dict[str, dict[str, Any]]  # a plan's `tensors`
 
 _MOST_PARTS = 40  # where the plan has no levels
 _LONGEST_LABEL = 40
+# A module that holds more than this share of the weights is listed by its children.
+_LARGE_MODULE = 0.25
+_LARGE_BLOCK = 0.5  # for a numbered one, such as `blocks.3`
 
 
 @dataclass
@@ -29,7 +32,7 @@ def size_of(parameter: dict[str, Any]) -> int:
 
 
 def outline(parameters: Parameters) -> list[Part]:
-    """From the stem to the head."""
+    """The model's parts, from the stem to the head."""
     if any(parameter["level"] is None for parameter in parameters.values()):
         return [
             Part(shorten(path, _LONGEST_LABEL), [parameters[name] for name in names])
@@ -55,7 +58,8 @@ def _split_by_level(parameters: Parameters) -> list[Part]:
             outermost = next((path for path in _paths_to(name) if len(levels_under[path]) == 1), name)
             sizes[outermost] += size_of(parameters[name])
         modules = sorted(sizes, key=lambda path: -sizes[path])
-        parts.append(Part(f"{_list_briefly(modules)}  ({level})", [parameters[name] for name in names], trunk, level))
+        label = f"{_list_briefly(modules)}  ({level})"
+        parts.append(Part(label, [parameters[name] for name in names], trunk, level))
     return parts
 
 
@@ -80,8 +84,8 @@ def _split_by_module(parameters: Parameters) -> dict[str, list[str]]:
         opened: dict[str, list[str]] = {}
         for path, names in modules.items():
             is_numbered_block = path.rpartition(".")[2].isdecimal()
-            large = total * (0.5 if is_numbered_block else 0.25)
-            is_large = sum(size_of(parameters[name]) for name in names) > large
+            large_share = _LARGE_BLOCK if is_numbered_block else _LARGE_MODULE
+            is_large = sum(size_of(parameters[name]) for name in names) > total * large_share
             has_submodules = any("." in name.removeprefix(f"{path}.") for name in names if name != path)
             opened.update(_children(path, names) if is_large and has_submodules else {path: names})
         if opened == modules or len(_join_alike_blocks(opened, parameters)) > _MOST_PARTS:

@@ -64,17 +64,19 @@ def draw_plan(record: dict[str, Any]) -> Figure:
 
 
 def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[Curve]:
-    """From the highest peak to the lowest."""
+    """The distinct curves among the parameter groups' learning rates, from the highest peak to the lowest."""
     alike = defaultdict(list)
     for group, values in learning_rates.items():
         alike[tuple(values)].append(group)
     ordered = sorted(alike, key=lambda values: (max(values), sum(values)), reverse=True)
     shades = matplotlib.colormaps["viridis"]
+    darkest = 0.1
     palest = 0.85 if len(ordered) > 3 else 0.6
-    return [
-        Curve(alike[values], values, shades(0.1 + (palest - 0.1) * position / max(1, len(ordered) - 1)))
-        for position, values in enumerate(ordered)
-    ]
+    curves = []
+    for position, values in enumerate(ordered):
+        shade = darkest + (palest - darkest) * position / max(1, len(ordered) - 1)
+        curves.append(Curve(alike[values], values, shades(shade)))
+    return curves
 
 
 def _draw_peaks(axes: Axes, parts: list[Part], colours: dict[str, Any]) -> None:
@@ -83,7 +85,7 @@ def _draw_peaks(axes: Axes, parts: list[Part], colours: dict[str, Any]) -> None:
     if is_wide(all_peaks):
         use_log_scale(axes, "x", all_peaks, roomy=False)
         margin = (max(all_peaks) / min(all_peaks)) ** 0.12
-        left, right = min(all_peaks) / margin, max(all_peaks) * margin**2.2
+        left, right = min(all_peaks) / margin, max(all_peaks) * margin**2.2  # more on the right, for the notes
     else:
         left, right = 0, 1.3 * max(all_peaks, default=1)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10]))
@@ -128,8 +130,9 @@ def _draw_stages(axes: Axes, parts: list[Part], schedule: dict[str, Any], colour
         spans = {}
         for group in dict.fromkeys(parameter["group"] for parameter in part.parameters if not parameter["frozen"]):
             stage = schedule["stages"].get(group, {})
-            stop = stage.get("stop")
-            spans[stage.get("start") or 0, end if stop is None else min(stop, end)] = colours[group]
+            start = stage.get("start") or 0
+            stop = end if stage.get("stop") is None else min(stage["stop"], end)
+            spans[start, stop] = colours[group]
         if not spans:
             axes.axhspan(row - 0.5, row + 0.5, color=_FROZEN_FILL, linewidth=0)
         for position, ((start, stop), colour) in enumerate(spans.items()):
@@ -158,7 +161,8 @@ def _draw_schedules(figure: FigureBase, record: dict[str, Any], curves: list[Cur
     _draw_weight_decays(panels[-1], record)
 
     per_epoch = schedule.get("steps_per_epoch")
-    panels[-1].set(xlabel=f"update ({per_epoch:,} in an epoch)" if per_epoch else "update", xlim=(0, steps[-1] or 1))
+    xlabel = f"update ({per_epoch:,} in an epoch)" if per_epoch else "update"
+    panels[-1].set(xlabel=xlabel, xlim=(0, steps[-1] or 1))
     panels[-1].xaxis.set_major_locator(whole_ticks())
 
 

@@ -14,7 +14,11 @@ from hydra_optim.report.values import is_number, show_number, show_value, sort_k
 
 
 class Setting:
-    """The jobs that differ only in their seed."""
+    """The jobs that differ only in their seed.
+
+    `values` has its value of each key that tells settings apart, and `seeds` counts its seeds. `scores`, `mean` and
+    `spread` come from the finished jobs. If halving stopped them all, they come from the rung `stopped_at`.
+    """
 
     def __init__(self, values: dict[str, Any], jobs: list[Job], tie_break: str | None):
         self.values = values
@@ -53,8 +57,9 @@ class Setting:
     def mean_of(self, name: str) -> float | None:
         """A logged number's mean over the finished seeds, if they all have it."""
         numbers = [number for job in self.finished if (number := job.number(name)) is not None]
-        complete = numbers and len(numbers) == len(self.finished)
-        return statistics.fmean(numbers) if complete else None
+        if not numbers or len(numbers) != len(self.finished):
+            return None
+        return statistics.fmean(numbers)
 
 
 def _one_per_seed(jobs: list[Job]) -> list[Job]:
@@ -68,7 +73,7 @@ def _last_shared_rung(jobs: list[Job]) -> list[Rung]:
         where_it_stands = Rung(job.number("share_done") or 0, job.result.get("epochs"), job.score)
         # In a short run, two rungs can fall on one epoch.
         histories.append({rung.share: rung for rung in job.rungs or [where_it_stands]})
-    share = min(map(max, histories))
+    share = min(max(history) for history in histories)
     return [history[share] for history in histories if share in history]
 
 
@@ -90,11 +95,12 @@ class Ranking:
         settings = [
             Setting(dict(zip(keys, values, strict=True)), repeats, self.tie_break) for values, repeats in alike.items()
         ]
-        self.settings = sorted(settings, key=self._position)
+        self.settings = sorted(settings, key=self._sort_key)
         self.ranked = [setting for setting in self.settings if setting.finished]
         self.stopped = [setting for setting in self.settings if setting.stopped_at]
 
-    def _position(self, setting: Setting) -> tuple[float, ...]:
+    def _sort_key(self, setting: Setting) -> tuple[float, ...]:
+        """Finished settings first, then those that ran longest, then by the metric and the tie-break."""
         share_run = setting.stopped_at.share if setting.stopped_at else -1
         badness = math.inf
         if setting.mean is not None:
@@ -111,7 +117,7 @@ class Ranking:
         return show_number(number, typical=self.settings[0].mean)
 
     def table(self) -> list[list[str]]:
-        """The heading, then a row a setting."""
+        """The heading, then a row for each setting."""
         settings = self.settings
         ranks = [str(rank) if setting.finished else "-" for rank, setting in enumerate(settings, 1)]
         columns = [["rank", *ranks]]

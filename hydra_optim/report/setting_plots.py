@@ -24,6 +24,7 @@ _NAMED = 6  # settings that get a colour and a place in the legend; the others a
 _MOST_GREY = 54  # more would hide each other
 _MOST_POINTS = 300  # of one curve
 _MOST_CURVES = 3
+_BLOWN_UP = 10  # a value this many times above those of the named settings would flatten their curves
 
 
 @dataclass
@@ -59,7 +60,7 @@ def curve_names(ranking: Ranking, lines: list[Line]) -> list[str]:
     rows = [row for line in lines for row in line.rows]
     logged = dict.fromkeys(name for row in rows for name in row if is_number(row[name]))
     losses = [name for name in logged if "loss" in name.lower() and not name.startswith(TEST_PREFIX)]
-    losses.sort(key=lambda name: "train" not in name)
+    losses.sort(key=lambda name: "train" not in name)  # training losses first
     wanted = dict.fromkeys([ranking.metric, *losses])
     return [name for name in wanted if name in logged][:_MOST_CURVES]
 
@@ -77,14 +78,14 @@ def draw_curves(ranking: Ranking, lines: list[Line], names: list[str]) -> Figure
 def _draw_curve_panel(axes: Axes, lines: list[Line], name: str) -> None:
     rows = [row for line in lines for row in line.rows if is_number(row.get(name))]
     kind = "epoch" if any(row.get("kind") == "epoch" for row in rows) else "train"
-    clock = _clock([row for row in rows if row.get("kind") == kind], kind)
+    time_field = _time_field([row for row in rows if row.get("kind") == kind], kind)
     drawn: list[float] = []
     named: list[float] = []
     for position, line in enumerate(lines):
         by_time = defaultdict(list)
         for row in line.rows:
-            if row.get("kind") == kind and is_number(row.get(name)) and is_number(row.get(clock)):
-                by_time[row[clock]].append(row[name])
+            if row.get("kind") == kind and is_number(row.get(name)) and is_number(row.get(time_field)):
+                by_time[row[time_field]].append(row[name])
         if not by_time:
             continue
         times = sorted(by_time)
@@ -97,19 +98,18 @@ def _draw_curve_panel(axes: Axes, lines: list[Line], name: str) -> None:
         if position < _NAMED and not line.setting.diverged:
             named += means
 
-    # A run that blew up mustn't flatten the others.
-    if named and 0 < 10 * max(named) < max(drawn):
+    if named and 0 < _BLOWN_UP * max(named) < max(drawn):
         top = 3 * max(named)
         log_if_wide(axes, "y", [min(drawn), top])
         axes.set_ylim(min(drawn) - 0.1 * abs(min(drawn)), top)
     else:
         log_if_wide(axes, "y", drawn)
-    axes.set(xlabel=clock, title=shorten(name, 40))
+    axes.set(xlabel=time_field, title=shorten(name, 40))
     axes.xaxis.set_major_locator(whole_ticks())
 
 
-def _clock(rows: list[dict[str, Any]], kind: str) -> str:
-    """The field of the rows that tells the time."""
+def _time_field(rows: list[dict[str, Any]], kind: str) -> str:
+    """The field of the rows to plot against: `epoch` or `update`."""
     counts_epochs = all(is_number(row.get("epoch")) for row in rows)
     counts_updates = any(row.get("update") for row in rows)
     if counts_epochs and (kind == "epoch" or not counts_updates):
@@ -155,7 +155,8 @@ def _learning_rates_by_level(plan: dict[str, Any] | None) -> dict[str, dict[int,
         trunks[trunk][level] = by_learning_rate.most_common(1)[0][0]
     if len(trunks) == 2 and "" in trunks:  # the head belongs to no trunk, and continues the only one
         head = trunks.pop("")
-        next(iter(trunks.values())).update(head)
+        (only_trunk,) = trunks.values()
+        only_trunk.update(head)
     return trunks
 
 

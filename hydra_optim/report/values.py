@@ -8,7 +8,7 @@ _LONGEST_EXACT = 8  # characters. A longer float was drawn by a search, and its 
 
 
 def is_number(value: Any) -> bool:
-    """Whether `value` is a finite number, and no flag."""
+    """Whether `value` is a finite number, and not a bool."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return False
     return math.isfinite(value)

@@ -26,29 +26,33 @@ def cautions(sweep: Sweep) -> list[str]:
 
 
 def verdict(ranking: Ranking) -> list[str]:
+    """A line that names the best setting, then any that qualify it."""
     if not ranking.ranked:
         finished = any(job.status == "finished" for job in ranking.jobs)
         no_score = f"No finished job can be ranked by {ranking.metric}, so there is no best setting."
-        return [no_score if finished else NO_BEST, *_saving(ranking)]
+        return [no_score if finished else NO_BEST, *_halving_savings(ranking)]
     best = ranking.ranked[0]
     measured_on = {"average": " on the averaged weights", "raw": " on the raw weights"}.get(best.weights, "")
     lines = [f"Best: {best.label}, with {ranking.metric} {ranking.show(best.mean)}{measured_on}."]
-    lines += _edges(ranking, best)
-    lines += _lead(ranking, best)
+    lines += _edge_warnings(ranking, best)
+    lines += _doubts_about_lead(ranking, best)
     if len(best.scores) < best.seeds:
         lines.append(f"Only {len(best.scores)} of its {best.seeds} seeds finished.")
     lines += _test_numbers(best)
-    lines += _saving(ranking)
+    lines += _halving_savings(ranking)
     return lines
 
 
-def _edges(ranking: Ranking, best: Setting) -> list[str]:
-    answered = [setting for setting in ranking.settings if setting.scores or setting.diverged]
+def _edge_warnings(ranking: Ranking, best: Setting) -> list[str]:
+    """A line for each key whose best value is the lowest or the highest that was tried, and could go further."""
+    with_outcome = [setting for setting in ranking.settings if setting.scores or setting.diverged]
     config = best.finished[0].result["config"]
     lines = []
     for key, value in best.values.items():
-        tried = {setting.values[key] for setting in answered if is_number(setting.values[key])}
-        if not is_number(value) or len(tried) < 2 or min(tried) < value < max(tried):
+        tried = {setting.values[key] for setting in with_outcome if is_number(setting.values[key])}
+        if not is_number(value) or len(tried) < 2:
+            continue
+        if min(tried) < value < max(tried):
             continue
         side, direction = ("lower", -1) if value == min(tried) else ("upper", 1)
         if not is_at_bound(config, key, value, direction):
@@ -58,7 +62,7 @@ def _edges(ranking: Ranking, best: Setting) -> list[str]:
     return lines
 
 
-def _lead(ranking: Ranking, best: Setting) -> list[str]:
+def _doubts_about_lead(ranking: Ranking, best: Setting) -> list[str]:
     if len(ranking.ranked) < 2:
         return []
     second = ranking.ranked[1]
@@ -81,7 +85,7 @@ def _test_numbers(best: Setting) -> list[str]:
     return [f"It has {', '.join(means)}, which the ranking didn't use."] if means else []
 
 
-def _saving(ranking: Ranking) -> list[str]:
+def _halving_savings(ranking: Ranking) -> list[str]:
     """What halving saved. A job that ended for another reason would have ended there in a full grid too."""
     if not ranking.stopped:
         return []
