@@ -15,6 +15,7 @@ _ON_EVERY_DEVICE = ("step", "step_swin", "step_extras", "training_step", "memory
 
 
 def find_parts(listed_in: str) -> dict[str, Callable[[argparse.Namespace], None]]:
+    """The functions, by name, that the modules of `benchmarks/` have in their list called `listed_in`."""
     parts = {}
     for found in pkgutil.iter_modules(benchmarks.__path__):
         module = importlib.import_module(f"benchmarks.{found.name}")
@@ -38,8 +39,11 @@ def main() -> None:
 
     print(f"torch {torch.__version__}, timm {timm.__version__}, {platform.machine()}, {os.cpu_count()} cores")
     for name in args.parts or usual:
-        for args.device in devices if name in _ON_EVERY_DEVICE else ["cpu"]:
-            print(f"\n== {name} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}", flush=True)
+        part_devices = devices if name in _ON_EVERY_DEVICE else ["cpu"]
+        for device in part_devices:
+            args.device = device
+            device_name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+            print(f"\n== {name} on {device_name}", flush=True)
             parts[name](args)
 
 

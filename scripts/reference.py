@@ -170,7 +170,8 @@ def sections() -> Iterator[str]:
     yield from describe_run()
     yield OBJECTS
 
-    entries = [*read_yaml("hydra_optim.yaml")["defaults"], *read_yaml("train.yaml")["defaults"][1:3]]
+    model_and_data = read_yaml("train.yaml")["defaults"][1:3]
+    entries = [*read_yaml("hydra_optim.yaml")["defaults"], *model_and_data]
     defaults = [f"`{group}={option}`" for entry in entries for group, option in entry.items()]
     yield f"## Defaults\n\n{', '.join(defaults)}.\n"
     for group in GROUPS:

@@ -69,7 +69,7 @@ def _suggested_lr(task: Task, folder: Path, decay: float) -> float | None:
 
 
 def _judge(task: Task, folder: Path) -> None:
-    """The full grid goes on from halving's checkpoints, which gives what it would alone."""
+    """Run halving, then the full grid. The grid resumes halving's checkpoints, which changes none of its results."""
     sweep, after_halving = folder / "sweep", folder / "halving.json"
     lrs = ",".join(f"{lr:g}" for lr in task.lrs)
     grid = f"optimizer.lr={lrs}", DECAYS, "train.seed=0"
@@ -80,9 +80,8 @@ def _judge(task: Task, folder: Path) -> None:
 
     updates = [result["updates"] for result in halved]
     best = _best(full)
-    print(
-        f"  halving used {sum(updates) / (len(updates) * max(updates)):.1%} of the updates of {len(updates)} settings"
-    )
+    share_used = sum(updates) / (len(updates) * max(updates))
+    print(f"  halving used {share_used:.1%} of the updates of {len(updates)} settings")
     print(f"  the grid's best:  {_over_seeds(task, sweep, best)}")
     print(f"  halving's choice: {_over_seeds(task, sweep, _best(halved))}")
     suggestion = _suggested_lr(task, folder / "find_lr", best[1])

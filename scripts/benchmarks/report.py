@@ -76,7 +76,7 @@ def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
 
-    # The difference of two whole updates would be lost in their noise, so hooks around the monitor's time those.
+    # The monitor's cost would be lost in the noise of whole updates, so hooks before and after its own time it.
     marks: list[float] = []
 
     def mark(*_: object) -> None:
@@ -90,7 +90,8 @@ def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:
         for _ in range(rounds):
             marks.clear()
             update()
-            costs.append(marks[1] - marks[0] + marks[3] - marks[2])
+            pre_start, pre_end, post_start, post_end = marks
+            costs.append(pre_end - pre_start + post_end - post_start)
         monitor.remove()
         for handle in handles:
             handle.remove()

@@ -24,7 +24,11 @@ from hydra_optim.torch_private import TorchDispatchMode, foreach
 
 CLIP = "clip=global_norm"
 AVERAGE = "optimizer.ema_decay=0.9998"
-Races = dict[str, dict[str, Callable[[], Run]]]  # each comparison's runs, unmade, since an optimizer's state is large
+# AdamW with a clip moves 32 bytes for each weight, and an in-place add moves 12.
+_ADAMW_BYTES_OVER_ADD = 32 / 12
+
+# For each comparison, the functions that make its runs. Each is called late, since an optimizer's state is large.
+Races = dict[str, dict[str, Callable[[], Run]]]
 
 
 class Subject:
@@ -56,7 +60,7 @@ class Subject:
         return lambda: (clip_grad_norm_(self.params, 1.0), optimizer.step())
 
     def floor(self) -> Run:
-        """AdamW with a clip moves 32 bytes a parameter, and an in-place add 12: this is scaled by 32 / 12."""
+        """An in-place add. Its time, scaled by `_ADAMW_BYTES_OVER_ADD`, is the least that the memory allows."""
         return torch.no_grad()(lambda: foreach.add_(self.params, self._grads, alpha=1e-9))
 
     def masters_by_hand(self) -> Run:
@@ -99,17 +103,17 @@ class Subject:
         return races
 
     def races(self) -> Races:
-        adamw, sgd, clip = torch.optim.AdamW, torch.optim.SGD, CLIP
+        adamw, sgd = torch.optim.AdamW, torch.optim.SGD
         if self.params[0].dtype != torch.float32:
             return {
                 "AdamW with clipping, bf16 weights and fp32 masters": {
-                    "ours": lambda: self.ours(clip),
+                    "ours": lambda: self.ours(CLIP),
                     "by hand: copy, clip_grad_norm_, fused, copy back": self.masters_by_hand,
                 }
             }
         return {
             "AdamW with clipping": {
-                "ours": lambda: self.ours(clip),
+                "ours": lambda: self.ours(CLIP),
                 "one group a parameter, torch's default": lambda: self.clipped(
                     adamw([{"params": [p]} for p in self.params])
                 ),
@@ -122,7 +126,7 @@ class Subject:
                 "torch's fused, by hand": lambda: adamw(self.groups(0.05), fused=True).step,
             },
             "SGD with clipping": {
-                "ours": lambda: self.ours("optimizer=sgd", "optimizer.lr=1e-3", "optimizer.weight_decay=1e-4", clip),
+                "ours": lambda: self.ours("optimizer=sgd", "optimizer.lr=1e-3", "optimizer.weight_decay=1e-4", CLIP),
                 "timm's default": lambda: self.clipped(self.timms("momentum", 1e-4)),
                 "torch's fused, by hand": lambda: self.clipped(sgd(self.groups(1e-4), momentum=0.9, fused=True)),
             },
@@ -135,11 +139,11 @@ class Subject:
 
 def _race(subject: Subject, label: str, races: Races, rounds: int) -> None:
     for title, makers in races.items():
-        looks_for_two_percent = "without" in title
+        is_close_race = "without" in title  # without a clip, a gap of 2% matters, and takes more rounds to show
         runs = {name: make() for name, make in makers.items()}
-        seconds = medians(runs, rounds * 4 if looks_for_two_percent else rounds, subject.refill)
+        seconds = medians(runs, rounds * 4 if is_close_race else rounds, subject.refill)
         if "the memory floor" in seconds:
-            seconds["the memory floor"] *= 32 / 12
+            seconds["the memory floor"] *= _ADAMW_BYTES_OVER_ADD
         show(f"{label}: {title}", seconds)
         if subject.params[0].is_cuda:
             _show_on_gpu(runs, subject.refill)
@@ -268,7 +272,7 @@ def operations(args: argparse.Namespace) -> None:
 
 
 def _without_matrix_products() -> Any:
-    """Muon's take a CPU minutes. One other operation stands in for each."""
+    """Muon's matrix products take minutes on a CPU, so one cheap operation stands in for each."""
     return mock.patch.object(torch, "baddbmm", lambda *_, out, **__: out.zero_())
 
 
@@ -277,7 +281,8 @@ def _bytes_beyond_state(make: Callable[[], Run], device: str) -> int:
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         run: Any = make()
-        run(), run()
+        run()
+        run()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

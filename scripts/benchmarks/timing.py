@@ -10,13 +10,14 @@ import torch
 
 Run = Callable[[], Any]
 MODELS = {"ViT-B": "vit_base_patch16_224", "Swin-T": "swin_tiny_patch4_window7_224"}
+_WARMUP_ROUNDS = 2
 
 
 def medians(runs: dict[str, Run], rounds: int, prepare: Run = lambda: None) -> dict[str, float]:
-    """Seconds for each run. Each round takes them in another order, and the first two are warm-up."""
+    """The median seconds of each run. Each round takes them in another order, and calls `prepare` before each."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    for turn in range(rounds + 2):
+    for turn in range(rounds + _WARMUP_ROUNDS):
         for name in random.Random(turn).sample(list(runs), len(runs)):
             prepare()
             wait()
@@ -24,7 +25,7 @@ def medians(runs: dict[str, Run], rounds: int, prepare: Run = lambda: None) -> d
             runs[name]()
             wait()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values[2:]) for name, values in times.items()}
+    return {name: statistics.median(values[_WARMUP_ROUNDS:]) for name, values in times.items()}
 
 
 def show(title: str, seconds: dict[str, float], base: str = "ours") -> None:
