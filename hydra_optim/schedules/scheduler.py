@@ -238,9 +238,8 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             if not slope:
                 bases[index] = lr
             elif self._settings.shared_limits:  # the floor's part doesn't scale
-                bases[index] = max(
-                    0.0, bases[index] + (curve_lr - self._curve_lr(bases[index], self.last_epoch)) / slope
-                )
+                lr_change = curve_lr - self._curve_lr(bases[index], self.last_epoch)
+                bases[index] = max(0.0, bases[index] + lr_change / slope)
             else:
                 bases[index] = curve_lr / slope
         return bases
