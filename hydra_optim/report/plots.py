@@ -66,8 +66,8 @@ def draw_plan(record: dict[str, Any]) -> Figure:
 def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[Curve]:
     """The distinct curves among the parameter groups' learning rates, from the highest peak to the lowest."""
     alike = defaultdict(list)
-    for group, values in learning_rates.items():
-        alike[tuple(values)].append(group)
+    for group, lrs in learning_rates.items():
+        alike[tuple(lrs)].append(group)
     ordered = sorted(alike, key=lambda values: (max(values), sum(values)), reverse=True)
     shades = matplotlib.colormaps["viridis"]
     darkest = 0.1
