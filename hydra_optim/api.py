@@ -14,7 +14,7 @@ from hydra_optim.batch_scaling import scale_to_batch
 from hydra_optim.config import checks
 from hydra_optim.config.nodes import ConfigGroups, Node
 from hydra_optim.config.unused_recipe import warn_if_recipe_is_unused
-from hydra_optim.errors import ConfigError
+from hydra_optim.errors import ConfigError, warn
 from hydra_optim.grouping.applying import apply_plan, freeze_planned
 from hydra_optim.grouping.foreign import plan_from_groups
 from hydra_optim.grouping.plan import Plan
@@ -227,7 +227,14 @@ def _build_optimizer(groups: ConfigGroups, parameter_groups: list[dict[str, Any]
     base_values = {key: _base_value(node, key) for key in ("lr", "weight_decay") if key in node.keys}
     make = functools.partial(node.without(*step_keys).instantiate(), **base_values)
     with node.reporting_bad_keys():
-        return foreign.wrap(node.target, make, step_keys, parameter_groups, clip, penalty, model)
+        optimizer = foreign.wrap(node.target, make, step_keys, parameter_groups, clip, penalty, model)
+    is_decay_known = "weight_decay" in node.keys or "weight_decay" in node.parameters
+    if not is_decay_known and (hidden_decay := optimizer.defaults.get("weight_decay")):
+        warn(
+            f"{node.config['_target_']} has a weight decay of {hidden_decay} that its signature doesn't show, so the "
+            "grouping has used 0 in its place. Set optimizer.weight_decay to the value that you mean."
+        )
+    return optimizer
 
 
 def _build_gradient_transform(node: Node) -> Any:
@@ -239,8 +246,15 @@ def _build_users_scheduler(
 ) -> LRScheduler:
     make = node.instantiate()
     lengths = node.arguments_for(make, {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch})
+    planned_lrs = {float(group["lr"]) for group in optimizer.param_groups}
     with node.reporting_bad_keys():
         scheduler = make(optimizer=optimizer, **lengths)
     if not isinstance(scheduler, LRScheduler):
         raise ConfigError(f"schedule._target_ gave a {type(scheduler).__name__}, not a torch LRScheduler.")
+    base_lrs = {(float(group.get("initial_lr", group["lr"])), group.get("max_lr")) for group in optimizer.param_groups}
+    if len(planned_lrs) > 1 and len(base_lrs) == 1:
+        warn(
+            f"{node.config['_target_']} gives every parameter group the same learning rate, which undoes the "
+            "grouping's. Give it one value for each group, or use schedule=one_cycle or schedule=cyclic."
+        )
     return scheduler

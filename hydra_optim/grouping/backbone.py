@@ -1,11 +1,12 @@
 """Which parameters `grouping=backbone_head` takes for the backbone."""
 
-from hydra_optim.errors import ConfigError, some
+from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.grouping.options import BackboneHead
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.structure.numbering import classifier_names
 from hydra_optim.structure.tree import NamedParameter, Part, Tree
 from hydra_optim.structure.trunks import looks_like_input
+from hydra_optim.structure.vocabulary import STEM, has_word
 
 
 def find_backbone(settings: BackboneHead, select: Selector) -> set[NamedParameter]:
@@ -41,12 +42,24 @@ def _parameters_without_classifier(tree: Tree, model: Part) -> set[NamedParamete
 
 def _checked_encoder(encoder: Part) -> Part:
     """Refuse an `encoder` that is only the blocks, as BERT's is: the embeddings would train as a head."""
-    siblings = encoder.parent.children if encoder.parent else [encoder]
-    stems = [part for part in siblings[: siblings.index(encoder)] if looks_like_input(part)]
-    if stems and encoder.parent and not looks_like_input(encoder):
-        names = [location.name for location in encoder.parent.own] + [part.path for part in (*stems, encoder)]
+    parent = encoder.parent
+    if parent is None or looks_like_input(encoder):
+        return encoder
+    stems = [part for part in parent.children[: parent.children.index(encoder)] if looks_like_input(part)]
+    if stems:
+        names = [location.name for location in parent.own] + [part.path for part in (*stems, encoder)]
         raise ConfigError(
             f"grouping=backbone_head would take {encoder} for the backbone, and train {stems[0]} as a head. "
-            f"Name the whole backbone: 'grouping.backbone=[{encoder.parent.path or ','.join(names)}]'."
+            f"Name the whole backbone: 'grouping.backbone=[{parent.path or ','.join(names)}]'."
+        )
+
+    # These are less certain: a projection head may be called `embedding`, too.
+    later_layers = [part.path for part in parent.children if part.is_layer and looks_like_input(part)]
+    tables = [location.name for location in parent.own if has_word(location.attribute, STEM)]
+    if likely_stems := [*tables, *later_layers]:
+        warn(
+            f"grouping=backbone_head takes {encoder} for the backbone, and trains {some(likely_stems)} as a head. If "
+            f"that feeds the encoder, set 'grouping.backbone=[{','.join([*likely_stems, encoder.path])}]'. If not, "
+            f"set grouping.backbone={encoder.path}."
         )
     return encoder

@@ -41,13 +41,28 @@ def find_levels(settings: LayerDecay, select: Selector, frozen: set[NamedParamet
     if reading.doubt:
         raise ConfigError(_refusal(settings, select, reading, has_flow=flow is not None))
     numberings = conventions.keep_fitting(settings, tree, reading.numberings, frozen)
+    if settings.backbone:
+        _warn_of_backbone_left_to_head(settings, select, numberings, frozen)
+    return combine(tree, numberings, frozen)
+
+
+def _warn_of_backbone_left_to_head(
+    settings: LayerDecay, select: Selector, numberings: list[Numbering], frozen: set[NamedParameter]
+) -> None:
+    silent = select.silent()  # a pattern that matches nothing has been reported
+    in_modules = {parameter for root in find_roots(settings, silent) for parameter in select.tree.parameters_of(root)}
+    loose = silent.parameters("grouping.backbone", settings.backbone) - in_modules - frozen
+    if loose:
+        warn(
+            f"grouping.backbone selects {some(sorted(parameter.name for parameter in loose))}, but only whole modules "
+            "are numbered, so that trains at the head's learning rate. List the levels in grouping.layers."
+        )
     stemless = [numbering.scope for numbering in numberings if STEM_LEVEL not in numbering.levels.values()]
-    if settings.backbone and stemless:
+    if stemless:
         warn(
             f"grouping.backbone names {some(stemless)}, with blocks but no stem, so embeddings outside train at the "
             "head's learning rate. If that isn't meant, list the levels in grouping.layers."
         )
-    return combine(tree, numberings, frozen)
 
 
 def find_roots(settings: LayerDecay, select: Selector) -> list[Part]:

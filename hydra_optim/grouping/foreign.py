@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.grouping.plan import Entry, Plan
+from hydra_optim.grouping.plan import Entry, Plan, unused_name
 from hydra_optim.structure.roles import find_roles
 from hydra_optim.structure.tracing import trace
 from hydra_optim.structure.tree import NamedParameter, Tree
@@ -31,9 +31,7 @@ def plan_from_groups(
     entries: dict[NamedParameter, Entry] = {}
     by_group: dict[str, list[Entry]] = {}
     for at, group in enumerate(groups):
-        name = str(group.get("name", f"group_{at}"))
-        if name in by_group:
-            name = f"{name}_{at}"
+        name = unused_name(str(group.get("name", f"group_{at}")), by_group, first_suffix=at)
         group_lr = float(group.get("lr", lr)) * group.get("lr_scale", 1)
         decay = group.get("weight_decay", weight_decay)
         for value in _members(group):

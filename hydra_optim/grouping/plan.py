@@ -1,6 +1,8 @@
 """The plan: each parameter's settings with their reasons, merged into as few groups as possible."""
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
@@ -174,13 +176,19 @@ def merge_into_groups(entries: list[Entry]) -> dict[str, list[Entry]]:
         decayed = sum(not entry.exempt for entry in members)
         return depth, not members[0].weight_decay, not has_output_layer, -decayed
 
-    groups = {}
+    groups: dict[str, list[Entry]] = {}
     seen: Counter[str] = Counter()
     for members in sorted(alike.values(), key=position):
         name = _group_name(members)
         seen[name] += 1
-        groups[name if seen[name] == 1 else f"{name}_{seen[name]}"] = members
+        groups[unused_name(name, groups, first_suffix=max(2, seen[name]))] = members
     return groups
+
+
+def unused_name(name: str, taken: Container[str], first_suffix: int) -> str:
+    """`name`, or else one such as `name_2`. A rule or a user's group may itself have a name of that form."""
+    suffixed = (f"{name}_{number}" for number in itertools.count(first_suffix))
+    return next(candidate for candidate in itertools.chain([name], suffixed) if candidate not in taken)
 
 
 def _group_name(members: list[Entry]) -> str:

@@ -33,10 +33,6 @@ def find_learning_rates(
         return {parameter: at_level(level) for parameter, level in find_levels(settings, select, frozen, flow).items()}
     if isinstance(settings, BackboneHead):
         return _backbone_and_head(settings, select, lr)
-    return _all_alike(select, lr)
-
-
-def _all_alike(select: Selector, lr: float) -> dict[NamedParameter, LearningRate]:
     return dict.fromkeys(select.tree.parameters, LearningRate(lr, "learning rate: optimizer.lr"))
 
 
@@ -51,7 +47,8 @@ def _backbone_and_head(settings: BackboneHead, select: Selector, lr: float) -> d
     except ConfigError:
         if settings.backbone or slow.lr != head.lr:
             raise
-        return _all_alike(select, lr)  # with one learning rate for both, no backbone is needed
+        shared = LearningRate(head.lr, "learning rate: the same for the backbone and the head")
+        return dict.fromkeys(select.tree.parameters, shared)  # so no backbone is needed
     return {parameter: slow if parameter in backbone else head for parameter in select.tree.parameters}
 
 

@@ -13,7 +13,7 @@ from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Check, Entry, Plan
 from hydra_optim.structure.checking import Claim, Contradiction, find_contradictions
 from hydra_optim.structure.clues import FlowClues
-from hydra_optim.structure.first_pass import FirstPass
+from hydra_optim.structure.first_pass import FirstPass, stop_waiting_for
 from hydra_optim.structure.flow import Flow
 from hydra_optim.structure.numbering import STEM_LEVEL
 
@@ -22,6 +22,7 @@ _MAX_FEEDERS_SHOWN = 3  # in the message about a contradiction
 
 def verify_on_first_pass(plan: Plan, model: nn.Module) -> None:
     """If the plan's check is pending, let the model's first forward pass make it."""
+    stop_waiting_for(model)
     settings = plan.settings
     if plan.check.status != "pending" or not isinstance(settings, LayerDecay):
         return

@@ -25,6 +25,14 @@ _WRITE_TO_SELF = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv
 _waiting: weakref.WeakSet["FirstPass"] = weakref.WeakSet()
 
 
+def stop_waiting_for(model: nn.Module) -> None:
+    """Remove the hooks that an earlier `build` left on this model."""
+    root = unwrap(model)[0]
+    for earlier in list(_waiting):
+        if earlier._root is root:
+            earlier._remove_hooks()
+
+
 class FirstPass:
     """Records one pass, and then removes its hooks. `on_flow` gets the flow, or `on_failure` why there is none.
 
@@ -39,10 +47,7 @@ class FirstPass:
         self._running: tuple[nn.Module, int] | None = None  # the outermost module in the call, and its thread
 
     def wait(self) -> None:
-        """Install the hooks, in place of those of an earlier `build` on this model."""
-        for earlier in list(_waiting):
-            if earlier._root is self._root:
-                earlier._remove_hooks()
+        """Install the hooks."""
         if obstacle := _compile_obstacle(self._model):
             self._on_failure(obstacle)
             return

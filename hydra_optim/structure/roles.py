@@ -126,17 +126,23 @@ def _role_by_shape(location: Location) -> str:
     is_table = "bias" in name or has_word(name, EMBEDDING)
     if len(shape) < 2 or is_table or is_norm(owner):
         return "other"
+    if _is_vector(location) and not all(map(_is_vector, owner.own)):  # such as weight_norm's magnitude
+        return "other"
     if "weight" not in name and not name.endswith("proj"):
-        is_vector = shape.numel() == max(shape)  # such as a layer scale of the shape (96, 1, 1)
         # Outside every list of blocks, a module of bare parameters holds tokens, such as Perceiver's latents.
         is_in_list = any(above.name.isdecimal() for above in owner.lineage())
-        if is_vector or not owner.is_layer or not is_in_list:
+        if _is_vector(location) or not owner.is_layer or not is_in_list:
             return "other"
     if len(shape) != 3 or isinstance(owner.module, ConvBase):
         return "hidden"
     # Three dimensions are a stack of experts' matrices, or else the kernel of a 1D convolution.
     named_like_convolution = "conv" in f"{name} {owner.kind}".lower()
     return "hidden" if named_like_convolution else "experts"
+
+
+def _is_vector(location: Location) -> bool:
+    """Whether at most one dimension is longer than 1, as in a layer scale of the shape (96, 1, 1)."""
+    return sum(length > 1 for length in location.parameter.value.shape) <= 1
 
 
 def _is_in_block(part: Part) -> bool:

@@ -13,7 +13,9 @@ from hydra_optim.torch_private import ConvBase, child_modules, own_parameters
 from hydra_optim.wrappers import WRAPPER_NAMES
 
 # A class with Norm in its name, unless a later word makes it something else, such as `LayerNormLinear`.
-_NORM_CLASS = re.compile(r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block))")
+_NORM_CLASS = re.compile(
+    r"(Norm(alization)?(?![a-z])|GRN)(?!.*(Linear|Conv|MLP|Mlp|Attention|Block|Classifier|Softmax))"
+)
 _PEFT_ORIGINALS = ("base_layer", "original_module")  # where peft keeps the layer that it wraps
 
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from hydra_optim.wrappers import plain_name
 from tests import manual
 from tests.helpers import (
     Holder,
+    blocks,
     build,
     config,
     give_gradients,
@@ -326,3 +328,72 @@ def test_a_plan_of_the_first_release_still_prints():
 def test_the_manuals_example_prints_what_the_manual_shows(capsys):
     manual.run("groupings.md", "plan")
     assert capsys.readouterr().out in (Path(__file__).parents[2] / "docs/groupings.md").read_text(encoding="utf-8")
+
+
+def test_a_rule_named_like_a_numbered_group_loses_no_parameter():
+    model = meta(torchvision.models.resnet18)
+    cfg = config("grouping=no_decay", "grouping.bn_weight_decay=1e-5")
+    cfg["grouping"]["rules"] = {
+        "stage": {"match": "layer1", "lr_mult": 0.1},
+        "stage_2": {"match": "layer2", "lr_mult": 0.5},
+    }
+    found = settings(hydra_optim.build(cfg, model, total_steps=9)[0])
+    assert found.keys() == dict(model.named_parameters()).keys()
+    assert (found["layer1.0.bn1.weight"], found["layer2.0.conv1.weight"]) == ((1e-4, 1e-5), (5e-4, 0.05))
+
+
+def groups_with_clashing_names(model, lr, weight_decay):
+    names = ["a_2", "a", "a"]
+    return [{"params": layer.parameters(), "name": names[at], "lr": at + 1} for at, layer in enumerate(model)]
+
+
+def test_a_users_groups_stay_apart_whatever_their_names():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    cfg = {**config(), "grouping": {"_target_": f"{__name__}.groups_with_clashing_names"}}
+    optimizer, _ = hydra_optim.build(cfg, model, total_steps=9)
+    assert [(group["name"], group["lr"]) for group in optimizer.param_groups] == [("a_2", 1), ("a", 2), ("a_3", 3)]
+
+
+def test_one_learning_rate_for_backbone_and_head_is_used_where_no_backbone_is_found():
+    found = tensors(net(), "grouping=backbone_head", "grouping.backbone_lr_mult=0.5", "grouping.head_lr=5e-4")
+    assert {tensor["lr"] for tensor in found.values()} == {5e-4}
+
+
+@pytest.mark.parametrize("stem", ["pos_embed", "embed"])
+def test_a_likely_stem_beside_the_encoder_is_named_with_a_line_that_fixes_it(stem):
+    part = nn.Parameter(torch.zeros(1, 3, 4)) if stem == "pos_embed" else nn.Embedding(9, 4)
+    model = Holder(encoder=blocks(2), **{stem: part}, fc=nn.Linear(4, 2))
+    fix = f"grouping.backbone=[{stem},encoder]"
+    with pytest.warns(ConfigWarning, match=re.escape(fix)):
+        tensors(model, "grouping=backbone_head")
+    found = tensors(model, "grouping=backbone_head", fix)
+    assert [name for name, tensor in found.items() if tensor["lr"] == 1e-3] == ["fc.weight", "fc.bias"]
+
+
+def test_a_backbone_pattern_that_layer_decay_cannot_number_is_named():
+    encoder = Holder(embed=nn.Embedding(9, 4), blocks=blocks(2))
+    model = Holder(cls_token=nn.Parameter(torch.zeros(1, 1, 4)), encoder=encoder, fc=nn.Linear(4, 2))
+    with pytest.warns(ConfigWarning, match="selects cls_token, but only whole modules"):
+        tensors(model, "grouping=layer_decay", "grouping.backbone=[encoder,cls_token]")
+
+
+def test_a_classifier_with_norm_in_its_name_is_decayed():
+    class L2NormClassifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3, 4))
+
+    assert tensors(Holder(fc=L2NormClassifier()))["fc.weight"]["weight_decay"] == 0.05
+
+
+def test_muon_leaves_the_magnitude_of_weight_norm_to_adamw():
+    hidden = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    found = tensors(nn.Sequential(nn.Linear(4, 4), hidden, nn.Linear(4, 2)), "optimizer=muon")
+    assert [name for name, tensor in found.items() if tensor["muon"]] == ["1.parametrizations.weight.original1"]
+
+
+def test_a_scheduler_of_torchs_that_flattens_the_learning_rates_is_named():
+    one_cycle = {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 1e-3}
+    with pytest.warns(ConfigWarning, match="undoes the grouping"):
+        hydra_optim.build({**config("grouping=layer_decay"), "schedule": one_cycle}, small_vit(), total_steps=9)
+    hydra_optim.build({**config("grouping=no_decay"), "schedule": one_cycle}, small_vit(), total_steps=9)

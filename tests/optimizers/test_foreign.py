@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, advance, assert_same_weights, give_gradients
 from tests.optimizers.support import build_foreign, through_a_file
 
@@ -179,3 +180,15 @@ def test_an_optimizer_that_bypasses_the_masters_is_refused_by_name():
     model = wide(torch.bfloat16)
     with pytest.raises(ConfigError, match="KeepsItsOwnList updates a list of parameters of its own"):
         advance(model, *build_foreign(model, f"{__name__}.KeepsItsOwnList"), [0])
+
+
+class PassesKeysOn(torch.optim.AdamW):
+    def __init__(self, params, lr=1e-3, **keys):
+        super().__init__(params, lr=lr, **keys)
+
+
+def test_a_weight_decay_that_the_signature_hides_is_named():
+    with pytest.warns(ConfigWarning, match="weight decay of 0.01 that its signature doesn't show"):
+        build_foreign(wide(), f"{__name__}.PassesKeysOn")
+    optimizer, _ = build_foreign(wide(), f"{__name__}.PassesKeysOn", weight_decay=0.01)
+    assert optimizer.param_groups[0]["weight_decay"] == 0.01

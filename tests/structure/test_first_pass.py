@@ -141,3 +141,9 @@ def test_a_compiled_model_is_never_called_checked():
     plan, model, _ = build(models.head_first())
     torch.compile(model, backend="eager", fullgraph=True)(TOKENS)
     assert plan.check.status == "pending"
+
+
+def test_a_second_build_ends_the_check_of_the_first():
+    _, model, _ = build(models.head_first(), "grouping.verify=error")
+    build(model, "grouping.verify=off")
+    assert hooks(model) == 0
