@@ -48,6 +48,7 @@ def settings_of(group: Group) -> Group:
 def save(step: Step, kind: StateKind, configured: list[Group]) -> dict[str, Any]:
     """The algorithm's own `state_dict`, with masters and averages in its state, and a note in each group."""
     algorithm = step.algorithm
+    step.attach_average()
     with standalone.as_plain_optimizer(algorithm):
         packed = dict(algorithm.state_dict())
         state = {key: dict(value) if isinstance(value, dict) else value for key, value in packed["state"].items()}

@@ -133,17 +133,27 @@ class Labels:
         self._known: dict[str, dict[Tensor, Any]] = {key: {} for key in PER_PARAMETER_KEYS}
 
     def align(self, groups: list[Group]) -> None:
-        """Make each per-parameter list as long as its group's `params`."""
-        defaults = {
-            "param_names": _stand_in_names(groups),
-            "param_exempt": itertools.repeat(False),
-            "param_roles": itertools.repeat("hidden"),
-        }
-        for key, known in self._known.items():
-            for group in groups:
+        """Make each per-parameter list follow its group's `params`."""
+        new_names = _stand_in_names(groups)
+        taken_names = set(self._known["param_names"].values())
+        for group in groups:
+            params, has_shifted = group["params"], self._has_shifted(group, taken_names)
+            for key, known in self._known.items():
                 if key not in group:
                     continue
-                params = group["params"]
-                if len(group[key]) != len(params):
-                    group[key] = [known[param] if param in known else next(defaults[key]) for param in params]
+                if has_shifted or len(group[key]) != len(params):
+                    fresh = new_names if key == "param_names" else itertools.repeat(_label_for_new(group, key))
+                    group[key] = [known[param] if param in known else next(fresh) for param in params]
                 known.update(zip(params, group[key], strict=True))
+
+    def _has_shifted(self, group: Group, taken_names: set[str]) -> bool:
+        """Whether a parameter stands at another's name. One that has replaced another in place inherits its labels."""
+        known = self._known["param_names"]
+        named = zip(group["params"], group.get("param_names", ()), strict=False)
+        return any(known.get(param, name) != name and name in taken_names for param, name in named)
+
+
+def _label_for_new(group: Group, key: str) -> Any:
+    if key == "param_roles":
+        return "hidden"
+    return bool(group[key]) and all(group[key])  # it is exempt in a group whose members all are

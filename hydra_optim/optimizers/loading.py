@@ -164,21 +164,17 @@ def _restore(
     step.made_for = made_for
     step.invalidate()
     if step.average is not None:
-        _restore_shared_average(step.average, algorithm, saved_groups)
+        _restore_shared_average(step.average, saved_groups)
+        step.attach_average()
 
 
-def _restore_shared_average(
-    average: WeightAverage, algorithm: torch.optim.Optimizer, saved_groups: list[SavedGroup]
-) -> None:
+def _restore_shared_average(average: WeightAverage, saved_groups: list[SavedGroup]) -> None:
     """Load the average's count of updates and running statistics, from whichever saved parameter holds them."""
     shared: State = {}
     for saved_group in saved_groups:
         for saved in saved_group.params:
             shared.update(states.pop_shared_average(dict(saved.state)))
     average.load(shared)
-    all_state = [algorithm.state.get(param, {}) for param in parameters_in(algorithm.param_groups)]
-    if averaged := [state for state in all_state if AVERAGE in state]:
-        average.attach(averaged)
 
 
 def _copy_state(step: Step, saved: State, saved_group: SavedGroup) -> State:

@@ -11,9 +11,9 @@ import torch
 from timm.optim import muon as timm_muon
 from torch import Tensor
 
-from hydra_optim.errors import ConfigError, warn
+from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers import batching, layout
-from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.torch_private import concatenate, foreach, split_like
 
 # Groups that agree on these can have their matrices orthogonalised in one batch.
@@ -77,6 +77,7 @@ class Muon(timm_muon.Muon):
             self._run_timms_step(left_to_timm)
 
     def _members(self) -> Iterator[_ActiveParameter]:
+        restarted = []
         for group in self.param_groups:
             fallback_group = {**group, **self.fallback}
             roles = group.get("param_roles") or ["hidden"] * len(group["params"])
@@ -86,9 +87,16 @@ class Muon(timm_muon.Muon):
                 is_matrix = role in ("hidden", "experts") and param.ndim > 1
                 settings = group if is_matrix else fallback_group
                 member = _ActiveParameter(param, settings, self.state[param], is_experts=role == "experts")
-                if "use_muon" not in member.state:
-                    member.state["use_muon"] = _suits_muon(member)
+                is_as_expected = member.state.get("use_muon") == (is_matrix and not group.get("use_fallback"))
+                if not is_as_expected and _choose_algorithm(member):
+                    restarted.append(param)
                 yield member
+        if restarted:
+            names = dict(zip(parameters_in(self.param_groups), names_in(self.param_groups), strict=True))
+            warn(
+                f"The loaded state divides the parameters between Muon and AdamW otherwise than the plan, which wins. "
+                f"These start with fresh optimizer state: {some(names[param] for param in restarted)}."
+            )
 
     def _run_timms_step(self, members: list[_ActiveParameter]) -> None:
         """Run timm's step on these parameters alone, by showing it groups that hold no others."""
@@ -144,6 +152,16 @@ def require_roles(groups: Iterable[Group]) -> None:
 def _lacks_roles(group: Group) -> bool:
     is_marked = "param_roles" in group or "use_fallback" in group
     return not is_marked and any(param.ndim > 1 for param in group["params"])
+
+
+def _choose_algorithm(member: _ActiveParameter) -> bool:
+    """Note in the state whether Muon or AdamW updates this parameter. Returns whether it had the other one's state."""
+    state, use_muon = member.state, _suits_muon(member)
+    has_other_state = state.get("use_muon", use_muon) != use_muon
+    if has_other_state:
+        state.clear()
+    state["use_muon"] = use_muon
+    return has_other_state
 
 
 def _suits_muon(member: _ActiveParameter) -> bool:

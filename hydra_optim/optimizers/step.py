@@ -14,8 +14,8 @@ from hydra_optim.optimizers.backends.base import GradientTransform, NormLimits
 from hydra_optim.optimizers.backends.selection import BackendChoice, choose_backend
 from hydra_optim.optimizers.backends.torch_kernels import TorchKernels, round_masters_into_weights, with_masters
 from hydra_optim.optimizers.clip import GlobalNorm
-from hydra_optim.optimizers.groups import Labels, zero_gradients
-from hydra_optim.optimizers.state import MadeFor
+from hydra_optim.optimizers.groups import Labels, parameters_in, zero_gradients
+from hydra_optim.optimizers.state import AVERAGE, MadeFor
 from hydra_optim.optimizers.table import Table, TableSettings
 from hydra_optim.torch_private import repair_copied_optimizer, without_global_step_hooks
 
@@ -93,7 +93,7 @@ class Step:
     def _clip_and_penalise(self, backend: TorchKernels) -> bool:
         """Unscale, clip, add the penalty, and apply LAMB's own clip. Returns false if the update is skipped."""
         clip, penalty = self.settings.clip, self.settings.penalty
-        global_clip = clip if isinstance(clip, GlobalNorm) else None
+        global_clip = clip if type(clip) is GlobalNorm else None  # a subclass may clip in its own way
         other_clip = None if global_clip else clip
         has_transforms = other_clip is not None or penalty is not None
         norm_type = global_clip.norm_type if global_clip else 2.0
@@ -215,6 +215,13 @@ class Step:
         from hydra_optim.optimizers import self_check  # imported late, since it imports this module
 
         return self_check.find_fault(self.algorithm, self.settings, keeps_average=self.average is not None)
+
+    def attach_average(self) -> None:
+        """Put the average's count and statistics into a parameter's state. The state that held them may be gone."""
+        all_state = [self.algorithm.state.get(param, {}) for param in parameters_in(self.algorithm.param_groups)]
+        averaged = [state for state in all_state if AVERAGE in state]
+        if self.average is not None and averaged:
+            self.average.attach(averaged)
 
     def invalidate(self) -> None:
         """Have the next step build its table anew."""

@@ -176,3 +176,17 @@ def test_state_follows_a_parameter_that_torch_renames(rename):
     second, _ = build(twin)
     second.load_state_dict(first.state_dict())
     torch.testing.assert_close(second.state[weight], first.state[model[3].weight], **EXACT)
+
+
+def test_the_plan_decides_what_muon_takes_after_timms_state_is_adopted():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    old = timm.optim.Muon(model.parameters())
+    advance(model, old, None, [0])
+    optimizer, _ = hydra_optim.build(hydra_optim.compose(["optimizer=muon"]), model, total_steps=9)
+    optimizer.adopt(old)
+    with pytest.warns(ConfigWarning, match=r"fresh optimizer state: 0.weight and 2.weight|0.weight, 2.weight"):
+        advance(model, optimizer, None, [1])
+    advance(model, optimizer, None, [2])
+    assert ["momentum_buffer" in optimizer.state[layer.weight] for layer in model] == [False, True, False]
+    assert int(optimizer.state[model[0].weight]["step"]) == 2

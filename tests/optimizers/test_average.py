@@ -10,6 +10,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
@@ -188,3 +189,16 @@ def test_switching_it_on_or_off_when_resuming_warns():
 def test_bad_keys_are_named(override, message):
     with pytest.raises(ConfigError, match=message):
         build(net(), override)[0].averaged()
+
+
+def test_its_count_is_saved_after_a_skipped_update_in_which_a_parameter_began():
+    model = with_batch_norm()
+    optimizer, _ = hydra_optim.build(hydra_optim.compose([*EMA, "clip=global_norm"]), model, total_steps=9)
+    last = optimizer.param_groups[-1]["params"][-1].requires_grad_(False)
+    train(model, optimizer, range(3))
+    last.requires_grad_(True)
+    give_gradients(model, 3, scale=math.inf)
+    optimizer.step()
+    states = optimizer.state_dict()["state"].values()
+    assert optimizer.skipped
+    assert [int(state["weight_average/updates"]) for state in states if "weight_average/updates" in state] == [3]

@@ -252,3 +252,16 @@ def test_building_takes_work_in_proportion_to_the_groups():
 
     calls(2)  # which imports
     assert calls(400) < 10.5 * calls(40)
+
+
+def test_labels_follow_their_parameters_when_a_group_keeps_its_length():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    optimizer, _ = hydra_optim.build(hydra_optim.compose(), model, total_steps=9)
+    weights, biases = optimizer.param_groups
+    weights["params"].reverse()
+    biases["params"].pop(0)
+    biases["params"].append(nn.Parameter(torch.zeros(2)))
+    weights, biases = optimizer.state_dict()["param_groups"]
+    assert weights["param_names"] == ["2.weight", "1.weight", "0.weight"]
+    assert weights["param_roles"] == ["head", "hidden", "embedding"]
+    assert biases["param_names"] == ["1.bias", "2.bias", "unnamed.0"] and biases["param_exempt"] == [True] * 3
