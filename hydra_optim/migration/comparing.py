@@ -73,6 +73,8 @@ def compare(
     config = {group: node.config for group, node in vars(groups).items()}
     config["optimizer"].pop("ema_decay", None)  # the average changes no update, and would copy the weights
     runs = NewRuns(model, clock, batch_size, example_inputs)
+    if runs.changes_over_time(config):
+        clock.total("Comparing stages, a warm-up or a moving weight decay")
     differences = find_differences(model, old.run, runs.play(config, old.run.updates))
     suggestions = suggest_overrides(config, runs, old, differences)
 

@@ -240,7 +240,7 @@ class Exponential(Step):
 
 @option("cyclic")
 class Cyclic(MomentumCycle):
-    """The shapes of torch's `CyclicLR`, between `min_lr` and the peak. A warm-up replaces the first rise."""
+    """The shapes of torch's `CyclicLR`, from `min_lr` to the peak. A warm-up `before` it replaces the first rise."""
 
     up: Duration = key("10%", duration, "The length of a rise.")
     down: Duration | None = key(None, checks.optional(duration), "The length of a fall; null for `up`.")

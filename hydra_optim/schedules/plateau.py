@@ -101,6 +101,24 @@ class PlateauScheduler(Scheduler):
             "every update, besides scheduler.step(metric=...). Under Lightning, use hydra_optim.configure_optimizers.",
         )
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if "num_bad_epochs" in state_dict:
+            self._go_on_from_torchs(state_dict)
+
+    def _go_on_from_torchs(self, state: dict[str, Any]) -> None:
+        """`ReduceLROnPlateau` keeps no count of its drops. They are read from how far it is below our peak."""
+        peak = max(self.base_lrs)
+        latest = max(map(float, state.get("_last_lr", [peak])))
+        has_best = state["mode"] == self._settings.mode and math.isfinite(state["best"])
+        self._counts = PlateauCounts(
+            scale=latest / peak if latest < peak else 1.0,
+            best=float(state["best"]) if has_best else None,
+            waited=state["num_bad_epochs"],
+            cooling=state["cooldown_counter"],
+        )
+        self._write_groups()
+
     def _saved(self) -> SavedSchedule:
         return dataclasses.replace(super()._saved(), plateau=self._counts)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hydra_optim.errors import ConfigError, warn
+from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.schedules import old_pickles
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.epoch_stepping import EpochStepping
@@ -209,6 +209,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             self._read_bases()
         bases = self._bases_with(by_hand)
         self._warn_of_surprising_peak(by_hand, bases)
+        self._warn_of_groups_left_out(by_hand)
         self.base_lrs = bases
         for index in by_hand:
             groups[index]["initial_lr"] = self.base_lrs[index]
@@ -228,6 +229,15 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
             group = self.optimizer.param_groups[index].get("name", index)
             warn(f"The learning rate of group {group} was set to {lr:g} by hand at update {t}. {effect}")
             return
+
+    def _warn_of_groups_left_out(self, by_hand: dict[int, float]) -> None:
+        """A loop that scales every group's learning rate has no effect on those that still wait at 0."""
+        t, groups = self.last_epoch, self.optimizer.param_groups
+        training = {at for at, stage in enumerate(self.stages) if stage.trains_at(t)}
+        waiting = [at for at, stage in enumerate(self.stages) if t < stage.start and at not in by_hand]
+        if by_hand and waiting and training <= by_hand.keys():
+            names = some(groups[at].get("name", at) for at in waiting)
+            warn(f"The learning rates were set by hand at update {t}. Groups that start later keep theirs: {names}.")
 
     def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
         """The base values with which the curve passes through the learning rates `by_hand` now."""
@@ -271,6 +281,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         groups, known = self.optimizer.param_groups, len(self.base_lrs)
         if len(groups) <= known:
             return
+        _refuse_lr_scale(groups[known:])
         by_hand = self._written.overwritten(groups)
         lrs = list(self._written.lrs)
         for group in groups[known:]:
@@ -292,13 +303,20 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         defaults = self.optimizer.defaults
         if self._momentum_key and self._momentum_key not in defaults:
             raise ConfigError("schedule.cycle_momentum=true needs an optimizer with momentum or betas.")
+        if self._momentum_key:
+            self._warn_of_overwritten_momentum(self._momentum_key)
         if self._moves_decay and not defaults.get("weight_decay"):
             raise ConfigError(
                 f"schedule.final_weight_decay={self._settings.final_weight_decay} scales each group's decay "
                 "from optimizer.weight_decay, which is 0. Start it above 0."
             )
-        if any(group.get("lr_scale", 1) != 1 for group in self.optimizer.param_groups):
-            raise ConfigError("A group has an lr_scale, which nothing here applies. Multiply its lr by it.")
+        _refuse_lr_scale(self.optimizer.param_groups)
+
+    def _warn_of_overwritten_momentum(self, key: str) -> None:
+        given = [group.get(f"initial_{key}", group[key]) for group in self.optimizer.param_groups]
+        momenta = {value[0] if key == "betas" else value for value in given}
+        if len(momenta) > 1:
+            warn(f"schedule.cycle_momentum=true gives all groups one momentum, in place of {some(sorted(momenta))}.")
 
     def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
         if not self.has_stages:
@@ -370,6 +388,11 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._timeline = self._make_timeline()
         self._register_hooks()  # a copied optimizer has none
         self._announce_position(by_step=False)
+
+
+def _refuse_lr_scale(groups: list[dict[str, Any]]) -> None:
+    if any(group.get("lr_scale", 1) != 1 for group in groups):
+        raise ConfigError("A group has an lr_scale, which nothing here applies. Multiply its lr by it.")
 
 
 def weak_hook(method: Callable[[], None]) -> Callable[..., None]:

@@ -255,3 +255,27 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ConfigError, match=message):
             hydra_optim.compare(plain_config(), *arguments, **keys)
+
+
+def test_a_plateaus_floor_is_compared_for_each_group():
+    model = Tiny(4)
+    groups = [{"params": model.fc.parameters()}, {"params": model.encoder.parameters(), "lr": 1e-4}]
+    old = torch.optim.AdamW(groups, lr=1e-3, weight_decay=0.05)
+    scheduler = torch_schedulers.ReduceLROnPlateau(old, min_lr=1e-5)
+    grouping = "backbone_head", {"exempt_1d": False}
+    result = compare(model, old, scheduler, grouping=grouping, schedule=("plateau", {"min_lr": 1e-5}))
+    assert rows(result) == [("schedule.min_lr", 1e-5, pytest.approx(1e-6), 4)]
+    assert result.overrides == ["schedule.shared_limits=true"]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        {"grouping": ("none", {"rules": {"early": {"match": "bias", "stop": 100}}})},
+        {"schedule": ("constant", {"warmup": 100, "warmup_factor": 1})},
+    ],
+)
+def test_a_config_that_changes_later_needs_the_runs_length(nodes):
+    model = nn.Linear(2, 2)
+    with pytest.raises(ConfigError, match="Pass total_steps"):
+        hydra_optim.compare(plain_config(**nodes), model, adamw(model))

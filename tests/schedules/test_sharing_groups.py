@@ -183,3 +183,41 @@ def test_plateau_that_is_never_stepped_warns_at_the_end():
 def test_the_manuals_example():
     made = manual.run("schedules.md", "looking")
     assert (made["lrs"], made["decays"], lr(made["optimizer"])) == ([0.005, 0.005], [0.05, 0.0], 0.005)
+
+
+def test_plateau_goes_on_from_the_state_of_torchs():
+    theirs = torchs.ReduceLROnPlateau(sgd(), patience=1, factor=0.5)
+    for metric in [3, 3, 3, 2, 2, 2, 2]:
+        theirs.step(metric)
+    optimizer = sgd()
+    ours = options.plateau(optimizer, patience=1, factor=0.5)
+    with pytest.warns(ConfigWarning, match="another scheduler's"):
+        ours.load_state_dict(theirs.state_dict())
+    assert lr(optimizer) == 0.25
+    for metric in [2, 2, 1, 1, 1]:
+        theirs.step(metric)
+        ours.step(metric=metric)
+        assert lr(optimizer) == lr(theirs.optimizer)
+
+
+def test_a_cycle_that_overwrites_a_groups_own_momentum_says_so():
+    groups = [{"params": [nn.Parameter(torch.ones(1))], "momentum": momentum} for momentum in (0.0, 0.9)]
+    with pytest.warns(ConfigWarning, match="gives all groups one momentum"):
+        options.one_cycle(torch.optim.SGD(groups, lr=1.0), total_steps=9, cycle_momentum=True)
+
+
+def test_an_lr_scale_in_a_group_that_is_added_to_a_plain_optimizer_is_refused():
+    optimizer = sgd()
+    scheduler = options.constant(optimizer)
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr_scale": 0.1})
+    with pytest.raises(ConfigError, match="lr_scale"):
+        go(optimizer, scheduler, 1)
+
+
+def test_scaling_every_group_by_hand_names_those_that_have_not_started():
+    optimizer, scheduler = build(net(), "+grouping.rules.late.match='0'", "+grouping.rules.late.start=5")
+    go(optimizer, scheduler, 2)
+    for group in optimizer.param_groups:
+        group["lr"] *= 0.1
+    with pytest.warns(ConfigWarning, match="start later keep theirs: all[+]late"):
+        go(optimizer, scheduler, 1)

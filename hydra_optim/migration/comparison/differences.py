@@ -15,7 +15,7 @@ TOLERANCE = 1e-6  # relative. It covers float32 learning rates, and the drift of
 _NEGLIGIBLE = 1e-9  # of a curve's highest value: near 0, only rounding is left
 
 TRAINS, ALGORITHM, LEARNING_RATE, SCHEDULE = "trains", "algorithm", "learning rate", "schedule"
-WEIGHT_DECAY = "weight decay"
+WEIGHT_DECAY, PLATEAU_FLOOR = "weight decay", "schedule.min_lr"
 _ABSENT = "not set"
 
 
@@ -50,7 +50,7 @@ def find_differences(model: nn.Module, old: OptimizerRun, new: OptimizerRun) -> 
             *_compare_algorithm(old_group, new_group, old, new),
             *_compare_learning_rate(old_group, new_group, new.updates),
             *_compare_curve(WEIGHT_DECAY, old_group.curves.weight_decay, new_group.curves.weight_decay, new.updates),
-            *_compare_plateau(old.plateau, new.plateau),
+            *_compare_plateau(old.plateau, new.plateau, old_group, new_group),
         ]
         found += [replace(difference, parameters=names) for difference in differences]
     return _merge(found)
@@ -109,13 +109,17 @@ def _compare_curve(setting: str, old: Curve, new: Curve, updates: Sequence[int])
         yield Difference(setting, float(old[position]), float(new[position]), update=update)
 
 
-def _compare_plateau(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
+def _compare_plateau(
+    old: dict[str, Any], new: dict[str, Any], old_group: GroupRun, new_group: GroupRun
+) -> Iterator[Difference]:
     if bool(old) != bool(new):
         yield Difference("follows a metric", bool(old), bool(new))
         return
     for key in old:
         if not are_equal(old[key], new[key]):
             yield Difference(f"schedule.{key}", old[key], new[key])
+    if not are_equal(old_group.plateau_floor, new_group.plateau_floor):
+        yield Difference(PLATEAU_FLOOR, old_group.plateau_floor, new_group.plateau_floor)
 
 
 def _varies(curve: Curve) -> bool:

@@ -14,7 +14,7 @@ from hydra_optim.api import Builder
 from hydra_optim.batch_scaling import scale_to_batch
 from hydra_optim.config.nodes import ConfigGroups
 from hydra_optim.migration.comparison import algorithms
-from hydra_optim.migration.comparison.old_run import PLATEAU_KEYS, plateau_settings
+from hydra_optim.migration.comparison.old_run import PLATEAU_KEYS, plateau_floors, plateau_settings
 from hydra_optim.migration.comparison.recording import GroupRun, OptimizerRun, record, stated_peak_lr
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.options import Plateau
@@ -41,20 +41,29 @@ class NewRuns:
                 warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
                 curves = record(optimizer.param_groups, _mover(scheduler), updates)
 
-        algorithm = optimizer.algorithm
-        groups = {}
-        for group, group_curves in zip(optimizer.param_groups, curves, strict=True):
-            name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
-            peak_lr = stated_peak_lr(group) or float(group["lr"])
-            group_run = GroupRun(name, options, peak_lr, group_curves)
-            groups.update({id(parameter): group_run for parameter in group["params"]})
-
-        settings = builder.groups.schedule.settings
+        algorithm, settings = optimizer.algorithm, builder.groups.schedule.settings
         if isinstance(settings, Plateau):
-            plateau = {key: getattr(settings, key) for key in (*PLATEAU_KEYS, "min_lr")}
+            plateau = {key: getattr(settings, key) for key in PLATEAU_KEYS}
+            floors = _floors(settings, optimizer)
         else:
             plateau = plateau_settings(scheduler)
+            floors = plateau_floors(scheduler, len(curves))
+
+        groups = {}
+        for group, group_curves, floor in zip(optimizer.param_groups, curves, floors, strict=True):
+            name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
+            peak_lr = stated_peak_lr(group) or float(group["lr"])
+            group_run = GroupRun(name, options, peak_lr, group_curves, floor)
+            groups.update({id(parameter): group_run for parameter in group["params"]})
         return OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau)
+
+    def changes_over_time(self, config: Config) -> bool:
+        """Whether something besides the schedule's curve moves during the run."""
+        builder = self._builder_for(config)
+        schedule = builder.groups.schedule.settings
+        if schedule is not None and (schedule.warmup or schedule.final_weight_decay is not None):
+            return True
+        return builder.plan.has_stages
 
     def _builder_for(self, config: Config) -> Builder:
         """Configs that differ only in their schedule share a plan, since planning may run the model."""
@@ -66,6 +75,14 @@ class NewRuns:
         builder = copy.copy(self._builders[key])
         builder.groups, _ = scale_to_batch(groups, self.batch_size)
         return builder
+
+
+def _floors(settings: Plateau, optimizer: Any) -> list[float]:
+    """Each group's `min_lr`. Unless it is shared, it scales with the group's peak."""
+    groups = optimizer.param_groups
+    if settings.shared_limits or not settings.min_lr:
+        return [settings.min_lr] * len(groups)
+    return [settings.min_lr * group["initial_lr"] / optimizer.defaults["lr"] for group in groups]
 
 
 @contextmanager

@@ -60,9 +60,10 @@ def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None)
 
     algorithm = optimizer.algorithm if isinstance(optimizer, Optimizer) else optimizer
     groups = {}
-    for group, group_curves in zip(optimizer.param_groups, curves, strict=True):
+    floors = plateau_floors(scheduler, len(curves))
+    for group, group_curves, floor in zip(optimizer.param_groups, curves, floors, strict=True):
         name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
-        group_run = GroupRun(name, options, _peak_lr(group, scheduler, group_curves), group_curves)
+        group_run = GroupRun(name, options, _peak_lr(group, scheduler, group_curves), group_curves, floor)
         groups.update({id(parameter): group_run for parameter in group["params"] if parameter.requires_grad})
     run = OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau_settings(scheduler))
 
@@ -83,7 +84,16 @@ def plateau_settings(scheduler: Any) -> dict[str, Any]:
     scheduler = getattr(scheduler, "lr_scheduler", scheduler)  # timm's holds one of torch's
     if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         return {}
-    return {key: getattr(scheduler, key) for key in PLATEAU_KEYS} | {"min_lr": max(scheduler.min_lrs)}
+    return {key: getattr(scheduler, key) for key in PLATEAU_KEYS}
+
+
+def plateau_floors(scheduler: Any, group_count: int) -> list[float]:
+    """Each group's `min_lr` under a `ReduceLROnPlateau`. Other schedulers show their floor in their curves."""
+    scheduler = getattr(scheduler, "lr_scheduler", scheduler)
+    if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return [0.0] * group_count
+    added_since = group_count - len(scheduler.min_lrs)  # torch gives these its default at their first drop
+    return [*scheduler.min_lrs, *scheduler.min_lrs[-1:] * added_since]
 
 
 def _stand_in_for(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -34,6 +34,7 @@ class GroupRun:
     options: dict[str, Any]  # the algorithm's arguments, but for the learning rate and the weight decay
     peak_lr: float
     curves: Curves
+    plateau_floor: float  # the lowest learning rate that a plateau schedule may drop to
 
 
 @dataclass

@@ -14,6 +14,7 @@ from hydra_optim.errors import ConfigError
 from hydra_optim.migration.comparison.differences import (
     ALGORITHM,
     LEARNING_RATE,
+    PLATEAU_FLOOR,
     SCHEDULE,
     TRAINS,
     WEIGHT_DECAY,
@@ -156,6 +157,7 @@ class _Guesser:
             LEARNING_RATE: self._learning_rates,
             WEIGHT_DECAY: self._weight_decay,
             SCHEDULE: self._schedule,
+            PLATEAU_FLOOR: self._plateau_floor,
         }
         for setting in dict.fromkeys(difference.setting for difference in self._differences):
             rows = [difference for difference in self._differences if difference.setting == setting]
@@ -166,6 +168,12 @@ class _Guesser:
                 yield {setting: largest.old}
             else:
                 yield {f"optimizer.{setting}": largest.old}
+
+    def _plateau_floor(self, row: Difference) -> Iterator[Overrides]:
+        floor = self._highest_lr_group.plateau_floor
+        yield {"schedule.shared_limits": True}
+        yield {"schedule.min_lr": floor}
+        yield {"schedule.min_lr": floor, "schedule.shared_limits": True}
 
     def _freezing(self, row: Difference) -> Iterator[Overrides]:
         yield {"grouping.freeze": None}
