@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from hydra_optim.errors import ConfigError, some
@@ -28,11 +29,7 @@ def list_splits(settings: Folder) -> dict[str, Listing]:
     folders = {split: _find_split(settings, root, split) for split in _SPLIT_NAMES}
     train, val, test = folders.values()
     if train is None:
-        if val is not None and _subfolders(val):
-            raise ConfigError(
-                f"data.root={settings.root} has {val.name}/ but no train/ with class folders beside it. If that has "
-                "another name, set data.train_folder."
-            )
+        _refuse_splits_without_train(settings, root, val, test)
         _refuse_splits_as_classes(root)
         return {"train": list_classes(root)}
 
@@ -41,7 +38,7 @@ def list_splits(settings: Folder) -> dict[str, Listing]:
         for folder in _subfolders(root):
             if not any(split.is_relative_to(folder) for split in used):
                 log.warning("%s is not used. If it is a split, set data.val_folder or data.test_folder.", folder)
-    listings = {"train": list_classes(train)}
+    listings = {"train": list_classes(train, other_splits=[split for split in (val, test) if split is not None])}
     if val is not None:
         listings["val"] = list_classes(val)
     if test is not None and any(_list_files(folder, Counter()) for folder in _subfolders(test)):
@@ -71,6 +68,22 @@ def _find_split(settings: Folder, root: Path, split: str) -> Path | None:
     return matches[0]
 
 
+def _refuse_splits_without_train(settings: Folder, root: Path, val: Path | None, test: Path | None) -> None:
+    """Without a training folder, every folder in `root` is a class. A split among them would be trained on."""
+    classes = {folder.name for folder in _subfolders(root)}
+    if val is not None and (settings.val_folder or _subfolders(val)):
+        folder, override = val, f"data.val_folder={settings.val_folder or val.name}"
+    elif test is not None and (settings.test_folder or any(inner.name in classes for inner in _subfolders(test))):
+        folder, override = test, f"data.test_folder={settings.test_folder or test.name}"
+    else:
+        return
+    raise ConfigError(
+        f"data.root={settings.root} has {folder.name}/ but no train/ with class folders beside it. If that has "
+        "another name, set data.train_folder. If the classes lie in data.root itself, set "
+        f"data.train_folder=. {override}"
+    )
+
+
 def _refuse_splits_as_classes(root: Path) -> None:
     """Folders that hold folders of the same names are probably splits, such as `training_set/` and `test_set/`."""
     inner_names = {folder.name: {inner.name for inner in _subfolders(folder)} for folder in _subfolders(root)}
@@ -90,12 +103,15 @@ def _refuse_splits_as_classes(root: Path) -> None:
     log.warning(message)
 
 
-def list_classes(parent: Path) -> Listing:
+def list_classes(parent: Path, other_splits: Collection[Path] = ()) -> Listing:
+    """Each folder in `parent` is a class, unless it is one of `other_splits` or holds one."""
     if not parent.is_dir():
         raise ConfigError(f"{parent} is not a folder.")
     listing: Listing = {}
     left_out: Counter[str] = Counter()
     for folder in _subfolders(parent):
+        if any(split.resolve().is_relative_to(folder.resolve()) for split in other_splits):
+            continue
         if files := _list_files(folder, left_out):
             listing.setdefault(_normalised(folder.name), []).extend(sorted(files, key=_normalised))
         else:

@@ -50,6 +50,8 @@ def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
         )
     model.load_state_dict({name: weights[name] for name in own if _fits(weights, own, name)}, strict=False)
     log.info("Loaded %s.%s", file, f" New: {some(fresh)}." if fresh else "")
+    if checkpoint_files.is_ours(content) and "averaged_model" in content:
+        log.info("These are the raw weights. To start from their average, load the run's exported model.safetensors.")
     if unused := [name for name in weights if name not in own]:
         log.warning("Not used from %s: %s.", file, some(unused))
 

@@ -2,6 +2,7 @@ import shutil
 import struct
 import unicodedata
 import zlib
+from pathlib import Path
 
 import numpy
 import pytest
@@ -166,3 +167,15 @@ def test_the_test_split_is_apart_from_the_others(tmp_path):
     write_images(tmp_path)
     plain, found = data.folder(root=str(tmp_path)), data.folder(root=str(tmp_path), test_fraction=0.3)
     assert found.val == plain.val and len(found.test) == 9 and sorted(found.train + found.test) == sorted(plain.train)
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_split_beside_the_classes_is_never_trained_on(split, tmp_path):
+    write_images(tmp_path, ["cat", "dog"])
+    write_images(tmp_path / split, ["cat", "dog"], count=2)
+    for keys in ({}, {f"{split}_folder": split}):
+        with pytest.raises(ConfigError, match=rf"data\.train_folder=\. data\.{split}_folder={split}"):
+            data.folder(root=str(tmp_path), **keys)
+    found = data.folder(root=str(tmp_path), train_folder=".", **{f"{split}_folder": split})
+    assert found.classes == ["cat", "dog"] and len(getattr(found, split)) == 4
+    assert {Path(path).parents[1] for path, _ in found.train} == {tmp_path}
