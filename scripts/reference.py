@@ -51,7 +51,7 @@ Every app on `hydra_optim.main` takes Hydra's flags, and these:
 | --- | --- |
 | `--explain` | Prints the plan, and writes `explain.png` and `explain.json`. It trains nothing. |
 | `--resume` | Goes on from the folder's checkpoint, although the config has changed. |
-| `--keep-checkpoints N` | In a sweep, deletes the checkpoints of all but the N best jobs. |
+| `--keep-checkpoints N` | In a sweep, deletes the checkpoints of all but the N best settings. |
 
 ## Python
 

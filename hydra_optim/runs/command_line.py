@@ -12,7 +12,7 @@ _HELP = """
 hydra_optim's flags:
   --explain             Print and draw the plan, and train nothing.
   --resume              Go on from the folder's checkpoint, although the config has changed.
-  --keep-checkpoints N  In a sweep, delete the checkpoints of all but the N best jobs.
+  --keep-checkpoints N  In a sweep, delete the checkpoints of all but the N best settings.
 """
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from hydra_optim import api
-from hydra_optim.errors import ConfigError, ConfigWarning, RunError
+from hydra_optim.errors import ConfigError, ConfigWarning, RunError, warn
 from hydra_optim.runs import explaining, machine, pruning
 from hydra_optim.runs.halving import CannotHalve
 from hydra_optim.runs.job import Job
@@ -94,7 +94,7 @@ def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> 
         best_note = "" if best is None else f" (best {best:.4f})"
         log.info("Finished: %s %.4f%s.", job.app.metric, value, best_note)
     if job.sweep and job.flags.keep_checkpoints is not None:
-        session.ranks.on_first(pruning.keep_best_checkpoints, job.sweep, job.app, job.flags.keep_checkpoints)
+        session.ranks.on_first(pruning.keep_best_checkpoints, job.sweep, job.flags.keep_checkpoints, job.seeds)
     return result
 
 
@@ -115,12 +115,19 @@ def _takes_run(function: Callable[..., Any]) -> bool:
     return len(inspect.signature(function).parameters) > 1
 
 
+def _seed_generators(key: str, seed: Any) -> None:
+    if isinstance(seed, str) and seed.isdecimal():  # as `${oc.env:SEED}` gives it
+        seed = int(seed)
+    if isinstance(seed, int):
+        seed_all(seed)
+    elif seed is not None:
+        warn(f"{key}={seed} is not a whole number, so the random generators aren't seeded. Seed them yourself.")
+
+
 def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> Any:
     job = session.job
     if job.app.seed_key:
-        seed = job.value_of(job.app.seed_key, "seed")
-        if isinstance(seed, int):
-            seed_all(seed)
+        _seed_generators(job.app.seed_key, job.value_of(job.app.seed_key, "seed"))
     device = machine.take_share(job, stack)
 
     def on_build(builder: api.Builder, optimizer: Any, scheduler: Any, total: Any, per_epoch: Any) -> None:

@@ -76,7 +76,7 @@ class RunFolder:
         origin = checkpoint.parent
         for name, count in ((records.METRICS, progress.rows), (records.LAYERS, progress.layer_rows)):
             self.replace_rows(name, itertools.islice(records.read_rows(origin / name), count))
-        if progress.is_at_best():  # a kill may have come between last.pt and its copy
+        if progress.is_at_best:  # a kill may have come between last.pt and its copy
             self._copy_to_best(checkpoint)
         elif origin.resolve() != self.path.resolve():
             origins_best = best_row_in(origin)  # the other run may have found a better one since `checkpoint`

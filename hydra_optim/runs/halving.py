@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra_optim.errors import ConfigError, some
+from hydra_optim.report.values import without_noise
 from hydra_optim.runs.app import App
 
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
@@ -68,15 +69,22 @@ def choose_survivors(settings: dict[Any, list[dict[str, Any]]], share: float, ke
     measured = {setting: [_rung_of(result, share) for result in results] for setting, results in settings.items()}
     _check_comparable([rung for rungs in measured.values() for rung in rungs if rung])
 
-    means, unmeasured = {}, []
+    badness, unmeasured = {}, []
     for setting, rungs in measured.items():
         if all(rungs):
-            means[setting] = statistics.fmean(rung["value"] for rung in rungs)
+            badness[setting] = _badness(rungs, app)
         else:  # it had passed this rung in a sweep without halving, or it stopped early before the rung
             unmeasured.append(setting)
-    best_first = sorted(means, key=lambda setting: app.sort_key(means[setting]))
-    kept_count = max(1, round(len(means) * keep))
+    best_first = sorted(badness, key=lambda setting: badness[setting])
+    kept_count = max(1, round(len(badness) * keep))
     return [*best_first[:kept_count], *unmeasured]
+
+
+def _badness(rungs: list[dict[str, Any]], app: App) -> tuple[float, float]:
+    """Orders settings as the ranking does: by the metric's mean over the seeds, and then by the lower tie-break."""
+    mean = without_noise(statistics.fmean(rung["value"] for rung in rungs))
+    tie_breaks = [math.inf if rung.get("tie_break") is None else rung["tie_break"] for rung in rungs]
+    return app.sort_key(mean), statistics.fmean(tie_breaks)
 
 
 def _rung_of(result: dict[str, Any], share: float) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
 from hydra_optim.runs.halving import Rungs
+from hydra_optim.runs.sweeps import SEED_COUNT
 
 # Any resolver but `now` and `hydra` may bring in a value that the config doesn't show, as `oc.env` does.
 _OTHER_RESOLVER = re.compile(r"\$\{\s*(?!now:|hydra:)[\w.]+:")
@@ -38,6 +39,7 @@ class Job:
     timestamped: bool  # its folder is new at every launch
     parallel: int  # jobs that share this machine; below 0, counted back from the cores as joblib does
     rungs: Rungs | None  # under successive halving
+    seeds: int  # how many this launch runs for each setting
 
     @classmethod
     def current(cls, app: App, flags: Flags, cfg: DictConfig) -> "Job":
@@ -70,6 +72,7 @@ class Job:
             timestamped="${now:" in str(folder_keys["dir"]),
             parallel=parallel,
             rungs=rungs,
+            seeds=int(hydra.job.env_set.get(SEED_COUNT, 1)),
         )
 
     @property

@@ -91,7 +91,8 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     compat.register_resolver(sweeps.NAME_RESOLVER, functools.partial(sweeps.job_name, app.ignored_keys))
 
     task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
-    overrides = [f"++hydra.callbacks.hydra_optim={{_target_:{sweeps.__name__}.Setup,mode:{app.mode}}}"]
+    setup = f"_target_:{sweeps.__name__}.Setup,mode:{app.mode},seed_key:'{app.seed_key or ''}'"
+    overrides = [f"++hydra.callbacks.hydra_optim={{{setup}}}"]
     with ExitStack() as stack:
         if line.help:
             stack.callback(print, line.help)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hydra_optim import records
-from hydra_optim.errors import ConfigError, diverged, some, suggest
+from hydra_optim.errors import ConfigError, diverged, some, suggest, warn
 from hydra_optim.runs.app import RESERVED_NAMES
 from hydra_optim.runs.folder import RunFolder
 from hydra_optim.runs.job import Job
@@ -26,6 +26,7 @@ class Logbook:
         self.length: int | None = None  # of the loop, once it has started
         self.counts_epochs = False
         self.patience: int | None = None
+        self._warned_of_patience = False
         self.listeners: list[Callable[[Row], Any]] = []
         self.early_rows: list[Row] = []  # logged before the loop started
         self.unjudged: Row | None = None  # the last row with the metric, until `judge` has seen it
@@ -63,6 +64,10 @@ class Logbook:
     def count_update(self, *_: Any) -> None:
         """An optimizer's step hook."""
         self.progress.updates += 1
+
+    def leave_best(self, *_: Any) -> None:
+        """The weights have moved on. This is every kept optimizer's step hook."""
+        self.progress.is_at_best = False
 
     def set_final(self, values: dict[str, Any]) -> None:
         """What the app's function returned goes into the result, and is no row."""
@@ -112,18 +117,28 @@ class Logbook:
         self.unjudged = None
         if rungs := self._job.rungs:
             measured = {"share": progress.done / self.length, "epoch": row["epoch"], "value": row[metric]}
+            measured["tie_break"] = progress.latest.get(self._app.tie_break or "")
             passed = rungs.between(progress.judged_at, progress.done, self.length)
             progress.rungs += [{"rung": rung, "length": self.length, **measured} for rung in passed]
         progress.judged_at = progress.done
 
         # A metric from the middle of an epoch is of weights that are gone, so best.pt can't hold them.
         if row["update"] != progress.updates:
+            self._warn_if_early_stopping_is_blind()
             return False
         if progress.best is not None and self._app.gain(row[metric], over=progress.best[metric]) <= 0:
             progress.stalled += 1
             return False
-        progress.best, progress.stalled = row, 0
+        progress.best, progress.stalled, progress.is_at_best = row, 0, True
         return True
+
+    def _warn_if_early_stopping_is_blind(self) -> None:
+        if self.patience is not None and not self._warned_of_patience:
+            self._warned_of_patience = True
+            warn(
+                f"{self._app.metric} was logged before the last update of its epoch or step, so it doesn't count "
+                "towards patience or best.pt. Evaluate and log after the update."
+            )
 
     def loop_has_ended(self) -> bool:
         return self.is_complete() or self.is_at_rung()

@@ -12,6 +12,7 @@ class Progress:
     layer_rows: int = 0  # of layers.jsonl
     latest: dict[str, Any] = field(default_factory=dict)  # each logged number's last value
     best: dict[str, Any] | None = None  # the row with the best metric, whose weights are in best.pt
+    is_at_best: bool = False  # the weights are still those that the best row measured
     judged_at: int = 0  # the value of `done` when the metric was last compared with the best
     stalled: int = 0  # evaluations in a row without a new best
     rungs: list[dict[str, Any]] = field(default_factory=list)  # the metric at each rung of successive halving
@@ -30,7 +31,3 @@ class Progress:
             best=old["best"],
             judged_at=old["epochs"],
         )
-
-    def is_at_best(self) -> bool:
-        """Whether the weights are still those that the best row measured."""
-        return self.best is not None and self.best.get("update") == self.updates

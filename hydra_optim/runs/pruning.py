@@ -1,24 +1,23 @@
 """Deleting the checkpoints of a sweep's losers, for `--keep-checkpoints`."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from hydra_optim import records
-from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.runs.app import App
+from hydra_optim.report.ranking import Setting, Sweep
 
 
-def keep_best_checkpoints(sweep: Path, app: App, count: int) -> None:
-    """Only finished jobs are compared. Any other may still need its checkpoint."""
-    values = {}
-    for checkpoint in sweep.glob(f"**/{records.LAST}"):
-        with suppress(RunError, ConfigError):  # a job whose result can't be read keeps its files
-            result = records.read_result(checkpoint.parent) or {}
-            if result.get("status") == "finished" and result.get(app.metric) is not None:
-                values[checkpoint.parent] = result[app.metric]
-    best_first = sorted(values, key=lambda folder: (app.sort_key(values[folder]), folder))
-    for folder in best_first[count:]:
-        delete_checkpoints(folder)
+def keep_best_checkpoints(sweep: Path, count: int, seeds: int) -> None:
+    """Keep the `count` best settings of the ranking. One that hasn't ended all its `seeds` may still win, and stays."""
+    for ranking in Sweep.read(sweep).rankings:
+        complete = [setting for setting in ranking.ranked if _ended_seeds(setting) >= seeds]
+        for setting in complete[count:]:
+            for job in setting.jobs:
+                if job.is_ranked:  # any other may still need its checkpoint
+                    delete_checkpoints(job.folder)
+
+
+def _ended_seeds(setting: Setting) -> int:
+    return len({job.seed for job in setting.jobs if job.status in ("finished", "diverged")})
 
 
 def delete_checkpoints(folder: Path) -> None:

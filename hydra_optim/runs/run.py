@@ -167,7 +167,10 @@ class Run:
             raise ConfigError(f"run.keep({', '.join(objects)}) came after the checkpoint was restored. Call it first.")
         for name, thing in objects.items():
             self._session.kept.add(name, thing)
-            if isinstance(thing, torch.optim.Optimizer) and not self._counts_updates:
+            if not isinstance(thing, torch.optim.Optimizer):
+                continue
+            thing.register_step_post_hook(self._logbook.leave_best)
+            if not self._counts_updates:
                 self._counts_updates = True
                 thing.register_step_post_hook(self._logbook.count_update)
 

@@ -44,6 +44,7 @@ class Session:
         self.signals = Signals(self._report_stop)
         self._checkpoint: dict[str, Any] | None = None  # until it is restored
         self._saved_updates: int | None = None  # the updates in this launch's latest checkpoint
+        self._updates_at_checkpoint = 0  # at the loop's latest call of `checkpoint`, whether that saved or not
         self._log_error: Exception | None = None  # see `log`
 
     @property
@@ -105,13 +106,14 @@ class Session:
             self._restore(checkpoint)
         self._stack.enter_context(self.signals)
         self.logbook.progress = self.ranks.on_first(self._prepare_folder)
+        self._updates_at_checkpoint = self.logbook.progress.updates
         if self.logbook.loop_has_ended() and self.claim.checkpoint != self.claim.folder / records.LAST:
             self._save(is_best=False)  # another folder's checkpoint, from its very end
 
     def restore_best(self) -> None:
         """With early stopping the result is the best row's, so the app gets the model that it measured."""
         progress = self.logbook.progress
-        if progress.best is not None and not progress.is_at_best():
+        if progress.best is not None and not progress.is_at_best:
             self.kept.restore(read_run_checkpoint(self.claim.folder / records.BEST, self.job))
             log.info(
                 "Ended at update %d. The model is now best.pt's, from update %s.",
@@ -134,7 +136,7 @@ class Session:
         else:
             self.kept.restore(checkpoint)
         if progress.best and self.job.app.metric not in progress.best:  # the app now ranks by another metric
-            progress.best = None
+            progress.best, progress.is_at_best = None, False
         self.logbook.progress = progress
         log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)
 
@@ -175,7 +177,10 @@ class Session:
 
     def checkpoint(self, done: int, save: bool) -> None:
         logbook = self.logbook
+        if done != logbook.progress.done:  # also for a loop that changes the weights without a torch optimizer
+            logbook.leave_best()
         logbook.progress.done = done
+        self._updates_at_checkpoint = logbook.progress.updates
         must_judge = logbook.unjudged is not None or self._log_error is not None
         interrupted, must_judge = self.ranks.any(bool(self.signals.caught), must_judge)
         is_best = False
@@ -221,12 +226,19 @@ class Session:
         """The app's function has returned. Gives the result."""
         logbook = self.logbook
         paused = logbook.is_at_rung() and not logbook.is_complete()
-        if self.started and not logbook.loop_has_ended():  # a `break` left its epoch or step uncounted
-            self.checkpoint(logbook.progress.done + 1, save=True)
+        if self.started and not logbook.loop_has_ended():
+            self._save_after_break()
         result = self.ranks.on_first(self._write_final_result, returned, "stopped" if paused else "finished")
         if self.started and self.job.sweep and self.is_interrupted():
             self.signals.deliver()  # the signal came too late to stop this job, but it ends the sweep
         return result
+
+    def _save_after_break(self) -> None:
+        """A `break` after the work of an epoch or step leaves that uncounted. One before the work leaves nothing."""
+        progress = self.logbook.progress
+        counts_updates = progress.updates > 0
+        broke_before_work = counts_updates and progress.updates == self._updates_at_checkpoint
+        self.checkpoint(progress.done if broke_before_work else progress.done + 1, save=True)
 
     def _write_final_result(self, returned: Any, status: str) -> dict[str, Any]:
         logbook, metric = self.logbook, self.job.app.metric

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from hydra_optim import records
 
 NAME_RESOLVER = "hydra_optim_job_name"
+SEED_COUNT = "HYDRA_OPTIM_SEEDS"  # in `hydra.job.env_set`, since a job sees only its own seed
 
 _SWEEP = "sweep.json"
 _LONGEST_NAME = 120
@@ -24,8 +25,8 @@ class Setup(Callback):
 
     sweep_folders: ClassVar[list[Path]] = []  # for the launch to report on, however the sweep ends
 
-    def __init__(self, mode: str = "max"):
-        self._mode = mode
+    def __init__(self, mode: str = "max", seed_key: str = ""):
+        self._mode, self._seed_key = mode, seed_key
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         # Hydra would rewrite .hydra/ before we know that the folder isn't another run's.
@@ -45,6 +46,8 @@ class Setup(Callback):
         overrides = hydra.overrides.hydra  # each job's config is composed anew, with these
         written: Any = OmegaConf.to_container(overrides)
         overrides.append("hydra.output_subdir=null")
+        if (seeds := _count_values(hydra, self._seed_key)) > 1:
+            overrides.append(f"++hydra.job.env_set.{SEED_COUNT}={seeds}")
         sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
         if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
             overrides.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
@@ -52,6 +55,17 @@ class Setup(Callback):
         if "direction" in hydra.sweeper and not direction_is_given:  # Optuna's
             hydra.sweeper.direction = direction = "minimize" if self._mode == "min" else "maximize"
             overrides.append(f"hydra.sweeper.direction={direction}")
+
+
+def _count_values(hydra: DictConfig, key: str) -> int:
+    """How many values of `key` the sweep's grid has."""
+    from_config = [f"{name}={values}" for name, values in (hydra.sweeper.get("params") or {}).items()]
+    from_command_line: Any = OmegaConf.to_container(hydra.overrides.task)
+    for_key = [text for text in (*from_config, *from_command_line) if text.partition("=")[0].lstrip("+") == key]
+    if not for_key:
+        return 1
+    override = OverridesParser.create().parse_override(for_key[-1])
+    return len(list(override.sweep_string_iterator())) if override.is_discrete_sweep() else 1
 
 
 def _note_first_launch(folder: Path, config: DictConfig) -> None:

@@ -212,6 +212,64 @@ def test_a_loop_that_is_left_by_break_is_saved(tmp_path):
     assert result(tmp_path)["best_epoch"] == checkpoint(tmp_path)["run"]["done"] == 2
 
 
+def test_a_break_before_an_epochs_work_does_not_count_it(tmp_path):
+    def function(cfg, run):
+        problem = Problem(cfg, run)
+        for epoch in run.epochs(cfg.epochs):
+            if epoch == 2:
+                break
+            problem.train_epoch()
+            run.log(val_loss=-epoch)
+
+    once(tmp_path, function=function)
+    assert result(tmp_path)["epochs"] == checkpoint(tmp_path)["run"]["done"] == 2
+
+
+@pytest.mark.parametrize("moved_by", ["a second optimizer", "no optimizer"])
+def test_the_best_weights_survive_a_resume_whatever_moves_the_weights(moved_by, tmp_path):
+    crashes, weights_at_end = [2], []
+
+    def function(cfg, run):
+        model = torch.nn.Linear(1, 1)
+        torch.nn.init.zeros_(model.bias)
+        idle, second = torch.optim.SGD([model.weight]), torch.optim.SGD([model.bias], lr=1)
+        run.keep(model=model, idle=idle, second=second)
+        for epoch in run.epochs(cfg.epochs, patience=9):
+            if epoch in crashes:
+                raise OSError(crashes.pop())
+            if moved_by == "no optimizer":
+                model.bias.data -= 1
+            else:
+                model.bias.grad = torch.ones(1)
+                second.step()
+            run.log(val_loss=epoch)
+        weights_at_end.append(model.bias.item())
+
+    with pytest.raises(OSError, match="2"):
+        once(tmp_path, function=function)
+    once(tmp_path, function=function)
+    assert weights_at_end == [checkpoint(tmp_path, "best.pt")["model"]["bias"].item()] == [-1]
+
+
+def test_patience_that_never_sees_the_metric_says_so(tmp_path):
+    def function(cfg, run):
+        problem = Problem(cfg, run)
+        for _ in run.epochs(cfg.epochs, patience=1):
+            run.log(val_loss=1.0)
+            problem.train_epoch()
+
+    outcome = once(tmp_path, function=function)
+    assert (outcome.out + outcome.err).count("doesn't count towards patience") == 1
+
+
+def test_a_seed_from_the_environment_seeds_and_one_that_cannot_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEED", "7")
+    once(tmp_path / "number", "seed='${oc.env:SEED}'", function=lambda cfg: torch.initial_seed())
+    assert result(tmp_path / "number")["val_loss"] == 7
+    outcome = once(tmp_path / "word", "seed=first", function=lambda cfg: 0.0)
+    assert "seed=first is not a whole number" in outcome.out + outcome.err
+
+
 def test_listeners_get_every_row_and_mlflow_stores_them(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

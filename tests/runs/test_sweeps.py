@@ -116,3 +116,26 @@ def test_a_sweep_needs_neither_scikit_learn_nor_pillow_nor_the_trainer(tmp_path)
 def test_names_are_kept_where_they_can_be():
     assert safe_name("grouping.layer_decay=0.65,train.seed=0") == "grouping.layer_decay=0.65,train.seed=0"
     assert safe_name("..") != ".." and safe_name("a/b") != safe_name("a_b") != safe_name("a:b")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_checkpoints_that_are_kept_are_the_rankings_winners(order, tmp_path):
+    losses = {"lucky": [0.0, 1.0], "steady": [0.4, 0.4], "poor": [0.1, 2.0]}
+    swept = ["data.name=lucky,steady,poor", "seed=0,1"][::order]
+    function = apps.scripted(lambda cfg, epoch: losses[cfg.data.name][cfg.seed])
+    sweep(tmp_path, *swept, "epochs=1", "--keep-checkpoints=1", function=function)
+    kept = {path.parent.name for path in tmp_path.glob("*/*.pt")}
+    assert kept == {"data.name=steady,seed=0", "data.name=steady,seed=1"}
+
+
+@pytest.mark.parametrize("sweeper", ["basic", "halving"])
+def test_a_tie_is_broken_as_in_the_ranking_when_losers_are_dropped(sweeper, tmp_path):
+    def function(cfg, run):
+        problem = apps.Problem(cfg, run)
+        for _ in run.epochs(cfg.epochs):
+            problem.train_epoch()
+            run.log(val_loss=1.0, size={"a": 2, "b": 1, "c": 3}[cfg.data.name])
+
+    arguments = f"hydra/sweeper={sweeper}", "data.name=a,b,c", "--keep-checkpoints=1"
+    assert "Best: data.name=b" in sweep(tmp_path, *arguments, function=function, tie_break="size").out
+    assert {path.parent.name for path in tmp_path.glob("*/*.pt")} == {"data.name=b"}
