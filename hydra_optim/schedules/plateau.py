@@ -110,13 +110,11 @@ class PlateauScheduler(Scheduler):
         """`ReduceLROnPlateau` keeps no count of its drops. They are read from how far it is below our peak."""
         peak = max(self.base_lrs)
         latest = max(map(float, state.get("_last_lr", [peak])))
-        has_best = state["mode"] == self._settings.mode and math.isfinite(state["best"])
-        self._counts = PlateauCounts(
-            scale=latest / peak if latest < peak else 1.0,
-            best=float(state["best"]) if has_best else None,
-            waited=state["num_bad_epochs"],
-            cooling=state["cooldown_counter"],
-        )
+        self._counts = PlateauCounts(waited=state["num_bad_epochs"], cooling=state["cooldown_counter"])
+        if latest < peak:
+            self._counts.scale = latest / peak
+        if state["mode"] == self._settings.mode and math.isfinite(state["best"]):
+            self._counts.best = float(state["best"])
         self._write_groups()
 
     def _saved(self) -> SavedSchedule:

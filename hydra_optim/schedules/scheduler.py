@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.schedules import old_pickles
+from hydra_optim.schedules import fitting, old_pickles
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.epoch_stepping import EpochStepping
 from hydra_optim.schedules.group_lrs import WrittenLrs, set_lr
@@ -47,7 +47,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         if isinstance(settings, MomentumCycle) and settings.cycle_momentum:
             self._momentum_key = "momentum" if "momentum" in optimizer.defaults else "betas"
             self._moved_keys.append(self._momentum_key)
-        self._check_optimizer_fits()
+        fitting.check_fit(optimizer, settings, self._momentum_key)
         self._timeline.warn_if_never_near_peak()
 
         # `build` always returns a scheduler, but the user may step their own instead. So until ours is in use, it
@@ -233,10 +233,10 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def _warn_of_groups_left_out(self, by_hand: dict[int, float]) -> None:
         """A loop that scales every group's learning rate has no effect on those that still wait at 0."""
         t, groups = self.last_epoch, self.optimizer.param_groups
-        training = {at for at, stage in enumerate(self.stages) if stage.trains_at(t)}
-        waiting = [at for at, stage in enumerate(self.stages) if t < stage.start and at not in by_hand]
+        training = {index for index, stage in enumerate(self.stages) if stage.trains_at(t)}
+        waiting = [index for index, stage in enumerate(self.stages) if t < stage.start and index not in by_hand]
         if by_hand and waiting and training <= by_hand.keys():
-            names = some(groups[at].get("name", at) for at in waiting)
+            names = some(groups[index].get("name", index) for index in waiting)
             warn(f"The learning rates were set by hand at update {t}. Groups that start later keep theirs: {names}.")
 
     def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
@@ -281,7 +281,7 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         groups, known = self.optimizer.param_groups, len(self.base_lrs)
         if len(groups) <= known:
             return
-        _refuse_lr_scale(groups[known:])
+        fitting.refuse_lr_scale(groups[known:])
         by_hand = self._written.overwritten(groups)
         lrs = list(self._written.lrs)
         for group in groups[known:]:
@@ -298,25 +298,6 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def _make_timeline(self) -> Timeline:
         return Timeline(self._settings, self._clock, peak=float(self.optimizer.defaults["lr"]))
-
-    def _check_optimizer_fits(self) -> None:
-        defaults = self.optimizer.defaults
-        if self._momentum_key and self._momentum_key not in defaults:
-            raise ConfigError("schedule.cycle_momentum=true needs an optimizer with momentum or betas.")
-        if self._momentum_key:
-            self._warn_of_overwritten_momentum(self._momentum_key)
-        if self._moves_decay and not defaults.get("weight_decay"):
-            raise ConfigError(
-                f"schedule.final_weight_decay={self._settings.final_weight_decay} scales each group's decay "
-                "from optimizer.weight_decay, which is 0. Start it above 0."
-            )
-        _refuse_lr_scale(self.optimizer.param_groups)
-
-    def _warn_of_overwritten_momentum(self, key: str) -> None:
-        given = [group.get(f"initial_{key}", group[key]) for group in self.optimizer.param_groups]
-        momenta = {value[0] if key == "betas" else value for value in given}
-        if len(momenta) > 1:
-            warn(f"schedule.cycle_momentum=true gives all groups one momentum, in place of {some(sorted(momenta))}.")
 
     def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
         if not self.has_stages:
@@ -388,11 +369,6 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         self._timeline = self._make_timeline()
         self._register_hooks()  # a copied optimizer has none
         self._announce_position(by_step=False)
-
-
-def _refuse_lr_scale(groups: list[dict[str, Any]]) -> None:
-    if any(group.get("lr_scale", 1) != 1 for group in groups):
-        raise ConfigError("A group has an lr_scale, which nothing here applies. Multiply its lr by it.")
 
 
 def weak_hook(method: Callable[[], None]) -> Callable[..., None]:
