@@ -54,7 +54,8 @@ $(OLDEST)/.ready: pyproject.toml
 		hydra-core==1.3.8 omegaconf==2.3.1 accelerate lightning schedulefree pytest pytest-timeout pytest-xdist
 	touch $@
 
-# Both packages are pure Python, so one copy serves both environments.
+# Hydra 1.4 needs the plugins of its own version. All these are pure Python, so one copy serves both environments.
 $(NEXT_HYDRA)/.ready: $(VENV)/.dev
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(NEXT_HYDRA) hydra-core==1.4.0rc3 omegaconf==2.4.1rc2
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(NEXT_HYDRA) hydra-core==1.4.0rc3 omegaconf==2.4.1rc2 \
+		hydra-joblib-launcher==1.4.0rc3 hydra-submitit-launcher==1.4.0rc3 hydra-optuna-sweeper==1.4.0rc3 optuna==5.1.0 colorlog
 	touch $@
