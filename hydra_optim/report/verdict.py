@@ -89,6 +89,9 @@ def _halving_savings(ranking: Ranking) -> list[str]:
     """What halving saved. A job that ended for another reason would have ended there in a full grid too."""
     if not ranking.stopped:
         return []
+    is_cut_short = any(job.status in ("running", "interrupted", "killed") for job in ranking.jobs)
+    if is_cut_short or not ranking.ranked:
+        return ["Halving hasn't finished: a setting that is listed as stopped may still go on."]
     stopped = f"Halving stopped {len(ranking.stopped)} of {len(ranking.settings)} settings early"
     jobs = [job for job in ranking.jobs if job.status in ("finished", "stopped", "diverged")]
     counts_updates = all(job.number("updates") for job in jobs if job.status != "diverged")

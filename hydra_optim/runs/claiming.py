@@ -62,6 +62,8 @@ def claim_folder(job: Job) -> Claim:
     resumes_by_itself = earlier is not None and earlier.get("share_done", 0) is None
     if not same_run and not resumes_by_itself:
         raise ConfigError(f"{folder} holds a run, but no {last.name} to resume. Choose another {job.folder_key}.")
+    if earlier is not None and earlier["status"] == "stopped":
+        log.info("%s has lost its checkpoint, as after --keep-checkpoints, so it starts from the beginning.", folder)
     return Claim(folder, None, earlier)
 
 

@@ -48,7 +48,9 @@ def nothing_was_built() -> ConfigError:
 def explain(job: Job, built: Built, request: Request) -> None:
     plan = built.plan.to_dict()
     chosen = {name: plan["tensors"][name] for pattern in request.parameters for name in built.plan.find(pattern)}
-    title = " ".join(text for text in job.overrides if not text.startswith("explain.")) or "The default config"
+    config_name = [text for text in job.arguments if text.startswith("--config-name")]
+    overrides = [text for text in job.overrides if not text.startswith("explain.")]
+    title = " ".join([*config_name, *overrides]) or "The default config"
     record = {**plan, "title": title, "overrides": job.overrides, "explained": list(chosen)}
     record["schedule"] = _describe_schedule(built)
 

@@ -145,7 +145,7 @@ class Session:
         with warnings.catch_warnings(record=True) as effects:
             warnings.simplefilter("always", ConfigWarning)
             self.kept.restore(checkpoint)
-        keys = f"The config differs from the checkpoint's, and wins: {'; '.join(map(str, self.changes))}."
+        keys = f"The config differs from the checkpoint's, and the new values are used: {'; '.join(map(str, self.changes))}."
         warn("\n  ".join([keys, *(str(effect.message) for effect in effects)]))
 
     def _prepare_folder(self) -> Progress:

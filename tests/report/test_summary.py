@@ -205,6 +205,16 @@ def test_halving(per_epoch, saving, tmp_path):
     assert csv_rows(tmp_path)[0][-2:] == ["share_done", "reason"]
 
 
+def test_no_saving_is_claimed_while_halving_is_under_way(tmp_path):
+    rungs = [{"share": 0.2, "epoch": 1, "value": 0.5}]
+    write_job(tmp_path, 0.5, {"x": 1}, 0, status="stopped", rungs=rungs, share_done=0.2, updates=10)
+    assert "Halving hasn't finished" in summarise(tmp_path)
+    write_job(tmp_path, 0.9, {"x": 2}, 0, updates=50)
+    write_job(tmp_path, 0.7, {"x": 3}, 0, status="interrupted", rungs=rungs, share_done=0.4, updates=20)
+    said = summarise(tmp_path)
+    assert "Halving hasn't finished" in said and "a saving of" not in said
+
+
 def test_stopped_seeds_are_averaged_at_one_rung(tmp_path):
     first, second = {"share": 0.1, "epoch": None, "value": 0.8}, {"share": 0.3, "epoch": None, "value": 0.2}
     write_job(tmp_path, 0.2, {"x": 1}, 0, status="stopped", rungs=[first, first, second])
