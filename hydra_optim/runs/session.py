@@ -145,8 +145,9 @@ class Session:
         with warnings.catch_warnings(record=True) as effects:
             warnings.simplefilter("always", ConfigWarning)
             self.kept.restore(checkpoint)
-        keys = f"The config differs from the checkpoint's, and the new values are used: {'; '.join(map(str, self.changes))}."
-        warn("\n  ".join([keys, *(str(effect.message) for effect in effects)]))
+        changes = "; ".join(map(str, self.changes))
+        headline = f"The config differs from the checkpoint's, and the new values are used: {changes}."
+        warn("\n  ".join([headline, *(str(effect.message) for effect in effects)]))
 
     def _prepare_folder(self) -> Progress:
         """Bring the folder's files to where the loop starts. Returns the progress for all ranks to start from."""
