@@ -1,6 +1,6 @@
 """torch's private names. This is the one module that uses them, so a new torch can break only this file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,6 +61,17 @@ def concatenate(tensors: Sequence[Tensor]) -> Tensor:
 def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Views of `vector` in the shapes of `tensors`: the reverse of `concatenate`."""
     return torch._utils._unflatten_dense_tensors(vector, tensors)
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test, in C++, that passes only for tensors of the same shapes, strides, dtypes and devices as these.
+
+    It may also fail for other reasons, such as another `requires_grad`. It holds no tensor.
+    """
+    guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is None:  # torch.compile no longer uses this class, so a later torch may drop it
+        return lambda *_: False
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def local_shard(tensor: Any) -> Tensor:

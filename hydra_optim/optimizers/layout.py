@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.torch_private import devices_with_fused_kernels, local_shard
+from hydra_optim.torch_private import devices_with_fused_kernels, guard_of, local_shard
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -45,6 +45,28 @@ def placed_like(value: Tensor, weight: Any) -> Tensor:
 def same_layout(one: Tensor, other: Tensor) -> bool:
     """Whether the elements lie in the same order in memory. Fused kernels walk memory, and mix them up otherwise."""
     return one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
+
+
+class ExpectedLayouts:
+    """All that a kernel assumes of some tensors: their shapes, strides, dtypes and devices."""
+
+    def __init__(self, tensors: list[Tensor]):
+        self._expected = list(map(_layout_of, tensors))
+        self._is_like_last_match = guard_of(tensors)
+
+    def mismatches(self, tensors: list[Tensor]) -> list[int]:
+        """The indices of the tensors that aren't as expected."""
+        if self._is_like_last_match(*tensors):
+            return []
+        pairs = zip(tensors, self._expected, strict=True)
+        indices = [index for index, (tensor, expected) in enumerate(pairs) if _layout_of(tensor) != expected]
+        if not indices:
+            self._is_like_last_match = guard_of(tensors)
+        return indices
+
+
+def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def flat(tensor: Tensor) -> Tensor | None:

@@ -19,8 +19,6 @@ from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
 
 _GRADIENT = operator.attrgetter("grad")
-# All that a kernel assumes of a tensor. Size and strides stand for the shape, which is slower to read.
-_LAYOUT_READERS: tuple[Any, ...] = (Tensor.numel, Tensor.stride, operator.attrgetter("dtype"), Tensor.get_device)
 
 
 @dataclass
@@ -83,7 +81,8 @@ class Table:
         # Two parallel lists, so that `map(dict.get, ...)` fetches every state tensor that a back end uses.
         self._watched_dicts = [entry.state for entry in self.entries for _ in self.used_keys(entry)]
         self._watched_keys = [key for entry in self.entries for key in self.used_keys(entry)]
-        self._layouts = _layouts_of(self._shards(self._started_params))
+        self._param_layouts = layout.ExpectedLayouts(self._shards(self._started_params))
+        self._gradient_layouts = layout.ExpectedLayouts(self._shards(self._started_params))
         self._fingerprint = self._take_fingerprint()
 
     def _algorithm_keys(self, group: Group) -> tuple[str, ...]:
@@ -172,8 +171,9 @@ class Table:
         """Whether the groups, the parameters and the state are still what the table was built from."""
         if any(param.grad is not None for param in self._waiting_params):
             return False
-        same_layouts = _layouts_of(self._shards(self._started_params)) == self._layouts
-        return same_layouts and self._take_fingerprint() == self._fingerprint
+        if self._param_layouts.mismatches(self._shards(self._started_params)):
+            return False
+        return self._take_fingerprint() == self._fingerprint
 
     def collect_gradients(self) -> list[Any]:
         """This rank's gradient for each started entry, or None. It is dense, and laid out as its parameter."""
@@ -182,12 +182,8 @@ class Table:
         params = self._shards(self._started_params)
         # A parameter stands in for its missing gradient.
         present = [shard if found is None else found for shard, found in zip(params, gradients, strict=True)]
-        found_layouts = _layouts_of(present)
-        if found_layouts != self._layouts:
-            by_entry = zip(zip(*found_layouts, strict=True), zip(*self._layouts, strict=True), strict=True)
-            for index, (found, expected) in enumerate(by_entry):
-                if found != expected:
-                    gradients[index] = self._fix_gradient(self.started[index])
+        for index in self._gradient_layouts.mismatches(present):
+            gradients[index] = self._fix_gradient(self.started[index])
         return gradients
 
     def _fix_gradient(self, entry: Entry) -> Tensor:
@@ -228,11 +224,6 @@ class Table:
             if not entry.state:
                 self.algorithm.state.pop(entry.param, None)
         return bool(self._with_new_state)
-
-
-def _layouts_of(tensors: list[Tensor]) -> list[list[Any]]:
-    """The tensors' sizes, strides, dtypes and devices, as four lists."""
-    return [list(map(read, tensors)) for read in _LAYOUT_READERS]
 
 
 def _list_entries(groups: list[Group]) -> list[Entry]:

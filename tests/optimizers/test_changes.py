@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
-from hydra_optim.optimizers import graphs
+from hydra_optim.optimizers import graphs, layout
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
 from tests.optimizers.support import build, through_a_file
 
@@ -43,6 +43,30 @@ def test_a_view_of_the_same_memory_in_another_shape_is_noticed():
     model.weight.data = model.weight.data[:3]
     with pytest.raises(ConfigError, match="weight now has the shape"):
         advance(model, optimizer, None, [1])
+
+
+@pytest.mark.parametrize("torch_has_guards", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensor: tensor[:3],
+        lambda tensor: tensor[None],
+        lambda tensor: tensor.T,
+        lambda tensor: tensor.view(torch.float16),
+        lambda tensor: tensor.to("meta"),
+        lambda tensor: tensor.to_sparse(),
+    ],
+    ids=["rows", "dimensions", "strides", "dtype", "device", "sparse"],
+)
+def test_each_change_of_layout_is_found_and_never_taken_as_usual(change, torch_has_guards, monkeypatch):
+    if not torch_has_guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards", raising=False)
+    bias, weight = torch.ones(4), torch.ones(4, 4, dtype=torch.bfloat16)
+    expected = layout.ExpectedLayouts([bias, weight])
+    for _ in range(2):
+        assert expected.mismatches([bias, change(weight)]) == [1]
+        assert expected.mismatches([bias, change(weight)]) == [1]
+        assert expected.mismatches([bias.clone(), nn.Parameter(weight)]) == []
 
 
 def test_a_gradient_left_from_before_a_resize_is_an_error():
