@@ -15,7 +15,7 @@ from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.tuning.measuring import Measurement, Squares
 
-_SHORTEST_INTERVAL = 20  # updates. A measurement costs a small part of one update, so this keeps it under 1% of a run
+_SHORTEST_INTERVAL = 20  # updates. On a tiny model a measurement costs a fifth of an update, or 1% at this rate
 _INTERVALS_PER_POWER_OF_TEN = 20  # every 50 updates up to 1,000, every 500 up to 10,000: a long run's rows stay few
 
 
