@@ -73,10 +73,10 @@ def sweep(folder, *overrides, status=0):
 
 
 def environment():
-    return {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
-    }
+    folders = [str(ROOT), str(ROOT / "tests" / "startup")]
+    if inherited := os.environ.get("PYTHONPATH"):
+        folders.append(inherited)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 def python(*arguments, status=0, **keys):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child would compile 
 os.environ["HYDRA_OPTIM_ALLOW"] = "tests.*,schedulefree.*,bitsandbytes.*,torchao.*"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+gc.set_threshold(100_000)  # imports, and composing configs, make objects by the thousand
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would search all that torch, timm and transformers hold
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,12 @@
 """Stages on two ranks equal one process. `two_ranks.py` runs all cases in one launch."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.commands import ROOT
+from tests.commands import ROOT, environment
 from tests.helpers import EXACT
 from tests.stages.models import SPANS, Net, train_by_hand
 
@@ -19,7 +18,7 @@ FSDP2_SKIPS_BACKWARD = torch.__version__ >= "2.14"
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
     command = [sys.executable, "-m", "tests.stages.two_ranks", folder]
-    without_gpus = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    without_gpus = {**environment(), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=ROOT, env=without_gpus, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-5000:]
     return [torch.load(folder / f"rank_{rank}.pt") for rank in range(2)]
