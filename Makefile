@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint bench docs matrix
+.PHONY: demo quick test zoo lint bench docs matrix
 
 # Naming their files spares the imports of all the others.
 QUICK_TESTS = $(shell grep -rl 'pytest.mark.quick' tests --include='test_*.py')
@@ -11,8 +11,13 @@ QUICK_TESTS = $(shell grep -rl 'pytest.mark.quick' tests --include='test_*.py')
 demo: $(VENV)/.train
 	$(BIN)/python scripts/train.py optimizer=adamw grouping=swin_layer_decay schedule=poly
 
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not zoo"
+
+zoo: $(VENV)/.dev
+	$(PYTEST) -m zoo
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q -m quick $(QUICK_TESTS)

@@ -4,14 +4,15 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.upgrades.old_classes import OldModules as _OldModules
 
 if _TYPE_CHECKING:
     from hydra_optim.api import build, freeze, plan
     from hydra_optim.frameworks.lightning import configure_optimizers
     from hydra_optim.migration.comparing import compare
-    from hydra_optim.migration.importing import import_config
+    from hydra_optim.migration.importer import import_config
     from hydra_optim.registration import compose, register
-    from hydra_optim.runs.launching import main
+    from hydra_optim.runs.main import main
     from hydra_optim.runs.run import Run
     from hydra_optim.tuning.layer_monitor import LayerMonitor
     from hydra_optim.tuning.range_test import find_lr
@@ -42,11 +43,13 @@ _MODULES = {
     "configure_optimizers": "frameworks.lightning",
     "find_lr": "tuning.range_test",
     "freeze": "api",
-    "import_config": "migration.importing",
-    "main": "runs.launching",
+    "import_config": "migration.importer",
+    "main": "runs.main",
     "plan": "api",
     "register": "registration",
 }
+
+_OldModules.install()
 
 
 def __getattr__(name: str) -> object:

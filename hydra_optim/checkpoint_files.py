@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.errors import ConfigError, require_version
 
 FORMAT, VERSION = "hydra_optim", 1
@@ -36,7 +36,7 @@ def read(path: Path, key: str | None = None) -> dict[str, Any]:
     """Load a checkpoint or a safetensors file, ours or not. `key` is the config key that named it, for messages."""
     named = f"{key}={path}" if key else str(path)
     if not path.is_file():
-        hint = f" Did you mean {path / records.LAST}?" if (path / records.LAST).is_file() else ""
+        hint = f" Did you mean {path / files.LAST}?" if (path / files.LAST).is_file() else ""
         raise ConfigError(f"{named} is not a file.{hint}")
     try:
         content = _load(path)
@@ -74,5 +74,5 @@ def is_ours(content: dict[str, Any]) -> bool:
 
 
 def write(path: Path, state: dict[str, Any]) -> None:
-    with records.atomically(path) as file:
+    with files.atomically(path) as file:
         torch.save({"format": FORMAT, "version": VERSION, **state}, file)

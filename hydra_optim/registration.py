@@ -27,8 +27,8 @@ import hydra_optim.optimizers.options
 import hydra_optim.schedules.options  # noqa: F401  (these imports declare the options)
 from hydra_optim.config import compat
 from hydra_optim.config.messages import describe
-from hydra_optim.config.nodes import GROUPS
-from hydra_optim.config.schema import SCHEMAS
+from hydra_optim.config.option import SCHEMAS
+from hydra_optim.config.reader import GROUPS
 from hydra_optim.errors import ConfigError
 
 _ROOT_CONFIG = "hydra_optim"  # conf/hydra_optim.yaml, which chooses each config group's default

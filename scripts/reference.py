@@ -11,8 +11,8 @@ import yaml
 
 import hydra_optim
 import hydra_optim.conf  # declares every option
-from hydra_optim.config.nodes import GROUPS
-from hydra_optim.config.schema import SCHEMAS, Settings, keys_of
+from hydra_optim.config.option import SCHEMAS, Settings, keys_of
+from hydra_optim.config.reader import GROUPS
 from hydra_optim.grouping.options import Rule
 from hydra_optim.train.options import Explain, OwnData, TimmModel, Train
 

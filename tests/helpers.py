@@ -10,8 +10,8 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import registration  # noqa: F401  (fills SCHEMAS)
-from hydra_optim.config.nodes import plain
-from hydra_optim.config.schema import SCHEMAS
+from hydra_optim.config.node import plain
+from hydra_optim.config.option import SCHEMAS
 
 
 @functools.cache

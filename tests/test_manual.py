@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import hydra_optim
-from hydra_optim.config.schema import SCHEMAS
+from hydra_optim.config.option import SCHEMAS
 from hydra_optim.grouping.options import Rule
 from hydra_optim.train.options import Explain, Train
 from tests import manual

@@ -5,10 +5,11 @@ know no ranges, and never see a plain dict, a key added with `+`, or the argumen
 """
 
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hydra_optim.errors import suggest
+from hydra_optim.errors import ConfigError, suggest
 
 Check = Callable[[Any], Any]
 
@@ -67,10 +68,10 @@ def whole(low: int = 0, high: float = math.inf) -> Check:
     def check(value: Any) -> int:
         if isinstance(value, str) and value.strip().isdecimal():
             value = int(value)
-        if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
             limit = f" and at most {high}" if high < math.inf else ""
             raise Invalid(f"must be a whole number, at least {low}{limit}.")
-        return value
+        return int(value)
 
     return check
 
@@ -133,3 +134,11 @@ def keywords(value: Any) -> list[str]:
 
 PATTERNS = several(text)
 BETAS = pair(BELOW_ONE, BELOW_ONE)
+
+
+def checked(name: str, value: Any, check: Check) -> Any:
+    """`value` in its clean form. A `ConfigError` names it as `name`."""
+    try:
+        return check(value)
+    except Invalid as problem:
+        raise ConfigError(f"{name}={'null' if value is None else value} {problem}") from None

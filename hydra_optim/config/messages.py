@@ -15,7 +15,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from hydra_optim.config.schema import Settings, suggest_key
+from hydra_optim.config.option import Settings, suggest_key
 from hydra_optim.errors import ConfigError, RunError, suggest
 
 FULL_ERROR = "HYDRA_FULL_ERROR"

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hydra_optim.api import Builder, Config
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.schedules.plateau import PlateauScheduler
 
@@ -61,7 +61,7 @@ def configure_optimizers(
         batch_size = _batch_size(trainer)
 
     model = module if model is None else model
-    builder = Builder(ConfigGroups.read(cfg), model, example_inputs, batch_size)
+    builder = Builder(Options.read(cfg), model, example_inputs, batch_size)
     wrapped = _freeze_under_ddp(builder, module, trainer.strategy)
     if model is module:
         model = wrapped

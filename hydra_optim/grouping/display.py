@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from hydra_optim.config.schema import keys_of
+from hydra_optim.config.option import keys_of
 from hydra_optim.errors import some
 from hydra_optim.grouping.options import PerGroupKeys
 from hydra_optim.grouping.patterns import paths_to

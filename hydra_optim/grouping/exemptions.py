@@ -7,9 +7,9 @@ from typing import Any
 
 from hydra_optim.grouping.options import Grouping
 from hydra_optim.grouping.patterns import Selector, is_glob, paths_to
+from hydra_optim.modules import without_wrappers
 from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, is_embedding_layer, is_norm
 from hydra_optim.structure.vocabulary import EMBEDDING, POSITION, has_word
-from hydra_optim.wrappers import without_wrappers
 
 
 def find_exempt(settings: Grouping, select: Selector) -> dict[NamedParameter, str]:

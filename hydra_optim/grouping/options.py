@@ -2,11 +2,11 @@
 
 from abc import ABC
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from hydra_optim.config import checks, durations
 from hydra_optim.config.durations import Duration
-from hydra_optim.config.schema import Settings, key, keys_of, options_in, parse, targets_in, values_of
+from hydra_optim.config.option import Settings, TargetOption, key, keys_of, options_in, parse, targets_in, values_of
 from hydra_optim.errors import ConfigError
 
 option = options_in("grouping", __name__)
@@ -160,16 +160,20 @@ class Grouping(Settings):
         rules = {name: rule.with_lr_times(factor) for name, rule in self.rules.items()}
         return replace(super().with_lr_times(factor), rules=rules)
 
+    def plan(self, model: Any, lr: float, weight_decay: float, example_inputs: Any = None) -> Any:
+        from hydra_optim.grouping.planning import make_plan
+
+        return make_plan(self, model, lr, weight_decay, example_inputs)
+
     def build(self, model: Any, lr: float, weight_decay: float) -> list[dict[str, Any]]:
         """Freeze what the config freezes, and give torch's parameter groups."""
         from hydra_optim.grouping.applying import apply_plan
-        from hydra_optim.grouping.planning import make_plan
 
         try:
             lr, weight_decay = checks.NON_NEGATIVE(lr), checks.NON_NEGATIVE(weight_decay)
         except checks.Invalid as problem:
             raise ConfigError(f"Each of lr={lr} and weight_decay={weight_decay} {problem}") from None
-        plan = make_plan(self, model, lr, weight_decay)
+        plan = self.plan(model, lr, weight_decay)
         if plan.has_stages or plan.freeze_norm_stats:
             raise ConfigError(
                 "A grouping alone gives only parameter groups, so it can't carry out start, stop, warmup, "
@@ -232,3 +236,15 @@ class BackboneHead(Grouping):
     head_lr: float | None = key(
         None, checks.optional(checks.NON_NEGATIVE), "The head's learning rate; null for `optimizer.lr`.", is_lr=True
     )
+
+
+class Target(TargetOption, group="grouping"):
+    """A user's own function that gives parameter groups."""
+
+    rules: ClassVar[dict[str, Rule]] = {}
+
+    def plan(self, model: Any, lr: float, weight_decay: float, example_inputs: Any = None) -> Any:
+        from hydra_optim.grouping.foreign import plan_from_groups
+
+        groups = self.node.instantiate()(model, lr=lr, weight_decay=weight_decay)
+        return plan_from_groups(model, groups, lr, weight_decay, example_inputs)

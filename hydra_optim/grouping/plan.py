@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from torch import nn
 
-from hydra_optim.config.schema import keys_of
+from hydra_optim.config.option import keys_of
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import display
 from hydra_optim.grouping.levels import Level
 from hydra_optim.grouping.options import Grouping, PerGroupKeys
 from hydra_optim.grouping.patterns import Selector, nearest
-from hydra_optim.grouping.timing import Timing
+from hydra_optim.schedules.timing import TimedGroup, Timing
 from hydra_optim.structure.tree import NamedParameter, Tree
 
 _VERSION = 1  # of the format of `plan.json`
@@ -86,6 +86,17 @@ class Plan:
     def has_stages(self) -> bool:
         """Whether any parameter group starts late, stops early or has a warm-up of its own."""
         return any(entries[0].timing != Timing() for entries in self.groups.values())
+
+    def timed_groups(self) -> list[TimedGroup]:
+        """When each parameter group trains, for the scheduler. It is empty if the plan has no stages."""
+        if not self.has_stages:
+            return []
+        timed = []
+        for entries in self.groups.values():
+            first, parameters = entries[0], [entry.parameter for entry in entries]
+            rule = first.rules[0] if len(first.rules) == 1 else "*"
+            timed.append(TimedGroup(first.timing, parameters, first.name, rule))
+        return timed
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types. This is the content of `plan.json`."""

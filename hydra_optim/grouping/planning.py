@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.config.durations import Duration
-from hydra_optim.config.schema import keys_of
+from hydra_optim.config.option import keys_of
 from hydra_optim.grouping.exemptions import find_exempt
 from hydra_optim.grouping.freezing import find_frozen
 from hydra_optim.grouping.options import Grouping, LayerDecay, PerGroupKeys

@@ -7,7 +7,7 @@ from pathlib import Path
 from hydra_optim.config.messages import short_errors
 from hydra_optim.migration import writing
 from hydra_optim.migration.formats import FORMATS
-from hydra_optim.migration.importing import read_recipe
+from hydra_optim.migration.importer import read_recipe
 from hydra_optim.migration.recipe import Recipe
 
 

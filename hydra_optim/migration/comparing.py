@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.node import Node
+from hydra_optim.config.reader import read_nodes
 from hydra_optim.errors import ConfigError
 from hydra_optim.migration.comparison.differences import SCHEDULE, find_differences
 from hydra_optim.migration.comparison.new_run import NewRuns
@@ -57,20 +58,20 @@ def compare(
     >>> result.same, result.overrides
     (False, ['grouping.exempt_1d=false'])
     """
-    groups = ConfigGroups.read(cfg)
+    nodes = read_nodes(cfg)
     clock = Clock(total_steps, steps_per_epoch)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"compare needs the model, an nn.Module, but got a {type(model).__name__}.")
     if old_interval not in (None, "step", "epoch"):
         raise ConfigError(f"old_interval={old_interval!r} must be 'step' or 'epoch'.")
-    new_has_curve = not isinstance(groups.schedule.settings, Constant | Plateau)
+    new_has_curve = not isinstance(nodes["schedule"].option(), Constant | Plateau)
     if old_scheduler is not None or new_has_curve:
         clock.total("Comparing schedules")  # raises without total_steps
 
     old = play_old(old_optimizer, old_scheduler, clock, old_interval)
     if old.run.groups.keys().isdisjoint(map(id, model.parameters())):
         raise ConfigError("old_optimizer trains none of this model's parameters. Pass the model that it was built on.")
-    config = {group: node.config for group, node in vars(groups).items()}
+    config = {group: node.config for group, node in nodes.items()}
     config["optimizer"].pop("ema_decay", None)  # the average changes no update, and would copy the weights
     runs = NewRuns(model, clock, batch_size, example_inputs)
     if runs.changes_over_time(config):
@@ -86,7 +87,7 @@ def compare(
             "No override was found for the schedule: only cosine, linear and constant are tried, so choose any other "
             "yourself. If your loop steps the old scheduler once an epoch, pass old_interval='epoch'."
         )
-    notes.append(_note_on_gradients(groups))
+    notes.append(_note_on_gradients(nodes))
     return Comparison(
         differences,
         suggestions,
@@ -96,11 +97,11 @@ def compare(
     )
 
 
-def _note_on_gradients(groups: ConfigGroups) -> str:
+def _note_on_gradients(nodes: dict[str, Node]) -> str:
     """An old clip or penalty is in the user's loop, where we can't see it."""
     described = []
-    for node in (groups.clip, groups.penalty):
-        option = node.config["_target_"] if node.settings is None else node.settings.option
+    for node in (nodes["clip"], nodes["penalty"]):
+        option = node.option().option
         keys = "".join(f", {key}={value}" for key, value in node.keys.items())
         described.append(f"{node.group}={option}{keys}")
     return f"Not compared, so check them against your loop: {'; '.join(described)}."

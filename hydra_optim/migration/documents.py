@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hydra_optim.config.files import MAX_BYTES
+from hydra_optim.config.yaml_files import MAX_BYTES
 from hydra_optim.errors import ConfigError
 
 _BASE_KEYS = ("_BASE_", "BASE")  # detectron2's and Swin's

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hydra_optim import registration  # noqa: F401  (declares every option)
-from hydra_optim.config.nodes import GROUPS
-from hydra_optim.config.schema import SCHEMAS, Settings, parse, values_of
+from hydra_optim.config.option import SCHEMAS, Settings, parse, values_of
+from hydra_optim.config.reader import GROUPS
 from hydra_optim.errors import ConfigError
 
 # These keys are written even at their default, since people look for them in a recipe.

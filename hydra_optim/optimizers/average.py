@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.modules import without_wrappers
 from hydra_optim.optimizers import batching, layout
 from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, State, pop_shared_average
 from hydra_optim.torch_private import RunningNormBase, own_buffers, write_count
-from hydra_optim.wrappers import without_wrappers
 
 _WARMUP_POWER = 2 / 3  # timm's default
 _UPDATES = f"{SHARED_PREFIX}updates"

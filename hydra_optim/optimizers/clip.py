@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hydra_optim.config.schema import targets_in
+from hydra_optim.config.option import targets_in
 from hydra_optim.optimizers import (
     batching,
     gradient_options,  # noqa: F401  (declares the options)

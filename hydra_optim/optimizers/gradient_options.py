@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any, ClassVar
 
 from hydra_optim.config import checks
-from hydra_optim.config.schema import Settings, key, options_in, values_of
+from hydra_optim.config.option import Settings, TargetOption, key, options_in, values_of
 
 clip = options_in("clip", "hydra_optim.optimizers.clip", partial=False)
 penalty = options_in("penalty", "hydra_optim.optimizers.penalty", partial=False)
@@ -79,3 +79,14 @@ class L2(L1):
     """Adds `coeff * w` to the gradient of parameters that aren't exempt from weight decay."""
 
     transform = "hydra_optim.optimizers.penalty.L2"
+
+
+class ClipTarget(TargetOption, group="clip"):
+    """A user's own function of the parameters."""
+
+    def build(self) -> Any:
+        return self.node.instantiate()
+
+
+class PenaltyTarget(ClipTarget, group="penalty"):
+    """As `ClipTarget`."""

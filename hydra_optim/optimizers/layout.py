@@ -1,25 +1,15 @@
 """Where a tensor's elements lie: in memory, on which kind of device, and across ranks."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hydra_optim.torch_private import devices_with_fused_kernels, guard_of, local_shard
+from hydra_optim.distributed import is_sharded as is_sharded
+from hydra_optim.distributed import local as local
+from hydra_optim.torch_private import devices_with_fused_kernels, guard_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-local = local_shard
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, as FSDP2 makes."""
-    if type(tensor) is Tensor:
-        return False
-    # DTensor's module is slow to import, and no DTensor exists before something else has imported it.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def sharding_of(tensor: Any) -> tuple[Any, Any] | None:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.modules import plain_name, without_wrappers
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.optimizers.state import State, is_master_or_average
-from hydra_optim.wrappers import plain_name, without_wrappers
 
 _USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
 _SETTING_TOLERANCE = 1e-6  # relative; allows for rounding, as in a learning rate that was an fp32 tensor

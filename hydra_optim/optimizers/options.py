@@ -1,14 +1,15 @@
 """The options of the config group `optimizer`: each one's keys, and its algorithm. Importing this loads no torch."""
 
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hydra_optim.config import checks
-from hydra_optim.config.schema import Settings, key, options_in, parse, targets_in, values_of
-from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.config.option import Settings, TargetOption, key, options_in, parse, targets_in, values_of
+from hydra_optim.errors import ConfigError, suggest, warn
 from hydra_optim.parameter_group import ParameterGroup, rule_options_of
 
 option = options_in("optimizer", __name__)
@@ -335,3 +336,61 @@ class Timm(Optimizer):
 
     def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return dict(options)  # only the algorithm knows its keys, so they are checked once it is made
+
+
+class Target(TargetOption, group="optimizer"):
+    """A user's own optimizer, inside our step."""
+
+    base_batch_size = None
+    uses_muon = False
+
+    @property
+    def lr(self) -> float:
+        if "lr" not in self._known_keys():
+            raise ConfigError("optimizer.lr is needed, since the target has no default for it.")
+        return self._base_value("lr")
+
+    @property
+    def weight_decay(self) -> float:
+        return self._base_value("weight_decay") if "weight_decay" in self._known_keys() else 0.0
+
+    def _known_keys(self) -> set[str]:
+        return {*self.node.keys, *self.node.parameters}
+
+    def _base_value(self, name: str) -> float:
+        """The node's value, or else the target's default."""
+        if name in self.node.keys:
+            return float(checks.checked(f"optimizer.{name}", self.node.keys[name], checks.NON_NEGATIVE))
+        default = self.node.parameters[name].default
+        if isinstance(default, bool) or not isinstance(default, int | float):
+            raise ConfigError(f"optimizer.{name} is needed, since the target has no default for it.")
+        return float(default)
+
+    def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options)  # only the algorithm knows its keys, so they are checked once it is made
+
+    def build(self, params: Iterable[Any], clip: Any = None, penalty: Any = None, model: Any = None) -> Any:
+        import torch
+
+        from hydra_optim.optimizers import optimizer
+
+        node = self.node
+        name = getattr(node.target, "__name__", "your own optimizer").lower()
+        if getattr(node.target, "step", None) is torch.optim.LBFGS.step:
+            raise ConfigError(f"optimizer._target_ is {name}, which evaluates the loss many times a step.")
+        # Keys such as `master_weights` are for our step, unless the target has an argument of that name.
+        step_keys = {key: node.keys[key] for key in STEP_KEYS if key in node.keys and key not in node.parameters}
+        keeps_own_masters = "master_weights" in inspect.signature(node.target).parameters
+        step = parse(Optimizer, {"master_weights": not keeps_own_masters, **step_keys}, "optimizer")
+        base_values = {key: self._base_value(key) for key in ("lr", "weight_decay") if key in node.keys}
+        make = functools.partial(node.without(*step_keys).instantiate(), **base_values)
+        with node.reporting_bad_keys():
+            built = optimizer.Optimizer(
+                make, params, name=name, clip=clip, penalty=penalty, model=model, **step.step_arguments()
+            )
+        if "weight_decay" not in self._known_keys() and (hidden_decay := built.defaults.get("weight_decay")):
+            warn(
+                f"{self.option} has a weight decay of {hidden_decay} that its signature doesn't show, so the "
+                "grouping has used 0 in its place. Set optimizer.weight_decay to the value that you mean."
+            )
+        return built

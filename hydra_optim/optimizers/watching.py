@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.modules import without_wrappers
 from hydra_optim.optimizers.groups import Group, parameters_in
 from hydra_optim.optimizers.standalone import is_zero_redundancy
 from hydra_optim.torch_private import child_modules, own_parameters
-from hydra_optim.wrappers import without_wrappers
 
 _STEPS_BETWEEN_COMPARISONS = 2  # of the model with its last survey, which costs time for every module
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import combinations
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.report import key_plots, layer_plots, setting_plots
-from hydra_optim.report.ranking import Ranking
+from hydra_optim.sweeps.ranking import Ranking
 
 _MOST_KEYS = 8
 _MOST_PAIRS = 6
@@ -61,7 +61,7 @@ def _layers(lines: list[setting_plots.Line]) -> Section:
     title = "What the layers did"
     for line in lines:  # the best setting that recorded any
         job = line.setting.measured_jobs[0]
-        rows = list(records.read_rows(job.folder / records.LAYERS))
+        rows = list(files.read_rows(job.folder / files.LAYERS))
         pictures = {
             description: layer_plots.draw_layers(rows, measure, line.plan)
             for measure, description in layer_plots.MEASURES.items()

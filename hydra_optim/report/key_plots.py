@@ -15,8 +15,8 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullLocator
 
 from hydra_optim.report.drawing import GREY, RED, as_png, is_wide, log_if_wide, shorten, side_by_side
-from hydra_optim.report.ranking import Ranking, Setting
-from hydra_optim.report.values import in_order, is_number, show_value, sort_key
+from hydra_optim.sweeps.ranking import Ranking, Setting
+from hydra_optim.sweeps.values import in_order, is_number, show_value, sort_key
 
 _NAMED_LINES = 6  # get a colour and a place in the legend
 _MOST_LINES = 60

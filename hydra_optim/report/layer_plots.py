@@ -19,7 +19,7 @@ from hydra_optim.report.drawing import (
     whole_ticks,
 )
 from hydra_optim.report.outline import outline
-from hydra_optim.report.values import is_number
+from hydra_optim.sweeps.values import is_number
 
 MEASURES = {"update_ratio": "Size of an update, relative to the weights", "grad_norm": "Gradient norm"}
 

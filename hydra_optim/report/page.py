@@ -4,8 +4,8 @@ import base64
 from collections import Counter
 from html import escape
 
-from hydra_optim.report.ranking import Ranking, Sweep
 from hydra_optim.report.verdict import NO_BEST, cautions, verdict
+from hydra_optim.sweeps.ranking import Ranking, Sweep
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 70rem;

@@ -11,14 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.report.drawing import GREY, as_png, log_if_wide, shorten, side_by_side, whole_ticks
-from hydra_optim.report.jobs import TEST_PREFIX
 from hydra_optim.report.key_plots import legend_title
 from hydra_optim.report.outline import size_of
-from hydra_optim.report.ranking import Ranking, Setting
-from hydra_optim.report.values import is_number, show_value
+from hydra_optim.sweeps.ranking import Ranking, Setting
+from hydra_optim.sweeps.result import TEST_PREFIX
+from hydra_optim.sweeps.values import is_number, show_value
 
 _NAMED = 6  # settings that get a colour and a place in the legend; the others are grey
 _MOST_GREY = 54  # more would hide each other
@@ -47,10 +47,10 @@ def read_lines(ranking: Ranking) -> list[Line]:
         if position < _NAMED:
             style = {"color": f"C{position}", "linewidth": 2.2 if position == 0 else 1.2, "zorder": 20 - position}
         jobs = setting.measured_jobs
-        rows = [row for job in jobs for row in records.read_rows(job.folder / records.METRICS)]
+        rows = [row for job in jobs for row in files.read_rows(job.folder / files.METRICS)]
         plan = None
         with suppress(RunError, ConfigError):  # a damaged plan costs a line, not the report
-            plan = records.read_json(jobs[0].folder / records.PLAN)
+            plan = files.read_json(jobs[0].folder / files.PLAN)
         lines.append(Line(setting, style, rows, plan))
     return lines
 

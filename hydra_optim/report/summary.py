@@ -8,10 +8,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.report import page
-from hydra_optim.report.ranking import Ranking, Sweep
 from hydra_optim.report.verdict import NO_BEST, cautions, verdict
+from hydra_optim.sweeps.ranking import Ranking, Sweep
 
 _MOST_ROWS = 30  # on the terminal
 _FORMULA_STARTS = tuple("=+-@\t\r\n")
@@ -20,8 +20,8 @@ _FORMULA_STARTS = tuple("=+-@\t\r\n")
 def summarise(folder: Path) -> str:
     """Write `summary.csv` and `report.html` into a sweep's folder, and return the text for the terminal."""
     sweep = Sweep.read(folder)
-    records.write_text(folder / "summary.csv", _csv(sweep))
-    records.write_text(folder / "report.html", page.render(sweep))
+    files.write_text(folder / "summary.csv", _csv(sweep))
+    files.write_text(folder / "report.html", page.render(sweep))
     return f"{_text(sweep)}\nThe report: {folder / 'report.html'}"
 
 

@@ -1,10 +1,10 @@
 """A ranking in words: the winner, and how far to trust it."""
 
 from hydra_optim.errors import some
-from hydra_optim.report.jobs import TEST_PREFIX
-from hydra_optim.report.known_keys import is_at_bound
-from hydra_optim.report.ranking import Ranking, Setting, Sweep
-from hydra_optim.report.values import is_number, show_number, show_value
+from hydra_optim.sweeps.known_keys import is_at_bound
+from hydra_optim.sweeps.ranking import Ranking, Setting, Sweep
+from hydra_optim.sweeps.result import TEST_PREFIX
+from hydra_optim.sweeps.values import is_number, show_number, show_value
 
 NO_BEST = "No job has finished, so there is no best setting."
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from hydra_optim import records
-from hydra_optim.config.schema import Settings, values_of
+from hydra_optim.config import identity
+from hydra_optim.config.option import Settings, values_of
 from hydra_optim.runs.job import Job
 
 
@@ -25,8 +25,8 @@ def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
     """`stored` is a result or a checkpoint. A key that one side lacks counts as null there."""
     current = job.describe_config()
     stored = {**stored, "ignored_keys": current["ignored_keys"]}
-    old_written, new_written = records.comparable_config(stored), records.comparable_config(current)
-    old_values, new_values = records.flatten(stored["config"]), records.flatten(current["config"])
+    old_written, new_written = identity.comparable_config(stored), identity.comparable_config(current)
+    old_values, new_values = identity.flatten(stored["config"]), identity.flatten(current["config"])
 
     changes = []
     for key in {**new_written, **old_written}:

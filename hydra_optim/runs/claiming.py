@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra_optim import checkpoint_files, records
+from hydra_optim import checkpoint_files, files
+from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, Diverged, some
 from hydra_optim.runs.changes import Change, find_changes
 from hydra_optim.runs.job import Job
+from hydra_optim.sweeps.result import read_result
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,8 @@ class Claim:
 
 def claim_folder(job: Job) -> Claim:
     """Decide how `job` starts, or raise if its folder is another run's. The caller holds the lock; this only reads."""
-    folder, last = job.folder, job.folder / records.LAST
-    earlier = records.read_result(folder)
+    folder, last = job.folder, job.folder / files.LAST
+    earlier = read_result(folder)
     asked = _asked_to_resume(job)
     named_checkpoint = asked if isinstance(asked, Path) else None
     names_own_checkpoint = named_checkpoint is not None and named_checkpoint.resolve() == last.resolve()
@@ -79,10 +81,10 @@ def _asked_to_resume(job: Job) -> Path | str | None:
 
 def _holds_a_run(folder: Path, earlier: dict[str, Any] | None) -> bool:
     """Whether there is anything to lose. A job that failed while it was setting up leaves nothing."""
-    metrics = folder / records.METRICS
+    metrics = folder / files.METRICS
     if metrics.exists() and metrics.stat().st_size:
         return True
-    if (folder / records.LAST).exists() or (folder / records.BEST).exists():
+    if (folder / files.LAST).exists() or (folder / files.BEST).exists():
         return True
     if earlier is None:
         return (folder / ".hydra" / "config.yaml").exists()  # a plain Hydra app's run
@@ -91,7 +93,7 @@ def _holds_a_run(folder: Path, earlier: dict[str, Any] | None) -> bool:
 
 def _is_the_apps_own(path: Path) -> bool:
     """Whether the app wrote `path` itself, as a framework that owns the loop writes its checkpoints."""
-    ours = (records.RESULT, records.METRICS, records.LAYERS, records.PLAN, "explain.json", "explain.png")
+    ours = (files.RESULT, files.METRICS, files.LAYERS, files.PLAN, "explain.json", "explain.png")
     return path.name not in ours and not path.name.startswith(".") and path.suffix != ".log"
 
 
@@ -102,7 +104,7 @@ def _origin_of(earlier: dict[str, Any] | None, job: Job, resumes_this_folder: bo
     if "resumed_from" in earlier:
         origin = earlier["resumed_from"]
     else:  # the first release noted it only in the config
-        origin = records.flatten(earlier["config"]).get(str(job.app.resume_key))
+        origin = identity.flatten(earlier["config"]).get(str(job.app.resume_key))
     if origin is None or str(origin).lower() == "auto":
         return None
     path = job.working_folder / Path(origin).expanduser()
@@ -114,7 +116,7 @@ def _origin_of(earlier: dict[str, Any] | None, job: Job, resumes_this_folder: bo
 
 def _another_runs_folder(job: Job, earlier: dict[str, Any] | None, changes: list[Change]) -> ConfigError:
     elsewhere = f"choose another {job.folder_key}"
-    if earlier is None and not (job.folder / records.LAST).exists():
+    if earlier is None and not (job.folder / files.LAST).exists():
         return ConfigError(f"{job.folder} already holds a run of another program. Leave it be, and {elsewhere}.")
     other = f" with other settings ({some(changes, 3)})" if changes else ""
     request = f"{job.app.resume_key}=auto" if job.app.resume_key else "--resume"

@@ -5,23 +5,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydra_optim import checkpoint_files, records
+from hydra_optim import checkpoint_files, files
+from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, RunError, some
 from hydra_optim.runs.changes import find_changes
 from hydra_optim.runs.job import Job
+from hydra_optim.sweeps.result import read_result
 
 
 def stored_fingerprint(folder: Path, result: dict[str, Any]) -> str | None:
     if "data" in result:
         return result["data"]
-    last = folder / records.LAST  # the first release noted it only there
+    last = folder / files.LAST  # the first release noted it only there
     return checkpoint_files.read(last).get("data") if last.exists() else None
 
 
 def check_against_sweep(job: Job, fingerprint: str, keys: Sequence[str]) -> None:
     """Jobs that agree in the config keys `keys` must have had the same data, or their ranking would mislead."""
     for folder, result in _trained_jobs(job):
-        if any(records.is_under(change.key, keys) for change in find_changes(result, job)):
+        if any(identity.is_under(change.key, keys) for change in find_changes(result, job)):
             continue
         theirs = stored_fingerprint(folder, result)
         if theirs == fingerprint:
@@ -34,10 +36,10 @@ def check_against_sweep(job: Job, fingerprint: str, keys: Sequence[str]) -> None
 
 
 def _trained_jobs(job: Job) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for path in job.sweep.glob(f"**/{records.RESULT}") if job.sweep else ():
+    for path in job.sweep.glob(f"**/{files.RESULT}") if job.sweep else ():
         result = None
         with suppress(RunError, ConfigError):  # the report names the files that can't be read
-            result = records.read_result(path.parent)
+            result = read_result(path.parent)
         if result is None or path.parent.resolve() == job.folder.resolve():
             continue
         if result.get("updates") or result["status"] == "finished":

@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from hydra_optim import api
+from hydra_optim.distributed import join_ranks
 from hydra_optim.errors import ConfigError, ConfigWarning, RunError, warn
-from hydra_optim.runs import explaining, machine, pruning
-from hydra_optim.runs.halving import CannotHalve
+from hydra_optim.random_state import seed_all
+from hydra_optim.runs import explaining, machine
 from hydra_optim.runs.job import Job
-from hydra_optim.runs.random_state import seed_all
-from hydra_optim.runs.ranks import join_ranks
 from hydra_optim.runs.run import Run
 from hydra_optim.runs.session import NothingToDo, Session
+from hydra_optim.sweeps import pruning
+from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
 
@@ -130,15 +131,7 @@ def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> A
         _seed_generators(job.app.seed_key, job.value_of(job.app.seed_key, "seed"))
     device = machine.take_share(job, stack)
 
-    def on_build(builder: api.Builder, optimizer: Any, scheduler: Any, total: Any, per_epoch: Any) -> None:
-        session.plan = session.plan or builder.plan
-        if job.flags.explain:
-            built = explaining.Built(builder.plan, optimizer, scheduler, total, per_epoch)
-            session.ranks.on_first(explaining.explain, job, built, session.explanation)
-            raise explaining.Explained
-
-    api.build_listeners.append(on_build)
-    stack.callback(api.build_listeners.remove, on_build)
+    stack.callback(api.current_run.reset, api.current_run.set(session))
     if _takes_run(function):
         return function(job.cfg, Run(session, device))
     return function(job.cfg)

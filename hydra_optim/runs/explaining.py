@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from hydra_optim import records
+from hydra_optim import files
+from hydra_optim.api import Built
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.display import as_text, reasons
-from hydra_optim.grouping.plan import Plan
 from hydra_optim.runs.job import Job
 from hydra_optim.schedules.scheduler import Scheduler
 
@@ -30,17 +30,6 @@ class Request:
     plot: bool = True
 
 
-@dataclass
-class Built:
-    """What an app's call of `build` made."""
-
-    plan: Plan
-    optimizer: torch.optim.Optimizer
-    scheduler: Any
-    total_steps: int | None
-    steps_per_epoch: int | None
-
-
 def nothing_was_built() -> ConfigError:
     return ConfigError("--explain has no plan to show: the app called neither run.build nor hydra_optim.build.")
 
@@ -55,11 +44,11 @@ def explain(job: Job, built: Built, request: Request) -> None:
     record["schedule"] = _describe_schedule(built)
 
     written = ["explain.json"]
-    records.write_json(job.folder / "explain.json", record)
+    files.write_json(job.folder / "explain.json", record)
     if request.plot:
         from hydra_optim.report.plots import draw_plan
 
-        with records.atomically(job.folder / "explain.png") as file:
+        with files.atomically(job.folder / "explain.png") as file:
             file.write(draw_plan(record))
         written.append("explain.png")
 

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from hydra_optim import checkpoint_files, records
+from hydra_optim import checkpoint_files, files
 from hydra_optim.errors import RunError, warn
 from hydra_optim.runs.claiming import Claim, claim_folder
 from hydra_optim.runs.job import Job
@@ -34,7 +34,7 @@ class RunFolder:
         # A sweep waits for a job that another launch is running, and then skips it.
         timeout = _WAIT_FOREVER if self._job.sweep else _LOCK_SECONDS
         try:
-            stack.enter_context(FileLock(self.path / records.LOCK, timeout=timeout))
+            stack.enter_context(FileLock(self.path / files.LOCK, timeout=timeout))
         except Timeout:
             raise RunError(f"{self.path} is in use by a running job. Choose another hydra.run.dir.") from None
         return claim_folder(self._job)
@@ -46,17 +46,17 @@ class RunFolder:
         self.write_result(result)
         # Hydra would write these itself, but before we know that the folder isn't another run's.
         (self.path / ".hydra").mkdir(exist_ok=True)
-        records.write_text(self.path / ".hydra" / "config.yaml", OmegaConf.to_yaml(self._job.cfg))
-        records.write_text(self.path / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(self._job.overrides))
+        files.write_text(self.path / ".hydra" / "config.yaml", OmegaConf.to_yaml(self._job.cfg))
+        files.write_text(self.path / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(self._job.overrides))
 
     def write_result(self, result: dict[str, Any]) -> None:
         if self.writable:
             with self._protecting_app_files():
-                records.write_json(self.path / records.RESULT, result)
+                files.write_json(self.path / files.RESULT, result)
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         if self.writable:
-            records.write_json(self.path / records.PLAN, plan)
+            files.write_json(self.path / files.PLAN, plan)
 
     def add_row(self, name: str, row: dict[str, Any]) -> None:
         try:
@@ -68,37 +68,37 @@ class RunFolder:
     def replace_rows(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         content = b"".join(map(_as_line, rows))
         if content or (self.path / name).exists():
-            with records.atomically(self.path / name) as file:
+            with files.atomically(self.path / name) as file:
                 file.write(content)
 
     def rewind_to(self, checkpoint: Path, progress: Progress) -> None:
         """Bring the rows and best.pt to where they stood at `checkpoint`, which may be another folder's."""
         origin = checkpoint.parent
-        for name, count in ((records.METRICS, progress.rows), (records.LAYERS, progress.layer_rows)):
-            self.replace_rows(name, itertools.islice(records.read_rows(origin / name), count))
+        for name, count in ((files.METRICS, progress.rows), (files.LAYERS, progress.layer_rows)):
+            self.replace_rows(name, itertools.islice(files.read_rows(origin / name), count))
         if progress.is_at_best:  # a kill may have come between last.pt and its copy
             self._copy_to_best(checkpoint)
         elif origin.resolve() != self.path.resolve():
             origins_best = best_row_in(origin)  # the other run may have found a better one since `checkpoint`
             if origins_best is not None and origins_best == progress.best:
-                self._copy_to_best(origin / records.BEST)
+                self._copy_to_best(origin / files.BEST)
 
     def save(self, checkpoint: dict[str, Any], *, is_best: bool) -> None:
         """Write last.pt, and then copy it to best.pt. So best.pt is never ahead of where a killed run resumes."""
-        for path in (self.path / records.METRICS, self.path / records.LAYERS):
+        for path in (self.path / files.METRICS, self.path / files.LAYERS):
             if path.exists():  # the rows that the checkpoint counts must reach the disk first
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
         with self._protecting_app_files():
-            checkpoint_files.write(self.path / records.LAST, checkpoint)
+            checkpoint_files.write(self.path / files.LAST, checkpoint)
         if is_best:
-            self._copy_to_best(self.path / records.LAST)
+            self._copy_to_best(self.path / files.LAST)
 
     def _copy_to_best(self, source: Path) -> None:
         with (
             self._protecting_app_files(),
             source.open("rb") as original,
-            records.atomically(self.path / records.BEST) as file,
+            files.atomically(self.path / files.BEST) as file,
         ):
             shutil.copyfileobj(original, file, _COPY_BUFFER_BYTES)
 
@@ -117,15 +117,15 @@ class RunFolder:
             self._stamps = self._current_stamps()
 
     def _current_stamps(self) -> dict[str, tuple[int, int]]:
-        paths = [self.path / name for name in (records.RESULT, records.LAST, records.BEST)]
+        paths = [self.path / name for name in (files.RESULT, files.LAST, files.BEST)]
         return {path.name: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()}
 
 
 def best_row_in(folder: Path) -> dict[str, Any] | None:
     """The row that the folder's best.pt was saved for."""
-    path = folder / records.BEST
+    path = folder / files.BEST
     return Progress.of_checkpoint(checkpoint_files.read(path)).best if path.exists() else None
 
 
 def _as_line(row: dict[str, Any]) -> bytes:
-    return json.dumps({"version": records.VERSION, **row}).encode() + b"\n"
+    return json.dumps({"version": files.VERSION, **row}).encode() + b"\n"

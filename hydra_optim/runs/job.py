@@ -13,13 +13,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_optim import records
-from hydra_optim.config import files
+from hydra_optim.config import identity, yaml_files
 from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
-from hydra_optim.runs.halving import Rungs
-from hydra_optim.runs.sweeps import SEED_COUNT
+from hydra_optim.sweeps.halving import Rungs
+from hydra_optim.sweeps.setup import SEED_COUNT
 
 # Any resolver but `now` and `hydra` may bring in a value that the config doesn't show, as `oc.env` does.
 _OTHER_RESOLVER = re.compile(r"\$\{\s*(?!now:|hydra:)[\w.]+:")
@@ -87,7 +86,7 @@ class Job:
         except OmegaConfBaseException as error:
             raise ConfigError(describe(error)) from error
         if value is absent:
-            known = records.flatten(self._container(resolve=False))
+            known = identity.flatten(self._container(resolve=False))
             raise ConfigError(f"hydra_optim.main has {argument}={key!r}, which isn't a key. {suggest(key, known)}")
         return value
 
@@ -98,7 +97,7 @@ class Job:
             config = self._container(resolve=True)
         except OmegaConfBaseException:
             config = written
-        interpolations = {key: value for key, value in records.flatten(written).items() if _only_interpolates(value)}
+        interpolations = {key: value for key, value in identity.flatten(written).items() if _only_interpolates(value)}
         return {"config": config, "interpolations": interpolations, "ignored_keys": list(self.app.ignored_keys)}
 
     def _container(self, *, resolve: bool) -> dict[str, Any]:
@@ -126,7 +125,7 @@ def _check_chosen_files(sources: Any, choices: Any) -> None:
         for folder in folders:
             path = folder / group.partition("@")[0] / f"{option}.yaml"
             if path.is_file():
-                files.check_package_line(path)
+                yaml_files.check_package_line(path)
 
 
 def _only_interpolates(value: Any) -> bool:

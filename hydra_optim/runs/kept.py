@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.checkpoint_files import refused_class
+from hydra_optim.distributed import Ranks, is_sharded, local
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.optimizers.layout import is_sharded, local
-from hydra_optim.runs.random_state import RandomState
-from hydra_optim.runs.ranks import Ranks
+from hydra_optim.random_state import RandomState
 from hydra_optim.torch_private import tree_map_only
 
 _RANDOM = "random"

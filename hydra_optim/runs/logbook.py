@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.errors import ConfigError, diverged, some, suggest, warn
 from hydra_optim.runs.app import RESERVED_NAMES
 from hydra_optim.runs.folder import RunFolder
@@ -57,7 +57,7 @@ class Logbook:
         elif metric in numbers:
             self.unjudged = {**row, "update": progress.updates}
         if self._folder.writable:
-            self._folder.add_row(records.METRICS, row)
+            self._folder.add_row(files.METRICS, row)
             for listener in self.listeners:
                 listener(dict(row))
 
@@ -85,7 +85,7 @@ class Logbook:
     def add_layer_row(self, row: Row) -> None:
         self.progress.layer_rows += 1
         if self._folder.writable:
-            self._folder.add_row(records.LAYERS, row)
+            self._folder.add_row(files.LAYERS, row)
 
     def _current_epoch(self) -> int | None:
         """The epoch of a row logged now, counted from 1. Rows after the loop belong to its last epoch."""
@@ -175,7 +175,7 @@ class Logbook:
             latest = {**latest, **{name: value for name, value in best.items() if name not in _POSITION_KEYS}}
         measures = {**null_until_logged, **summary, **self.notes, **latest}
         return {
-            "version": records.VERSION,
+            "version": files.RESULT_VERSION,
             "status": status,
             **more,
             **measures,

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.api import Builder
 from hydra_optim.config import checks
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
@@ -143,7 +143,7 @@ class Run:
 
     def _plan(self, model: nn.Module, example_inputs: Any, batch_size: int | None) -> Builder:
         self._raise_if_nothing_to_do()
-        builder = Builder(ConfigGroups.read(self._session.job.cfg), model, example_inputs, batch_size)
+        builder = Builder(Options.read(self._session.job.cfg), model, example_inputs, batch_size)
         self._session.plan = builder.plan
         return builder
 

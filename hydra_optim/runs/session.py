@@ -7,20 +7,21 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
-from hydra_optim import records
+from hydra_optim import files
+from hydra_optim.api import Built
+from hydra_optim.distributed import Ranks
 from hydra_optim.errors import ConfigError, ConfigWarning, Diverged, RunError, diverged, some, warn
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.runs import data_checks, explaining
 from hydra_optim.runs.changes import Change, find_changes
 from hydra_optim.runs.claiming import Claim, read_run_checkpoint
 from hydra_optim.runs.folder import RunFolder, best_row_in
-from hydra_optim.runs.halving import CannotHalve
 from hydra_optim.runs.job import Job
 from hydra_optim.runs.kept import Kept
 from hydra_optim.runs.logbook import Logbook
 from hydra_optim.runs.progress import Progress
-from hydra_optim.runs.ranks import Ranks
 from hydra_optim.runs.signals import Signals
+from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,12 @@ class Session:
     @property
     def started(self) -> bool:
         return self.logbook.length is not None
+
+    def on_build(self, built: Built) -> None:
+        self.plan = self.plan or built.plan
+        if self.job.flags.explain:
+            self.ranks.on_first(explaining.explain, self.job, built, self.explanation)
+            raise explaining.Explained
 
     def open(self) -> None:
         """Claim the folder, and read the checkpoint that the run goes on from."""
@@ -107,14 +114,14 @@ class Session:
         self._stack.enter_context(self.signals)
         self.logbook.progress = self.ranks.on_first(self._prepare_folder)
         self._updates_at_checkpoint = self.logbook.progress.updates
-        if self.logbook.loop_has_ended() and self.claim.checkpoint != self.claim.folder / records.LAST:
+        if self.logbook.loop_has_ended() and self.claim.checkpoint != self.claim.folder / files.LAST:
             self._save(is_best=False)  # another folder's checkpoint, from its very end
 
     def restore_best(self) -> None:
         """With early stopping the result is the best row's, so the app gets the model that it measured."""
         progress = self.logbook.progress
         if progress.best is not None and not progress.is_at_best:
-            self.kept.restore(read_run_checkpoint(self.claim.folder / records.BEST, self.job))
+            self.kept.restore(read_run_checkpoint(self.claim.folder / files.BEST, self.job))
             log.info(
                 "Ended at update %d. The model is now best.pt's, from update %s.",
                 progress.updates,
@@ -165,8 +172,8 @@ class Session:
         if checkpoint:
             self._folder.rewind_to(checkpoint, progress)
         else:
-            self._folder.replace_rows(records.METRICS, logbook.early_rows)
-            self._folder.replace_rows(records.LAYERS, [])
+            self._folder.replace_rows(files.METRICS, logbook.early_rows)
+            self._folder.replace_rows(files.LAYERS, [])
         return progress
 
     def write_plan(self) -> None:

@@ -9,8 +9,8 @@ from omegaconf import DictConfig
 
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.runs.app import App, Flags
-from hydra_optim.runs.halving import CannotHalve
 from hydra_optim.runs.job import Job
+from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
 

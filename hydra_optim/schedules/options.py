@@ -8,10 +8,11 @@ from typing import Any
 
 from hydra_optim.config import checks
 from hydra_optim.config.durations import Duration, duration
-from hydra_optim.config.schema import Settings, key, options_in, targets_in
-from hydra_optim.errors import ConfigError
+from hydra_optim.config.option import Settings, TargetOption, key, options_in, targets_in
+from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.timeline import Curve, Timeline, half_cosine
+from hydra_optim.schedules.timing import TimedGroup
 
 option = options_in("schedule", __name__)
 __getattr__ = targets_in(__name__)
@@ -71,7 +72,16 @@ class Schedule(Settings):
         raise NotImplementedError
 
     def build(self, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None) -> Any:
-        return self.scheduler_class()(optimizer, self, Clock(total_steps, steps_per_epoch))
+        return self.scheduler(optimizer, total_steps, steps_per_epoch, [])
+
+    def scheduler(
+        self, optimizer: Any, total_steps: int | None, steps_per_epoch: int | None, timed: list[TimedGroup]
+    ) -> Any:
+        """The scheduler alone. It knows the stages in `timed`, but never touches the model."""
+        from hydra_optim.schedules.resolving import stages_of
+
+        clock = Clock(total_steps, steps_per_epoch)
+        return self.scheduler_class()(optimizer, self, clock, stages_of(timed, optimizer, clock))
 
     def scheduler_class(self) -> Any:
         from hydra_optim.schedules.scheduler import Scheduler
@@ -354,3 +364,35 @@ class Plateau(Schedule):
         from hydra_optim.schedules.plateau import PlateauScheduler
 
         return PlateauScheduler
+
+
+class Target(TargetOption, group="schedule"):
+    """A user's own scheduler."""
+
+    def scheduler(
+        self, optimizer: Any, total_steps: int | None, steps_per_epoch: int | None, timed: list[TimedGroup]
+    ) -> Any:
+        from torch.optim.lr_scheduler import LRScheduler
+
+        if timed:
+            raise ConfigError(
+                "The grouping has stages (start, stop, warmup or unfreeze_every), which only our schedules carry out, "
+                f"and schedule._target_ is {self.option}. Choose one of ours, such as schedule=cosine."
+            )
+        node = self.node
+        make = node.instantiate()
+        lengths = node.arguments_for(make, {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch})
+        planned_lrs = {float(group["lr"]) for group in optimizer.param_groups}
+        with node.reporting_bad_keys():
+            scheduler = make(optimizer=optimizer, **lengths)
+        if not isinstance(scheduler, LRScheduler):
+            raise ConfigError(f"schedule._target_ gave a {type(scheduler).__name__}, not a torch LRScheduler.")
+        base_lrs = {
+            (float(group.get("initial_lr", group["lr"])), group.get("max_lr")) for group in optimizer.param_groups
+        }
+        if len(planned_lrs) > 1 and len(base_lrs) == 1:
+            warn(
+                f"{node.config['_target_']} gives every parameter group the same learning rate, which undoes the "
+                "grouping's. Give it one value for each group, or use schedule=one_cycle or schedule=cyclic."
+            )
+        return scheduler

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hydra_optim.config.schema import values_of
+from hydra_optim.config.option import values_of
 from hydra_optim.errors import ConfigError, require_version, some
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.options import Schedule

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.modules import WRAPPER_NAMES
 from hydra_optim.torch_private import ConvBase, child_modules, own_parameters
-from hydra_optim.wrappers import WRAPPER_NAMES
 
 # A class with Norm in its name, unless a later word makes it something else, such as `LayerNormLinear`.
 _NORM_CLASS = re.compile(

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hydra_optim.config.nodes import Node
-from hydra_optim.config.schema import keys_of, targets_in
+from hydra_optim.config.node import Node
+from hydra_optim.config.option import keys_of, targets_in
 from hydra_optim.errors import ConfigError, RunError, some
 from hydra_optim.train import decoding, images, seeds
 from hydra_optim.train.machine import Ranks

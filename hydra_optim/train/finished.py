@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hydra_optim import checkpoint_files, records
+from hydra_optim import checkpoint_files, files
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.train import images
 from hydra_optim.train.batches import Epoch, stream
@@ -34,7 +34,7 @@ class Finished:
     @classmethod
     def load(cls, path: Path) -> "Finished":
         """`path` is a checkpoint, or a run's folder for its best.pt."""
-        path = path / records.BEST if path.is_dir() else path
+        path = path / files.BEST if path.is_dir() else path
         checkpoint = checkpoint_files.read(path)
         if not checkpoint_files.is_ours(checkpoint) or "classes" not in checkpoint:
             raise ConfigError(f"{path} is no checkpoint of hydra-optim-train.")
@@ -70,9 +70,9 @@ class Finished:
         """The weights, and a config.json in timm's layout, so that `local-dir:FOLDER` loads a timm model."""
         state = self.model.state_dict()
         weights = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
-        with records.atomically(folder / WEIGHTS) as file:
+        with files.atomically(folder / WEIGHTS) as file:
             file.write(safetensors.torch.save(weights))
-        records.write_text(folder / "config.json", json.dumps(self._describe(), indent=1) + "\n")
+        files.write_text(folder / "config.json", json.dumps(self._describe(), indent=1) + "\n")
         return folder / WEIGHTS
 
     def _describe(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import timm
 import torch
 from torch import nn
 
-from hydra_optim.config.nodes import Node
-from hydra_optim.config.schema import targets_in
+from hydra_optim.config.node import Node
+from hydra_optim.config.option import targets_in
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.train.data import Dataset, Input
 from hydra_optim.train.options import Data, Digits, TimmModel

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra_optim.config import checks
 from hydra_optim.config.durations import Duration, duration
-from hydra_optim.config.schema import Settings, key, options_in
+from hydra_optim.config.option import Settings, key, options_in
 from hydra_optim.errors import ConfigError
 
 model = options_in("model", "hydra_optim.train.models")

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 import hydra_optim
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.errors import ConfigError
 from hydra_optim.train import seeds
 from hydra_optim.train.batches import Batch, Epoch, stream, updates_per_epoch
@@ -93,7 +93,7 @@ def find_lr(cfg: DictConfig, run: "Run") -> None:
     found = hydra_optim.find_lr(
         cfg, model.train(), loss_of, batches(), accumulate=train.accumulate, scaler=scaler, **plan_arguments
     )
-    records.write_json(run.folder / "find_lr.json", {"version": records.VERSION, **found.to_dict()})
+    files.write_json(run.folder / "find_lr.json", {"version": files.VERSION, **found.to_dict()})
     found.plot(run.folder / "find_lr.png")
     print(f"{found}\nWrote find_lr.json and find_lr.png in {run.folder}\n")
     per_epoch = updates_per_epoch(len(data.train), train)

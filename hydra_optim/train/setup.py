@@ -6,8 +6,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from hydra_optim.config.nodes import GROUPS, Node, plain
-from hydra_optim.config.schema import keys_of, parse
+from hydra_optim.config.node import Node, plain
+from hydra_optim.config.option import keys_of, parse
+from hydra_optim.config.reader import GROUPS
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.train.options import Data, Explain, OwnData, Train
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from omegaconf import DictConfig
 
-from hydra_optim import records
+from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.display import as_text
 from hydra_optim.train import seeds, wrapping
@@ -75,7 +75,7 @@ def _refuse_changes_to_fixed_keys(run: "Run") -> None:
     for change in run.changes:
         # Starting weights are never read on resuming. Unsetting them is harmless, but new ones would be ignored.
         is_dropped = change.key in _STARTING_WEIGHTS and not change.new
-        if records.is_under(change.key, _FIXED_KEYS) and not is_dropped:
+        if identity.is_under(change.key, _FIXED_KEYS) and not is_dropped:
             refused.append(change)
     if refused:
         raise ConfigError(

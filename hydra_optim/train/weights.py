@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hydra_optim import checkpoint_files
 from hydra_optim.errors import ConfigError, some
+from hydra_optim.modules import without_wrappers
 from hydra_optim.structure.queries import classifier_paths
-from hydra_optim.wrappers import without_wrappers
 
 log = logging.getLogger(__name__)
 

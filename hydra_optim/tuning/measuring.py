@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers.layout import is_sharded, local
+from hydra_optim.distributed import is_sharded, local
 from hydra_optim.optimizers.norms import norms
 from hydra_optim.optimizers.optimizer import Optimizer
 

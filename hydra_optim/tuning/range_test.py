@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.api import Builder, Config
 from hydra_optim.config import checks
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.option import Settings
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError
 from hydra_optim.tuning.loss_curve import read_curve, smooth
 from hydra_optim.tuning.snapshot import restoring_model, restoring_random_state
@@ -44,7 +45,7 @@ class RangeTest:
         if Path(path).suffix.lower() != ".png":
             raise ConfigError(f"The plot is a PNG file, so its name must end in .png, unlike {path}.")
         png = self._repr_png_()
-        with records.atomically(Path(path)) as file:
+        with files.atomically(Path(path)) as file:
             file.write(png)
 
     def _repr_png_(self) -> bytes:
@@ -101,7 +102,7 @@ def find_lr(
     lrs = _learning_rates(start_lr, end_lr, steps)
     accumulate = _checked("accumulate", accumulate, checks.whole(1))
     _check_arguments(model, loss_fn, batches)
-    groups = ConfigGroups.read(cfg)
+    groups = Options.read(cfg)
     devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
     if torch.device("meta") in devices:
         raise ConfigError("The model is on the meta device. find_lr needs its weights.")
@@ -111,8 +112,7 @@ def find_lr(
             model.train()
         builder = Builder(groups, model, example_inputs, batch_size)
         # The suggestion is a value for the config, so it is relative to `optimizer.lr` before batch scaling.
-        settings = groups.optimizer.settings
-        configured_lr = builder.plan.lr if settings is None else float(settings.lr)
+        configured_lr = float(groups.optimizer.lr)
         if configured_lr == 0:
             raise ConfigError("optimizer.lr=0 leaves no ratios between the groups. Set it to any other value.")
         with builder.trial_optimizer(model) as optimizer:
@@ -128,9 +128,9 @@ def find_lr(
     return RangeTest(reading.suggestion, reason, lrs, losses, diverged)
 
 
-def _has_absolute_lrs(groups: ConfigGroups) -> bool:
-    grouping = groups.grouping.settings
-    return grouping is not None and grouping.with_lr_times(2) != grouping
+def _has_absolute_lrs(groups: Options) -> bool:
+    grouping = groups.grouping
+    return isinstance(grouping, Settings) and grouping.with_lr_times(2) != grouping
 
 
 def _learning_rates(start_lr: float, end_lr: float, steps: int) -> list[float]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hydra_optim.optimizers.layout import local
+from hydra_optim.distributed import local
 
 _PLAIN = (bool, int, float, str, Tensor, type(None))
 

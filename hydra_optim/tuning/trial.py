@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
+from hydra_optim.distributed import is_sharded
 from hydra_optim.errors import ConfigError
-from hydra_optim.optimizers.layout import is_sharded
 from hydra_optim.tuning.loss_curve import has_diverged
 
 

@@ -14,8 +14,8 @@ import timm
 import torch
 
 import hydra_optim
-from hydra_optim import records
-from hydra_optim.config.nodes import plain
+from hydra_optim import files
+from hydra_optim.config.node import plain
 from hydra_optim.report.summary import summarise
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
@@ -38,9 +38,9 @@ def _write_search(folder: Path, jobs: int) -> None:
         result.update(val_loss=rows[-1]["val_loss"], overrides=overrides, command=overrides, config=cfg)
         job = folder / str(number)
         job.mkdir()
-        (job / records.RESULT).write_text(json.dumps(result))
-        (job / records.PLAN).write_text(plan)
-        (job / records.METRICS).write_text("\n".join(map(json.dumps, rows)))
+        (job / files.RESULT).write_text(json.dumps(result))
+        (job / files.PLAN).write_text(plan)
+        (job / files.METRICS).write_text("\n".join(map(json.dumps, rows)))
 
 
 def report(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.config import compat
-from hydra_optim.config.nodes import GROUPS
+from hydra_optim.config.reader import GROUPS
 from tests.commands import ROOT, python
 from tests.helpers import EXACT, advance, assert_same_weights, build, config, net, options, settings
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import hydra_optim
-from hydra_optim.config.nodes import GROUPS
+from hydra_optim.config.reader import GROUPS
 from tests import manual
 from tests.commands import ROOT
 from tests.helpers import Holder, Tiny, build, config, meta, settings, small_swin, small_vit, vit_tiny

@@ -18,7 +18,7 @@ import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.grouping.display import as_text
-from hydra_optim.wrappers import plain_name
+from hydra_optim.modules import plain_name
 from tests import manual
 from tests.helpers import (
     Holder,

@@ -5,7 +5,7 @@ import pytest
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.grouping.timing import Timing
+from hydra_optim.schedules.timing import Timing
 from tests.helpers import config, small_vit, tensors
 
 pytestmark = pytest.mark.quick

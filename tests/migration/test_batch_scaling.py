@@ -62,9 +62,9 @@ def test_only_a_known_batch_that_differs_gets_a_warning():
     assert len(caught) == 1
 
 
-def test_a_users_own_scheduler_keeps_its_learning_rates_with_a_warning():
+def test_the_learning_rates_of_a_users_own_scheduler_cannot_be_scaled():
     schedule = {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 9, "eta_min": 1e-3}
-    with pytest.warns(ConfigWarning, match="leaves schedule.eta_min alone"):
+    with pytest.raises(ConfigError, match=r"scale schedule\.eta_min"):
         hydra_optim.build(scaled("linear", schedule), Tiny(4), batch_size=128)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.migration.importing import read_recipe
+from hydra_optim.migration.importer import read_recipe
 from hydra_optim.migration.recipe import target_of
 from tests.helpers import Holder, Tiny, small_swin, small_vit
 

@@ -11,7 +11,7 @@ from timm.utils import adaptive_clip_grad
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import hydra_optim
-from hydra_optim.config.schema import SCHEMAS
+from hydra_optim.config.option import SCHEMAS
 from tests import helpers
 from tests.helpers import EXACT, advance, assert_same_weights, give_gradients, net
 

@@ -12,8 +12,8 @@ import timm
 import hydra_optim
 from hydra_optim.report import key_plots, layer_plots, plots, setting_plots
 from hydra_optim.report.outline import outline
-from hydra_optim.report.ranking import Sweep
 from hydra_optim.report.summary import summarise
+from hydra_optim.sweeps.ranking import Sweep
 from tests.commands import python
 from tests.helpers import config, meta, small_vit
 from tests.report.sweeps import write_job

@@ -9,8 +9,8 @@ import pytest
 from filelock import FileLock
 
 from hydra_optim import ConfigError
-from hydra_optim.report.ranking import Sweep
 from hydra_optim.report.summary import summarise
+from hydra_optim.sweeps.ranking import Sweep
 from tests.commands import ROOT, python
 from tests.helpers import config
 from tests.report.sweeps import csv_rows, report, table, write_job

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from hydra_optim.runs.sweeps import safe_name
+from hydra_optim.sweeps.setup import safe_name
 from tests.commands import call, contents, python, result
 from tests.runs import apps
 from tests.runs.apps import assert_same_run, launch, once, sweep

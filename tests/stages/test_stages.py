@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hydra_optim
 from hydra_optim import ConfigError, api
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules.stage import Stage
 from tests import manual
@@ -201,7 +201,7 @@ def test_a_trial_optimizer_trains_every_stage_and_leaves_the_model_as_it_was():
     model = start()[0]
     waiting = flags(model)
     cfg = staged({"late": {"match": "stem", "start": 4}}, freeze=["blocks.1"])
-    builder = api.Builder(ConfigGroups.read(cfg), model, None, None)
+    builder = api.Builder(Options.read(cfg), model, None, None)
     with builder.trial_optimizer(model) as optimizer:
         assert {group["lr"] for group in optimizer.param_groups} == {0.01}
         assert [moves_its_statistics(model, block.norm) for block in model.blocks] == [True, False]

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hydra_optim
 from hydra_optim import api
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigWarning
 from tests.helpers import config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, loss_of, train
@@ -49,7 +49,7 @@ WRAPPERS = {
 def start(wrapper):
     """In the order of our own runs: plan, freeze, wrap, build."""
     model = Net(batch_norm=False)
-    builder = api.Builder(ConfigGroups.read(config(*OVERRIDES)), model, None, None)
+    builder = api.Builder(Options.read(config(*OVERRIDES)), model, None, None)
     builder.freeze()
     wrapped = WRAPPERS[wrapper](model)
     return wrapped, *builder.build(wrapped, **LENGTHS)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hydra_optim import ConfigError
 from hydra_optim.api import Builder
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, config
 from tests.structure import models
@@ -25,7 +25,7 @@ CONTRADICTION = r"blocks.2.\S+ \(level 3\) feeds fc.\w+ \(level 0\)"
 
 def build(model, *overrides, wrap=lambda model: model):
     """The plan, the wrapped model and the optimizer."""
-    builder = Builder(ConfigGroups.read(config("grouping=layer_decay", *overrides)), model, None, None)
+    builder = Builder(Options.read(config("grouping=layer_decay", *overrides)), model, None, None)
     wrapped = wrap(model)
     return builder.plan, wrapped, builder.build(wrapped, 10, 5)[0]
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from hydra_optim.config.nodes import GROUPS
+from hydra_optim.config.reader import GROUPS
 from tests.commands import (
     ROOT,
     TINY,

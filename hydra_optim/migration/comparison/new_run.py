@@ -11,13 +11,13 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hydra_optim.api import Builder
-from hydra_optim.batch_scaling import scale_to_batch
-from hydra_optim.config.nodes import ConfigGroups
+from hydra_optim.config.batch_scaling import scale_to_batch
+from hydra_optim.config.reader import Options
 from hydra_optim.migration.comparison import algorithms
 from hydra_optim.migration.comparison.old_run import PLATEAU_KEYS, plateau_floors, plateau_settings
 from hydra_optim.migration.comparison.recording import GroupRun, OptimizerRun, record, stated_peak_lr
 from hydra_optim.schedules.clock import Clock
-from hydra_optim.schedules.options import Plateau
+from hydra_optim.schedules.options import Plateau, Schedule
 from hydra_optim.schedules.scheduler import Scheduler
 
 Config = dict[str, dict[str, Any]]  # the five config groups, resolved
@@ -41,7 +41,7 @@ class NewRuns:
                 warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
                 curves = record(optimizer.param_groups, _mover(scheduler), updates)
 
-        algorithm, settings = optimizer.algorithm, builder.groups.schedule.settings
+        algorithm, settings = optimizer.algorithm, builder.options.schedule
         if isinstance(settings, Plateau):
             plateau = {key: getattr(settings, key) for key in PLATEAU_KEYS}
             floors = _floors(settings, optimizer)
@@ -60,20 +60,20 @@ class NewRuns:
     def changes_over_time(self, config: Config) -> bool:
         """Whether something besides the schedule's curve moves during the run."""
         builder = self._builder_for(config)
-        schedule = builder.groups.schedule.settings
-        if schedule is not None and (schedule.warmup or schedule.final_weight_decay is not None):
+        schedule = builder.options.schedule
+        if isinstance(schedule, Schedule) and (schedule.warmup or schedule.final_weight_decay is not None):
             return True
         return builder.plan.has_stages
 
     def _builder_for(self, config: Config) -> Builder:
         """Configs that differ only in their schedule share a plan, since planning may run the model."""
-        groups = ConfigGroups.read(config)
+        groups = Options.read(config)
         key = repr((config["optimizer"], config["grouping"]))
         if key not in self._builders:
             self._builders[key] = Builder(groups, self.model, self.example_inputs, self.batch_size)
             return self._builders[key]
         builder = copy.copy(self._builders[key])
-        builder.groups, _ = scale_to_batch(groups, self.batch_size)
+        builder.options, _ = scale_to_batch(groups, self.batch_size)
         return builder
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hydra_optim.config.schema import SCHEMAS, values_of
+from hydra_optim.config.option import SCHEMAS, values_of
 from hydra_optim.errors import ConfigError
 from hydra_optim.migration.comparison.differences import (
     ALGORITHM,

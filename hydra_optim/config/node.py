@@ -1,10 +1,9 @@
-"""Reading a config, once, into typed objects."""
+"""One config group's part of a config, and the option that it names."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -14,28 +13,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydra_optim.config import compat
 from hydra_optim.config.messages import describe
-from hydra_optim.config.schema import SCHEMAS, parse
+from hydra_optim.config.option import SCHEMAS, TARGET_OPTIONS, parse
 from hydra_optim.errors import ConfigError, suggest
 
-GROUPS = ("optimizer", "grouping", "schedule", "clip", "penalty")
-
 _HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
-_OPTION_IF_ABSENT = {"grouping": "none", "schedule": "constant", "clip": "none", "penalty": "none"}
-# What other projects call each config group. A config that has one of these in its place is refused.
-_OTHER_NAMES = {
-    "optimizer": ("optim", "opt"),
-    "grouping": ("param_groups", "parameter_groups", "param_group", "param_grouping", "layer_decay"),
-    "schedule": ("scheduler", "lr_scheduler", "lr_schedule", "sched"),
-    "clip": ("clip_grad", "grad_clip", "clipping", "gradient_clip", "gradient_clipping"),
-    "penalty": ("regularizer",),
-}
-_TYPO_SIMILARITY = 0.85  # difflib's ratio for about one wrong letter in a group's name
 
 
 def plain(value: Any) -> Any:
     """`value` as dicts and lists, with its interpolations resolved."""
     if OmegaConf.is_config(value):
-        with _as_config_error():
+        with as_config_error():
             return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     if isinstance(value, Mapping):
         return {name: plain(item) for name, item in value.items()}
@@ -45,7 +32,7 @@ def plain(value: Any) -> Any:
 
 
 @contextmanager
-def _as_config_error() -> Iterator[None]:
+def as_config_error() -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:
@@ -54,11 +41,10 @@ def _as_config_error() -> Iterator[None]:
 
 @dataclass
 class Node:
-    """One config group's part of a config. `settings` is our option, or None for a user's own `_target_`."""
+    """A mapping with a `_target_`, resolved."""
 
     group: str
     config: dict[str, Any]
-    settings: Any = None
 
     @classmethod
     def read(cls, group: str, value: Any) -> "Node":
@@ -68,14 +54,20 @@ class Node:
                 f"{group}={config!r} is not a node with a _target_. Mount our group in your defaults list, "
                 f"or make the config with hydra_optim.compose(['{group}=...'])."
             )
-        node = cls(group, config)
-        schema = SCHEMAS.get(config["_target_"])
+        return cls(group, config)
+
+    @property
+    def settings(self) -> Any:
+        return self.option() if self.config["_target_"] in SCHEMAS else None
+
+    def option(self) -> Any:
+        """One of our options with its keys checked, or the group's `TargetOption` for a user's own `_target_`."""
+        schema = SCHEMAS.get(self.config["_target_"])
         if schema is None:
-            return node
-        if schema.group != group:
-            raise ConfigError(f"{group}._target_={config['_target_']} is an option of {schema.group}.")
-        node.settings = parse(schema, node.keys)
-        return node
+            return TARGET_OPTIONS[self.group](self)
+        if schema.group != self.group:
+            raise ConfigError(f"{self.group}._target_={self.config['_target_']} is an option of {schema.group}.")
+        return parse(schema, self.keys)
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -156,45 +148,3 @@ class Node:
 
 def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-
-
-@dataclass
-class ConfigGroups:
-    """The five config groups of one optimizer, checked."""
-
-    optimizer: Node
-    grouping: Node
-    schedule: Node
-    clip: Node
-    penalty: Node
-
-    @classmethod
-    def read(cls, cfg: Mapping[Any, Any]) -> "ConfigGroups":
-        """A missing group becomes the option that does nothing. Other keys are the user's, and aren't resolved."""
-        if not isinstance(cfg, Mapping):
-            raise ConfigError(f"The config must be a DictConfig or a dict, not a {type(cfg).__name__}.")
-        names = [str(name) for name in cfg]
-        nodes = {}
-        for group in GROUPS:
-            with _as_config_error():
-                value = cfg[group] if group in names else None
-            if value is None:
-                value = _node_if_absent(group, names)
-            nodes[group] = Node.read(group, value)
-        return cls(**nodes)
-
-
-def _node_if_absent(group: str, names: list[str]) -> dict[str, str]:
-    """The option that does nothing, for a config whose keys, `names`, lack `group`. Raises if one looks like it."""
-    for name in names:
-        lower = name.lower()
-        looks_like_group = lower in _OTHER_NAMES[group] or get_close_matches(lower, [group], cutoff=_TYPO_SIMILARITY)
-        if looks_like_group and name not in GROUPS:
-            raise ConfigError(
-                f"The config has '{name}' but no '{group}', so it would be ignored. Rename it to '{group}'; "
-                f"or, if it is meant for something else, add a '{group}' as well."
-            )
-    if group not in _OPTION_IF_ABSENT:
-        raise ConfigError(f"The config has no key 'optimizer', only {names}. Pass the node above it.")
-    targets = {schema.option: path for path, schema in SCHEMAS.items() if schema.group == group}
-    return {"_target_": targets[_OPTION_IF_ABSENT[group]]}

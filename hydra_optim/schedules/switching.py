@@ -9,14 +9,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hydra_optim.distributed import is_sharded, local
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.optimizers.layout import is_sharded, local
+from hydra_optim.schedules.norm_stats import NormStats
+from hydra_optim.schedules.pausing import mark_staged, set_zeroed
+from hydra_optim.schedules.scheduler import Scheduler
 from hydra_optim.schedules.stage import Stage
-from hydra_optim.stages.norm_stats import NormStats
-from hydra_optim.stages.pausing import mark_staged, set_zeroed
 
 # FSDP2 notes a block's gradient dtype at the first forward pass. In older versions, a frozen block gets none.
 _FSDP2_CAN_UNFREEZE = torch.__version__ >= "2.14"
+
+
+def start_stages(model: nn.Module, optimizer: Any, scheduler: Any, *, freeze_norm_stats: bool) -> None:
+    """Make `model` follow the scheduler's stages from now on. Without a scheduler, all of it trains at once."""
+    stages = scheduler.stages if isinstance(scheduler, Scheduler) else []
+    norm_stats = NormStats(model, optimizer, stages) if freeze_norm_stats else None
+    if isinstance(scheduler, Scheduler) and scheduler.has_stages:
+        scheduler.drive(StageSwitch(model, optimizer, stages, norm_stats))
+    elif norm_stats:
+        norm_stats.switch(0)
 
 
 class StageSwitch:

@@ -20,8 +20,8 @@ from omegaconf import OmegaConf
 from hydra_optim.config import checks
 from hydra_optim.config.compat import BasicSweeper
 from hydra_optim.errors import ConfigError
-from hydra_optim.runs import halving, pruning
 from hydra_optim.runs.task import Task
+from hydra_optim.sweeps import halving, pruning
 
 log = logging.getLogger("hydra_optim")
 

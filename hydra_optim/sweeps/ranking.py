@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra_optim.report.differences import find_differences
-from hydra_optim.report.jobs import TEST_PREFIX, Job, Rung, read_jobs
-from hydra_optim.report.values import is_number, show_number, show_value, sort_key, without_noise
+from hydra_optim.sweeps.differences import find_differences
+from hydra_optim.sweeps.result import TEST_PREFIX, Job, Rung, read_jobs
+from hydra_optim.sweeps.values import is_number, show_number, show_value, sort_key, without_noise
 
 
 class Setting:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +12,10 @@ from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError, some, suggest
 
 SCHEMAS: dict[str, type["Settings"]] = {}  # by `_target_`
+TARGET_OPTIONS: dict[str, type["TargetOption"]] = {}  # by config group
+
+# We know the keys of a user's own `_target_` only by name: `max_lr` is a learning rate, and `lr_mult` is none.
+_LEARNING_RATE_KEY = re.compile(r"((min|max|base|start|end)_)?(lrs?|eta|learning_rate)(_(min|max|start|end))?|.*_lrs?")
 
 S = TypeVar("S", bound="Settings")
 
@@ -33,6 +38,34 @@ class Settings:
             if field.metadata["is_lr"] and value is not None:
                 setattr(scaled, name, value * factor)
         return scaled
+
+
+class TargetOption:
+    """A user's own `_target_` as an option. Each config group has a subclass, with the methods of its other options.
+
+    `node` is a `config.node.Node`.
+    """
+
+    def __init__(self, node: Any):
+        self.node = node
+
+    def __init_subclass__(cls, group: str) -> None:
+        TARGET_OPTIONS[group] = cls
+
+    @property
+    def option(self) -> str:
+        """Its name in messages."""
+        return str(self.node.config["_target_"])
+
+    def with_lr_times(self, factor: float) -> "TargetOption":
+        group = self.node.group
+        lrs = [f"{group}.{name}" for name, lr in self.node.keys.items() if lr and _LEARNING_RATE_KEY.fullmatch(name)]
+        if lrs and factor != 1:
+            raise ConfigError(
+                f"optimizer.batch_scaling can't scale {some(lrs)}, since {group} is your own _target_. Multiply these "
+                f"and optimizer.lr by {factor:.4g} yourself, and set optimizer.base_batch_size to the actual batch."
+            )
+        return self
 
 
 def key(default: Any, check: checks.Check, doc: str, *, is_lr: bool = False) -> Any:
@@ -90,10 +123,7 @@ def parse(schema: type[S], given: Mapping[str, Any], where: str | None = None) -
     settings = schema()
     for name, field in known.items():
         value = given.get(name, getattr(settings, name))
-        try:
-            setattr(settings, name, field.metadata["check"](value))
-        except checks.Invalid as problem:
-            raise ConfigError(f"{where}.{name}={'null' if value is None else value} {problem}") from None
+        setattr(settings, name, checks.checked(f"{where}.{name}", value, field.metadata["check"]))
     settings.check(where)
     return settings
 

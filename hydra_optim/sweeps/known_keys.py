@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from hydra_optim.config.schema import SCHEMAS, Settings, keys_of, parse
+from hydra_optim.config.option import SCHEMAS, Settings, keys_of, parse
 from hydra_optim.errors import ConfigError
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hydra_optim import records
+from hydra_optim import files
 from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.report.values import is_number, without_noise
+from hydra_optim.sweeps.values import is_number, without_noise
+from hydra_optim.upgrades import results
 
 TEST_PREFIX = "test_"  # such numbers are held out, so they never choose a setting
 
@@ -103,28 +104,34 @@ def as_cell(value: Any) -> Any:
     return str(value)
 
 
+def read_result(folder: Path) -> dict[str, Any] | None:
+    """A run's result.json in today's format, or None if there is none."""
+    result = files.read_json(folder / files.RESULT, files.RESULT_VERSION)
+    return None if result is None else results.upgrade(result, folder)
+
+
 def read_jobs(sweep: Path) -> list[Job]:
     if not sweep.is_dir():
         raise ConfigError(f"{sweep} is not a folder. Give the folder of a sweep, such as multirun/DATE/TIME.")
-    folders = [Path(folder) for folder, _, files in os.walk(sweep) if records.RESULT in files or records.LOCK in files]
+    folders = [Path(folder) for folder, _, names in os.walk(sweep) if files.RESULT in names or files.LOCK in names]
     if not folders:
-        raise ConfigError(f"{sweep} holds no jobs: there is no {records.RESULT} under it.")
+        raise ConfigError(f"{sweep} holds no jobs: there is no {files.RESULT} under it.")
     return [_read(folder) for folder in sorted(folders)]
 
 
 def _read(folder: Path) -> Job:
     try:
-        result = records.read_result(folder) or {"status": "running"}
+        result = read_result(folder) or {"status": "running"}
     except (RunError, ConfigError, OSError) as error:
         return Job(folder, "unreadable", str(error))
     if "status" not in result:
-        return Job(folder, "unreadable", f"Its {records.RESULT} has no status.")
+        return Job(folder, "unreadable", f"Its {files.RESULT} has no status.")
     if result["status"] == "running" and not _is_locked(folder):
         return Job(folder, "killed", "It ended without recording why. Run the sweep again to resume it.", result)
     return Job(folder, result["status"], result.get("reason") or "", result)
 
 
 def _is_locked(folder: Path) -> bool:
-    with suppress(Timeout, PermissionError), FileLock(folder / records.LOCK, timeout=0):
+    with suppress(Timeout, PermissionError), FileLock(folder / files.LOCK, timeout=0):
         return False
     return True

@@ -1,6 +1,7 @@
 """When a parameter group trains. Importing this loads no torch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from hydra_optim.config.durations import Duration
 
@@ -18,3 +19,13 @@ class Timing:
     warmup: Duration | None = None
     unfreeze_every: Duration | None = None
     unfreeze_periods: int = 0
+
+
+@dataclass(frozen=True)
+class TimedGroup:
+    """One of a plan's parameter groups. `example` names one of its parameters, and `rule` its rule, for messages."""
+
+    timing: Timing
+    parameters: list[Any]
+    example: str
+    rule: str

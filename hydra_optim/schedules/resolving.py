@@ -5,19 +5,19 @@ import math
 import torch
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.grouping.plan import Entry, Plan
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.stage import THROUGHOUT, Stage
+from hydra_optim.schedules.timing import TimedGroup
 
 
-def stages_of(plan: Plan, optimizer: torch.optim.Optimizer, clock: Clock) -> list[Stage]:
+def stages_of(timed: list[TimedGroup], optimizer: torch.optim.Optimizer, clock: Clock) -> list[Stage]:
     """One stage for each of the optimizer's groups."""
-    if not plan.has_stages:
+    if not timed:
         return []
     by_parameter = {}
-    for entries in reversed(plan.groups.values()):  # the latest level first, so that a message names the worst case
-        stage = _resolve(entries[0], clock)
-        by_parameter.update({id(entry.parameter): stage for entry in entries})
+    for timed_group in reversed(timed):  # the latest level first, so that a message names the worst case
+        stage = _resolve(timed_group, clock)
+        by_parameter.update({id(parameter): stage for parameter in timed_group.parameters})
 
     stages = []
     for group in optimizer.param_groups:
@@ -29,11 +29,10 @@ def stages_of(plan: Plan, optimizer: torch.optim.Optimizer, clock: Clock) -> lis
     return stages
 
 
-def _resolve(entry: Entry, clock: Clock) -> Stage:
-    """The stage of `entry`'s parameter group. Raises if the group would never train."""
-    timing, total = entry.timing, clock.total_steps or math.inf
-    rule_name = entry.rules[0] if len(entry.rules) == 1 else "*"  # for messages
-    rule = f"grouping.rules.{rule_name}"
+def _resolve(group: TimedGroup, clock: Clock) -> Stage:
+    """The stage of a parameter group. Raises if the group would never train."""
+    timing, total = group.timing, clock.total_steps or math.inf
+    rule = f"grouping.rules.{group.rule}"
     start, start_key = 0, f"{rule}.start={timing.start or 0}"
     if timing.start is not None:
         start = clock.updates(f"{rule}.start", timing.start)
@@ -43,14 +42,14 @@ def _resolve(entry: Entry, clock: Clock) -> Stage:
         start_key = f"{timing.unfreeze_periods} times grouping.unfreeze_every={timing.unfreeze_every}"
     if start >= total:
         raise ConfigError(
-            f"{entry.name} would never train: {start_key} is update {start}, and the run ends after {total}. "
+            f"{group.example} would never train: {start_key} is update {start}, and the run ends after {total}. "
             "Start it sooner or lengthen the run. To leave it untrained, use grouping.freeze."
         )
 
     stop = None if timing.stop is None else clock.updates(f"{rule}.stop", timing.stop)
     if stop is not None and stop <= start:
         raise ConfigError(
-            f"{entry.name} would never train: {rule}.stop={timing.stop} is update {stop}, and {start_key} is update "
+            f"{group.example} would never train: {rule}.stop={timing.stop} is update {stop}, and {start_key} is update "
             f"{start}. Both count from the start of the run, so make the stop later."
         )
     if stop is not None and stop >= total:
@@ -62,7 +61,7 @@ def _resolve(entry: Entry, clock: Clock) -> Stage:
     end = stop or total
     if start + warmup > end:
         warn(
-            f"{entry.name} never reaches its learning rate: {rule}.warmup={timing.warmup} lasts from update {start} "
+            f"{group.example} never reaches its learning rate: {rule}.warmup={timing.warmup} lasts from update {start} "
             f"to {start + warmup}, and it trains only until {end}."
         )
     return Stage(start, stop, warmup)

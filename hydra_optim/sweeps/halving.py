@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.report.values import without_noise
 from hydra_optim.runs.app import App
+from hydra_optim.sweeps.values import without_noise
 
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
 _STOP_AT = "HYDRA_OPTIM_STOP_AT"

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hydra_optim import records
-from hydra_optim.report.jobs import Job, as_cell
-from hydra_optim.report.known_keys import default_of
+from hydra_optim.config import identity
+from hydra_optim.sweeps.known_keys import default_of
+from hydra_optim.sweeps.result import Job, as_cell
 
 
 @dataclass
@@ -36,11 +36,11 @@ def find_differences(jobs: list[Job]) -> Differences:
 
     edited = _unique_names(_differing_keys(alike) for alike in _split(jobs, varied_groups))
     swept_values = [key for key in swept if key not in config_groups]
-    edited = [key for key in edited if not records.is_under(key, swept_values)]
+    edited = [key for key in edited if not identity.is_under(key, swept_values)]
 
     explained = [*swept, *edited, *map(_package, varied_groups)]
     across_options = _differing_keys(jobs) if varied_groups else []
-    side_effects = [key for key in across_options if not records.is_under(key, explained)]
+    side_effects = [key for key in across_options if not identity.is_under(key, explained)]
     return Differences(swept, [*edited_groups, *edited], side_effects)
 
 
@@ -53,13 +53,13 @@ def _swept_keys(jobs: list[Job]) -> list[str]:
             continue
         # A key such as the device can differ between launches without making a new setting, unless it names jobs.
         names_jobs = any(f"{key}=" in job.folder.name for job in jobs)
-        if names_jobs or not records.is_under(key, ignored):
+        if names_jobs or not identity.is_under(key, ignored):
             swept.append(key)
     return swept
 
 
 def _differing_keys(jobs: list[Job]) -> list[str]:
-    configs = [records.comparable_config(job.result) for job in jobs]
+    configs = [identity.comparable_config(job.result) for job in jobs]
     seed_keys = {job.seed_key for job in jobs}
     differing = []
     for key in _unique_names(configs):

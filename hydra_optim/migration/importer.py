@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig, open_dict
 
-from hydra_optim.batch_scaling import check_count
+from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError, ConfigWarning
 from hydra_optim.migration import documents
 from hydra_optim.migration.formats import FORMATS, choose_format
@@ -63,7 +63,8 @@ def import_config(
 
 def read_recipe(path: Path, format: str | None, batch_size: int | None, machines: int | None) -> Recipe:
     """The file as a checked recipe. The arguments are those of `import_config`."""
-    launch = Launch(check_count("batch_size", batch_size), check_count("machines", machines))
+    count = checks.optional(checks.whole(1))
+    launch = Launch(checks.checked("batch_size", batch_size, count), checks.checked("machines", machines, count))
     file = Section(documents.load(path))
     try:
         format = choose_format(file, format)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hydra_optim import records
-from hydra_optim.report.ranking import Setting, Sweep
+from hydra_optim import files
+from hydra_optim.sweeps.ranking import Setting, Sweep
 
 
 def keep_best_checkpoints(sweep: Path, count: int, seeds: int) -> None:
@@ -21,5 +21,5 @@ def _ended_seeds(setting: Setting) -> int:
 
 
 def delete_checkpoints(folder: Path) -> None:
-    for name in (records.BEST, records.LAST):
+    for name in (files.BEST, files.LAST):
         (folder / name).unlink(missing_ok=True)

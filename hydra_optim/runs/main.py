@@ -13,16 +13,16 @@ from typing import Any
 
 import hydra
 
-from hydra_optim import records, registration
-from hydra_optim.config import compat, files
+from hydra_optim import files, registration
+from hydra_optim.config import compat, yaml_files
 from hydra_optim.config.messages import FULL_ERROR, short_errors
 from hydra_optim.errors import RunError
-from hydra_optim.runs import sweeps
 from hydra_optim.runs.app import App
 from hydra_optim.runs.command_line import CommandLine
-from hydra_optim.runs.halving import CannotHalve
-from hydra_optim.runs.halving_sweeper import register_halving_sweeper
 from hydra_optim.runs.task import AppCrashed, Task
+from hydra_optim.sweeps import setup
+from hydra_optim.sweeps.halving import CannotHalve
+from hydra_optim.sweeps.halving_sweeper import register_halving_sweeper
 
 
 def main(
@@ -85,14 +85,14 @@ def main(
 def _launch(function: Callable[..., Any], app: App, config_path: str | None, whitelist: Sequence[str]) -> None:
     line = CommandLine.read()
     config_folders = _config_folders(function, config_path, line)
-    files.check_sizes(config_folders)
+    yaml_files.check_sizes(config_folders)
     registration.register_for_main()
     register_halving_sweeper()
-    compat.register_resolver(sweeps.NAME_RESOLVER, functools.partial(sweeps.job_name, app.ignored_keys))
+    compat.register_resolver(setup.NAME_RESOLVER, functools.partial(setup.job_name, app.ignored_keys))
 
     task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
-    setup = f"_target_:{sweeps.__name__}.Setup,mode:{app.mode},seed_key:'{app.seed_key or ''}'"
-    overrides = [f"++hydra.callbacks.hydra_optim={{{setup}}}"]
+    callback = f"_target_:{setup.__name__}.Setup,mode:{app.mode},seed_key:'{app.seed_key or ''}'"
+    overrides = [f"++hydra.callbacks.hydra_optim={{{callback}}}"]
     with ExitStack() as stack:
         if line.help:
             stack.callback(print, line.help)
@@ -106,7 +106,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
         try:
             hydra.main(config_path, app.config_name, **compat.main_arguments(whitelist))(task)()
         except Exception as error:
-            files.name_the_file(error, config_folders)
+            yaml_files.name_the_file(error, config_folders)
             raise
 
 
@@ -148,14 +148,14 @@ def _as_command_line(words: list[str]) -> Iterator[None]:
 @contextmanager
 def _ending_sweeps(task: Task) -> Iterator[None]:
     """Print the ranking however a sweep ends, and fail if a job did. Hydra 1.3 skips its own callback then."""
-    sweeps.Setup.sweep_folders.clear()
+    setup.Setup.sweep_folders.clear()
     sweepers_error = None
     try:
         yield
     except Exception as error:
         sweepers_error = error
     finally:
-        failures = [reason for folder in sweeps.Setup.sweep_folders for reason in _end_sweep(folder, task)]
+        failures = [reason for folder in setup.Setup.sweep_folders for reason in _end_sweep(folder, task)]
     if failures and not isinstance(sweepers_error, CannotHalve):
         others = f"\n{len(failures) - 1} more job(s) failed." if len(failures) > 1 else ""
         raise RunError(failures[0] + others) from sweepers_error
@@ -165,7 +165,7 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
 
 def _end_sweep(folder: Path, task: Task) -> list[str]:
     """Print the ranking. Returns the reason of each job that failed."""
-    if _is_first_rank() and not task.flags.explain and any(folder.glob(f"**/{records.RESULT}")):
+    if _is_first_rank() and not task.flags.explain and any(folder.glob(f"**/{files.RESULT}")):
         from hydra_optim.report.summary import summarise
 
         print(f"\n{summarise(folder)}", flush=True)

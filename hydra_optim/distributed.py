@@ -1,17 +1,39 @@
-"""The processes of one job under `torchrun`."""
+"""The ranks of one job, and the tensors that they share."""
 
 import datetime
 import functools
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from hydra_optim import environment
+from hydra_optim.torch_private import local_shard
 
 # The other ranks wait this long while the first one writes, or waits for the folder's lock.
 _TIMEOUT = datetime.timedelta(hours=6)
+
+
+local = local_shard
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, as FSDP2 makes."""
+    if type(tensor) is Tensor:
+        return False
+    # DTensor's module is slow to import, and no DTensor exists before something else has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def has_process_group() -> bool:
+    """Whether the default process group has been started."""
+    return dist.is_available() and dist.is_initialized()
 
 
 class Ranks:
@@ -22,7 +44,7 @@ class Ranks:
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
-        if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if environment.is_launched_as_rank() and environment.world_size() > 1:
             store, self.rank, self.size = next(dist.rendezvous("env://"))
             prefix = f"hydra_optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), self.rank, self.size, _TIMEOUT)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.stages.norm_stats import is_held, set_held
+from hydra_optim.schedules.norm_stats import is_held, set_held
 
 # The names of a module's own parameters that have a stage. They are stored on the module, so that they are copied
 # with it: a copy of a model in its probe stage has `requires_grad` off too.

@@ -1,6 +1,8 @@
 """The global random generators of Python, NumPy and torch."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -37,3 +39,14 @@ class RandomState:
             torch.cuda.set_rng_state(state["cuda"])
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])
+
+
+@contextmanager
+def restoring_random_state() -> Iterator[None]:
+    """Put the global generators back after the block."""
+    generators = RandomState()
+    before = generators.state_dict()
+    try:
+        yield
+    finally:
+        generators.load_state_dict(before)

@@ -10,7 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from hydra_optim import records
+from hydra_optim import files
+from hydra_optim.config import identity
 
 NAME_RESOLVER = "hydra_optim_job_name"
 SEED_COUNT = "HYDRA_OPTIM_SEEDS"  # in `hydra.job.env_set`, since a job sees only its own seed
@@ -73,9 +74,7 @@ def _note_first_launch(folder: Path, config: DictConfig) -> None:
     given = _overrides_by_key(config)
     fixed = _fixed_values(given)
     folder.mkdir(parents=True, exist_ok=True)
-    records.write_json(
-        folder / _SWEEP, {"version": records.VERSION, "fixed": fixed, "swept": sorted(given.keys() - fixed)}
-    )
+    files.write_json(folder / _SWEEP, {"version": files.VERSION, "fixed": fixed, "swept": sorted(given.keys() - fixed)})
 
 
 def _overrides_by_key(config: DictConfig) -> dict[str, Any]:
@@ -99,12 +98,12 @@ def job_name(ignored_keys: Collection[str], *, _root_: DictConfig) -> str:
     """The resolver behind `hydra.sweep.subdir`. It may run in another process than `Setup` did."""
     hydra = _root_.hydra
     path = Path(hydra.runtime.cwd, hydra.sweep.dir, _SWEEP)
-    first_launch = records.read_json(path) or {"fixed": {}, "swept": []}
+    first_launch = files.read_json(path) or {"fixed": {}, "swept": []}
     pieces = []
     for key, value in sorted(_fixed_values(_overrides_by_key(_root_)).items()):
         was_swept = key in first_launch["swept"]
         is_new_value = first_launch["fixed"].get(key) != value
-        if was_swept or (is_new_value and not records.is_under(key, ignored_keys)):
+        if was_swept or (is_new_value and not identity.is_under(key, ignored_keys)):
             pieces.append(f"{key}={value}")
     return safe_name(",".join(pieces) or "job")
 

@@ -1,0 +1,1 @@
+"""Sweeps: their jobs' results, the ranking, and successive halving. Nothing here loads torch."""

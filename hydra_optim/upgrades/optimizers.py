@@ -1,0 +1,5 @@
+"""Earlier formats of optimizers' pickles and state dicts."""
+
+from typing import Any
+
+OLD_CLASSES: dict[str, Any] = {}  # see `old_classes`
