@@ -38,6 +38,9 @@ def apply_plan(plan: Plan, model: nn.Module, *, watch: bool = True) -> list[dict
             "param_exempt": [entry.exempt for entry in entries],
             "param_roles": [entry.role for entry in entries],
         }
+        if first.options and not plan.users_own:
+            # torch ignores the keys that it doesn't know, so our optimizers check those that rules set.
+            keys["rule_options"] = list(first.options)
         groups.append({**keys, **first.options} if plan.users_own else ParameterGroup(keys, first.options))
     return groups
 
