@@ -9,7 +9,7 @@ from hydra_optim.upgrades.old_classes import OldModules as _OldModules
 if _TYPE_CHECKING:
     from hydra_optim.api import build, freeze, plan
     from hydra_optim.frameworks.lightning import configure_optimizers
-    from hydra_optim.migration.comparing import compare
+    from hydra_optim.migration.compare.comparison import compare
     from hydra_optim.migration.importer import import_config
     from hydra_optim.registration import compose, register
     from hydra_optim.runs.main import main
@@ -38,7 +38,7 @@ _MODULES = {
     "LayerMonitor": "tuning.layer_monitor",
     "Run": "runs.run",
     "build": "api",
-    "compare": "migration.comparing",
+    "compare": "migration.compare.comparison",
     "compose": "registration",
     "configure_optimizers": "frameworks.lightning",
     "find_lr": "tuning.range_test",

@@ -1,23 +1,38 @@
-"""`hydra-optim-import`. It loads torch only to look up an optimizer in timm's registry."""
+"""`hydra-optim-import`, which writes an imported recipe into a user's config folder.
+
+A recipe only selects options, so that swapping a config group drops that group's keys. Each config group with keys
+therefore gets a small option file of its own. torch is loaded only to look up an optimizer in timm's registry.
+"""
 
 import argparse
+import math
+import re
+import textwrap
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from hydra_optim.config.messages import short_errors
-from hydra_optim.migration import writing
+from hydra_optim.errors import ConfigError, some
 from hydra_optim.migration.formats import FORMATS
 from hydra_optim.migration.importer import read_recipe
-from hydra_optim.migration.recipe import Recipe
+from hydra_optim.migration.recipe import Choice, Recipe
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_NOT_TEXT_TO_HYDRA = ("null", "true", "false", "nan", "inf")
+_COMMENT_WIDTH = 110
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     with short_errors():
         recipe = read_recipe(arguments.file, arguments.format, arguments.batch_size, arguments.machines)
-        name = writing.choose_name(arguments.file, arguments.name)
-        texts = writing.render(recipe, name, arguments.file)
-        paths = writing.write(texts, arguments.config_dir, force=arguments.force)
+        name = _choose_name(arguments.file, arguments.name)
+        texts = _render(recipe, name, arguments.file)
+        paths = _write(texts, arguments.config_dir, force=arguments.force)
     print(_summary(recipe, name, paths))
 
 
@@ -46,3 +61,85 @@ def _summary(recipe: Recipe, name: str, paths: list[Path]) -> str:
         lines += ["", "What differs from the old run, or needs checking:", *(f"  - {note}" for note in recipe.notes)]
     lines += ["", "Wrote:", *(f"  {path}" for path in paths), f"Select it with recipe={name}."]
     return "\n".join(lines)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes lists on one line, and no anchors."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _list_on_one_line(dumper: _Dumper, items: list[Any]) -> yaml.SequenceNode:
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+_Dumper.add_representer(list, _list_on_one_line)
+
+
+def _choose_name(source: Path, asked: str | None) -> str:
+    """The recipe's name: the one asked for, or else the source file's."""
+    if asked is None:
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", source.stem)
+        return name if _is_usable(name) else f"my_{name}"
+    if not _is_usable(asked):
+        raise ConfigError(
+            f"--name {asked} can't be used. Start with a letter, go on with letters, digits, _ or -, and avoid the "
+            "names of hydra_optim's own recipes."
+        )
+    return asked
+
+
+def _is_usable(name: str) -> bool:
+    """Whether Hydra can select a recipe by `name`. If one of ours has that name too, Hydra picks one in silence."""
+    if not _NAME.fullmatch(name) or name.lower() in _NOT_TEXT_TO_HYDRA:
+        return False
+    return not (resources.files("hydra_optim.conf") / "recipe" / f"{name}.yaml").is_file()
+
+
+def _render(recipe: Recipe, name: str, source: Path) -> dict[Path, str]:
+    """The text of each file, by its path inside the config folder."""
+    part_name = f"imported_{name}"
+    parts, selections = {}, []
+    for group, choice in recipe.choices().items():
+        option = choice.option
+        if choice.keys:
+            option = part_name
+            parts[Path(group, f"{part_name}.yaml")] = _render_part(choice, name)
+        selections.append(f"  - override /{group}: {option}")
+
+    header = _comment(f"Imported from {source.name} ({recipe.format}). {recipe.describe_run()}")
+    notes = [_comment(note, bullet="- ") for note in recipe.notes]
+    lines = ["# @package _global_", header, *notes, "defaults:", *selections]
+    return {Path("recipe", f"{name}.yaml"): "\n".join(lines) + "\n", **parts}
+
+
+def _render_part(choice: Choice, name: str) -> str:
+    keys = yaml.dump(choice.keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    return f"# Part of recipe={name}.\ndefaults:\n  - {choice.option}\n  - _self_\n\n{keys}"
+
+
+def _comment(text: str, bullet: str = "") -> str:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    first, later = f"# {bullet}", f"# {' ' * len(bullet)}"
+    return textwrap.fill(
+        printable,
+        _COMMENT_WIDTH,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _write(texts: dict[Path, str], folder: Path, *, force: bool) -> list[Path]:
+    """Write all of the files, or none if one exists already."""
+    paths = [folder / relative for relative in texts]
+    existing = [path for path in paths if path.exists()]
+    if existing and not force:
+        raise ConfigError(f"This would overwrite {some(existing, 1)}. Pass --force, or choose another --name.")
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, text in zip(paths, texts.values(), strict=True):
+        path.write_text(text, encoding="utf-8")
+    return paths

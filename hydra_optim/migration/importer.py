@@ -10,10 +10,9 @@ from omegaconf import DictConfig, open_dict
 
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError, ConfigWarning
-from hydra_optim.migration import documents
+from hydra_optim.migration.document import Section, load
 from hydra_optim.migration.formats import FORMATS, choose_format
 from hydra_optim.migration.recipe import Launch, Recipe
-from hydra_optim.migration.section import Section
 from hydra_optim.registration import compose
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.timeline import Timeline
@@ -65,7 +64,7 @@ def read_recipe(path: Path, format: str | None, batch_size: int | None, machines
     """The file as a checked recipe. The arguments are those of `import_config`."""
     count = checks.optional(checks.whole(1))
     launch = Launch(checks.checked("batch_size", batch_size, count), checks.checked("machines", machines, count))
-    file = Section(documents.load(path))
+    file = Section(load(path))
     try:
         format = choose_format(file, format)
         recipe = FORMATS[format].read(file, launch)

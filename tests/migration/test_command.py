@@ -10,9 +10,10 @@ from hydra import compose, initialize_config_dir
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.config import compat
-from hydra_optim.config.reader import GROUPS, plain
+from hydra_optim.config.node import plain
+from hydra_optim.config.reader import GROUPS
 from hydra_optim.migration.command import main
-from hydra_optim.migration.documents import load
+from hydra_optim.migration.document import load
 from tests.commands import ROOT
 
 DETIC = """\

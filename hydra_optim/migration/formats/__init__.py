@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some, suggest
+from hydra_optim.migration.document import Section
 from hydra_optim.migration.formats import detectron2, dfdc, paddlevideo, slowfast, swin, timm_args
 from hydra_optim.migration.recipe import Launch, Recipe
-from hydra_optim.migration.section import Section
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from hydra_optim.config import checks
-from hydra_optim.migration.formats import common
+from hydra_optim.migration.document import Section
+from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import Section
 
 _BIASES = "*.bias"
 _NORM_LAYERS = [
@@ -152,9 +152,9 @@ def _read_schedule(solver: Section, recipe: Recipe) -> None:
         milestones = [curve_length * (index + 1) / (drop_count + 1) for index in range(drop_count)]
     if starts_after_warmup:
         milestones = [warmup + time * (curve_length - warmup) / curve_length for time in milestones]
-    table = common.drops([math.ceil(time) for time in milestones], gamma)
-    mode = common.mode_for_table(table, warmup, "inside")
-    recipe.schedule = common.stepwise(recipe, table, "step", **warmup_keys, warmup_mode=mode)
+    table = choices.drops([math.ceil(time) for time in milestones], gamma)
+    mode = choices.mode_for_table(table, warmup, "inside")
+    recipe.schedule = choices.stepwise(recipe, table, "step", **warmup_keys, warmup_mode=mode)
 
 
 def _clip(section: Section, is_custom: bool) -> Choice:
@@ -170,7 +170,7 @@ def _clip(section: Section, is_custom: bool) -> Choice:
         return Choice("norm", max_norm=limit, norm_type=norm_type)
     if not is_custom:
         section.refuse("CLIP_TYPE", "needs SOLVER.USE_CUSTOM_SOLVER. The project refuses this too.")
-    return common.global_clip(limit)
+    return choices.global_clip(limit)
 
 
 def _note_frozen_stages(backbone: Section, recipe: Recipe) -> None:

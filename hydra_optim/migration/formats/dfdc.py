@@ -1,9 +1,9 @@
 """The JSON configs of the DFDC winner, and of the same author's xView2 solution."""
 
 from hydra_optim.config import checks
-from hydra_optim.migration.formats import common
+from hydra_optim.migration.document import REQUIRED, Section
+from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import REQUIRED, Section
 
 _OPTIONS = {
     "SGD": "sgd",
@@ -46,7 +46,7 @@ def read(file: Section, launch: Launch) -> Recipe:
         )
     recipe.schedule = _schedule(schedule, recipe)
 
-    recipe.clip = common.global_clip(_FIXED_MAX_NORM)
+    recipe.clip = choices.global_clip(_FIXED_MAX_NORM)
     stated_clip = optimizer.number("clip", _FIXED_MAX_NORM)
     if stated_clip != _FIXED_MAX_NORM:
         recipe.notes.append(f"The project never reads optimizer.clip={stated_clip:g}. Its loop clips at 1, as here.")
@@ -100,7 +100,7 @@ def _poly(params: Section, unit: str, recipe: Recipe) -> Choice:
         may_wrap = recipe.updates is None or recipe.updates > length
     if may_wrap:
         recipe.notes.append(f"At max_iter={length} the project's poly starts again from the peak. Here it stays at 0.")
-    return Choice("poly", power=params.number("power", 0.9), duration=common.in_unit(length, unit), interval=unit)
+    return Choice("poly", power=params.number("power", 0.9), duration=choices.in_unit(length, unit), interval=unit)
 
 
 def _table(params: Section, unit: str, recipe: Recipe) -> Choice:
@@ -113,15 +113,15 @@ def _table(params: Section, unit: str, recipe: Recipe) -> Choice:
     lr = recipe.optimizer.keys["lr"]
     if not lr:
         params.refuse("steps", "starts from a learning rate of 0, which can't be expressed.")
-    return common.stepwise(recipe, [(time, later_lr / lr) for time, later_lr in rows], unit)
+    return choices.stepwise(recipe, [(time, later_lr / lr) for time, later_lr in rows], unit)
 
 
 def _multistep(params: Section, unit: str, recipe: Recipe) -> Choice:
-    return common.stepwise(recipe, common.drops(params.numbers("milestones"), params.number("gamma", 0.1)), unit)
+    return choices.stepwise(recipe, choices.drops(params.numbers("milestones"), params.number("gamma", 0.1)), unit)
 
 
 def _exponential(params: Section, unit: str, recipe: Recipe) -> Choice:
-    return Choice("exponential", gamma=params.number("gamma"), every=common.in_unit(1, unit), interval=unit)
+    return Choice("exponential", gamma=params.number("gamma"), every=choices.in_unit(1, unit), interval=unit)
 
 
 def _linear(params: Section, unit: str, recipe: Recipe) -> Choice:
@@ -141,8 +141,8 @@ def _cyclic(params: Section, unit: str, recipe: Recipe) -> Choice:
     return Choice(
         "cyclic",
         min_lr=params.number("base_lr"),
-        up=common.in_unit(params.count("step_size_up", 2000), unit),
-        down=None if fall is None else common.in_unit(fall, unit),
+        up=choices.in_unit(params.count("step_size_up", 2000), unit),
+        down=None if fall is None else choices.in_unit(fall, unit),
         mode=mode,
         gamma=gamma,
         cycle_momentum=params.flag("cycle_momentum", True),

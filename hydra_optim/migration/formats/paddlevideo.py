@@ -1,9 +1,9 @@
 """PaddleVideo."""
 
 from hydra_optim.config import checks
-from hydra_optim.migration.formats import common
+from hydra_optim.migration.document import REQUIRED, Section
+from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import REQUIRED, Section
 
 _FAST_HEAD = "runs its weight at 5 times the learning rate, and its bias at 10 times without weight decay"
 _UNDECAYED_NORMS = "takes weight decay off its BatchNorm layers"
@@ -92,7 +92,7 @@ def _clip(section: Section) -> Choice:
         section.refuse("name", "must be ClipGradByGlobalNorm. PaddleVideo refuses other clips too.")
     max_norm = section.get("value", REQUIRED, checks.POSITIVE)
     section.refuse_unread()
-    return common.global_clip(max_norm)
+    return choices.global_clip(max_norm)
 
 
 def _read_schedule(section: Section, recipe: Recipe, accumulates: bool) -> None:
@@ -134,17 +134,17 @@ def _piecewise(section: Section, recipe: Recipe) -> Choice:
         section.refuse("values", "must start above 0, and have one more item than the boundaries.")
     _set_lr(recipe, values[0])
     table = [(time, lr / values[0]) for time, lr in zip(boundaries, values[1:], strict=False)]
-    return common.stepwise(recipe, table, "step" if section.flag("iter_step", False) else "epoch")
+    return choices.stepwise(recipe, table, "step" if section.flag("iter_step", False) else "epoch")
 
 
 def _multistep(section: Section, recipe: Recipe) -> Choice:
     _set_lr(recipe, section.number("learning_rate"))
-    return common.stepwise(recipe, common.drops(section.numbers("milestones"), section.number("gamma", 0.1)), "epoch")
+    return choices.stepwise(recipe, choices.drops(section.numbers("milestones"), section.number("gamma", 0.1)), "epoch")
 
 
 def _step(section: Section, recipe: Recipe) -> Choice:
     _set_lr(recipe, section.number("learning_rate"))
-    return Choice("step", every=common.epochs(section.count("step_size")), gamma=section.number("gamma", 0.1))
+    return Choice("step", every=choices.epochs(section.count("step_size")), gamma=section.number("gamma", 0.1))
 
 
 def _cosine(section: Section, recipe: Recipe) -> Choice:
@@ -156,24 +156,24 @@ def _cosine(section: Section, recipe: Recipe) -> Choice:
 def _warmup_cosine(section: Section, recipe: Recipe) -> Choice:
     _set_lr(recipe, section.number("cosine_base_lr"))
     start = section.number("warmup_start_lr")
-    warmup = common.warmup_in_epochs(recipe, section.number("warmup_epochs"), warmup_lr=start, warmup_mode="inside")
+    warmup = choices.warmup_in_epochs(recipe, section.number("warmup_epochs"), warmup_lr=start, warmup_mode="inside")
     duration = _cosine_duration(section, "max_epoch", section.count("max_epoch"), recipe)
     return Choice("cosine", **warmup, duration=duration)
 
 
 def _warmup_piecewise(section: Section, recipe: Recipe) -> Choice:
-    first_factor, table = common.relative_steps(section, "steps", "lrs")
+    first_factor, table = choices.relative_steps(section, "steps", "lrs")
     _set_lr(recipe, section.number("step_base_lr") * first_factor)
     length, start = section.number("warmup_epochs"), section.number("warmup_start_lr")
-    mode = common.mode_for_table(table, length, "inside")
+    mode = choices.mode_for_table(table, length, "inside")
     section.ignore("gamma", "max_epoch")  # neither changes the project's curve
-    warmup = common.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
-    return common.stepwise(recipe, table, "epoch", **warmup)
+    warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
+    return choices.stepwise(recipe, table, "epoch", **warmup)
 
 
 def _ramped_cosine(section: Section, recipe: Recipe) -> Choice:
     _set_lr(recipe, section.number("base_lr", 3e-5))
-    warmup = common.warmup_in_epochs(
+    warmup = choices.warmup_in_epochs(
         recipe,
         section.number("warmup_iters"),  # in epochs, despite its name
         warmup_factor=section.get("warmup_ratio", 0.1, checks.UNIT),
@@ -188,17 +188,17 @@ def _overshooting_multistep(section: Section, recipe: Recipe) -> Choice:
     """The warm-up is `lr * (epoch + 1) / length` for a fractional epoch, so it ends above `lr`."""
     lr, length = section.number("step_base_lr"), section.number("warmup_epochs")
     _set_lr(recipe, lr)
-    table = common.drops(section.numbers("boundaries"), section.number("lr_decay_rate"))
+    table = choices.drops(section.numbers("boundaries"), section.number("lr_decay_rate"))
     if not length:
-        return common.stepwise(recipe, table, "epoch")
-    warmup = common.warmup_in_epochs(
+        return choices.stepwise(recipe, table, "epoch")
+    warmup = choices.warmup_in_epochs(
         recipe,
         length,
         warmup_lr=lr / length,
         warmup_end_lr=lr * (length + 1) / length,
-        warmup_mode=common.mode_for_table(table, length, "jump"),
+        warmup_mode=choices.mode_for_table(table, length, "jump"),
     )
-    return common.stepwise(recipe, table, "epoch", **warmup)
+    return choices.stepwise(recipe, table, "epoch", **warmup)
 
 
 def _cosine_duration(section: Section, key: str, length: int, recipe: Recipe) -> str | None:
@@ -206,7 +206,7 @@ def _cosine_duration(section: Section, key: str, length: int, recipe: Recipe) ->
         return None
     if recipe.epochs and length < recipe.epochs:
         section.refuse(key, f"is less than epochs={recipe.epochs}. The cosine then rises again, which ours can't.")
-    return common.epochs(length)
+    return choices.epochs(length)
 
 
 def _note_model_code(file: Section, recipe: Recipe) -> None:

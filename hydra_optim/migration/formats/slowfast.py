@@ -1,9 +1,9 @@
 """SlowFast (PySlowFast), and its fork UniFormerV2."""
 
 from hydra_optim.config import checks
-from hydra_optim.migration.formats import common
+from hydra_optim.migration.document import Section
+from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import Section
 
 # Only UniFormerV2's files have these.
 _FORK_KEYS = ("UNIFORMERV2", "SOLVER.BACKBONE_LR_RATIO", "SOLVER.CLIP_GRADIENT", "SOLVER.SPECIAL_LIST")
@@ -96,23 +96,23 @@ def _schedule(solver: Section, scale: int, recipe: Recipe) -> Choice:
     mode: str | None = "before" if solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
     if policy == "cosine":
         solver.ignore("STEPS", "LRS")
-        warmup = common.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
+        warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
         return Choice("cosine", **warmup, min_lr=min_lr)
 
-    first_factor, table = common.relative_steps(solver, "STEPS", "LRS")
+    first_factor, table = choices.relative_steps(solver, "STEPS", "LRS")
     recipe.optimizer.keys["lr"] *= first_factor
-    mode = common.mode_for_table(table, length, "inside")
-    warmup = common.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
-    return common.stepwise(recipe, table, "epoch", **warmup)
+    mode = choices.mode_for_table(table, length, "inside")
+    warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
+    return choices.stepwise(recipe, table, "epoch", **warmup)
 
 
 def _clip(solver: Section) -> Choice:
     max_value, max_norm = solver.number("CLIP_GRAD_VAL", None), solver.number("CLIP_GRAD_L2NORM", None)
-    return Choice("value", max_value=max_value) if max_value else common.global_clip(max_norm)
+    return Choice("value", max_value=max_value) if max_value else choices.global_clip(max_norm)
 
 
 def _read_fork(solver: Section, recipe: Recipe) -> None:
-    recipe.clip = common.global_clip(solver.number("CLIP_GRADIENT", 20))
+    recipe.clip = choices.global_clip(solver.number("CLIP_GRADIENT", 20))
     special_ratio = solver.number("SPECIAL_RATIO", 1)
     if solver.get("SPECIAL_LIST", [], checks.PATTERNS) and special_ratio != 1:
         solver.refuse("SPECIAL_RATIO", "can't be imported. Remove it, and add a rule with lr_mult to the recipe.")

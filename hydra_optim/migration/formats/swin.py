@@ -2,9 +2,9 @@
 
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
-from hydra_optim.migration.formats import common
+from hydra_optim.migration.document import Section
+from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import Section
 
 _REFERENCE_BATCH = 512  # the scripts scale every learning rate from this batch
 _LINEAR_END = 0.01  # Swin's linear schedule ends at this share of the peak
@@ -72,11 +72,11 @@ def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
     name = section.choice("NAME", "cosine", "cosine", "linear", "step", "multistep")
     has_layer_decay = recipe.grouping.option == "swin_layer_decay"
     warmup_epochs = train.number("WARMUP_EPOCHS", 20)
-    warmup = common.warmup_in_epochs(recipe, warmup_epochs, warmup_lr=train.number("WARMUP_LR", 5e-7) * scale)
+    warmup = choices.warmup_in_epochs(recipe, warmup_epochs, warmup_lr=train.number("WARMUP_LR", 5e-7) * scale)
     min_lr = train.number("MIN_LR", 5e-6) * scale
     is_prefix = section.flag("WARMUP_PREFIX", True)
     decay_epochs, decay_rate = section.number("DECAY_EPOCHS", 30), section.number("DECAY_RATE", 0.1)
-    table = common.drops(section.numbers("MULTISTEPS", []), section.number("GAMMA", 0.1))
+    table = choices.drops(section.numbers("MULTISTEPS", []), section.number("GAMMA", 0.1))
     section.refuse_unread()
 
     if name == "linear":
@@ -92,18 +92,18 @@ def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
             )
         return Choice("cosine", **keys, warmup_mode="before" if is_prefix else "jump", min_lr=min_lr)
     if name == "step":
-        return Choice("step", every=common.epochs(decay_epochs), gamma=decay_rate, **keys, warmup_mode="jump")
+        return Choice("step", every=choices.epochs(decay_epochs), gamma=decay_rate, **keys, warmup_mode="jump")
     if not table:
         section.refuse("MULTISTEPS", "is empty, and the multistep schedule needs it.")
-    mode = common.mode_for_table(table, warmup_epochs, "jump")
-    return common.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode)
+    mode = choices.mode_for_table(table, warmup_epochs, "jump")
+    return choices.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode)
 
 
 def _clip(train: Section, recipe: Recipe) -> Choice:
     max_norm = train.get("CLIP_GRAD", 5.0, checks.optional(checks.NON_NEGATIVE))
     if max_norm == 0:
         recipe.notes.append("TRAIN.CLIP_GRAD=0 means no clip, as in SimMIM's scripts. main.py zeroes the gradients.")
-    return common.global_clip(max_norm)
+    return choices.global_clip(max_norm)
 
 
 def _note_model_code(file: Section, recipe: Recipe) -> None:

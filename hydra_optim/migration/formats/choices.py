@@ -1,4 +1,4 @@
-"""What several readers share: durations, warm-ups, and tables of learning rates."""
+"""The choices that several readers make: of a warm-up, a clip, or a schedule for a table of learning rates."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 from hydra_optim.config.durations import Duration
 from hydra_optim.errors import some
+from hydra_optim.migration.document import Section
 from hydra_optim.migration.recipe import Choice, Recipe
-from hydra_optim.migration.section import Section
 
 
 def epochs(amount: float) -> str:

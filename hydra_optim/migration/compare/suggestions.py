@@ -11,7 +11,7 @@ import numpy as np
 
 from hydra_optim.config.option import SCHEMAS, values_of
 from hydra_optim.errors import ConfigError
-from hydra_optim.migration.comparison.differences import (
+from hydra_optim.migration.compare.differences import (
     ALGORITHM,
     LEARNING_RATE,
     PLATEAU_FLOOR,
@@ -23,9 +23,9 @@ from hydra_optim.migration.comparison.differences import (
     find_differences,
     show,
 )
-from hydra_optim.migration.comparison.new_run import Config, NewRuns
-from hydra_optim.migration.comparison.old_run import OldRun
-from hydra_optim.migration.comparison.recording import GroupRun, OptimizerRun
+from hydra_optim.migration.compare.new_run import Config, NewRuns
+from hydra_optim.migration.compare.old_run import OldRun
+from hydra_optim.migration.compare.record import GroupRun, OptimizerRun
 from hydra_optim.migration.recipe import target_of
 
 Overrides = dict[str, Any]  # `schedule` chooses an option, and `schedule.warmup` sets a key

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from hydra_optim.migration.comparison.recording import Curve, GroupRun, OptimizerRun
+from hydra_optim.migration.compare.record import Curve, GroupRun, OptimizerRun
 
 TOLERANCE = 1e-6  # relative. It covers float32 learning rates, and the drift of torch's recursive schedulers.
 _NEGLIGIBLE = 1e-9  # of a curve's highest value: near 0, only rounding is left

@@ -12,8 +12,18 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.migration.comparison import algorithms
-from hydra_optim.migration.comparison.recording import Curves, Group, GroupRun, OptimizerRun, record, stated_peak_lr
+from hydra_optim.migration.compare.record import (
+    Curves,
+    Group,
+    GroupRun,
+    OptimizerRun,
+    algorithm_class,
+    default_options_of,
+    name_of,
+    options_of,
+    record_curves,
+    stated_peak_lr,
+)
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.plateau import PlateauScheduler
@@ -56,23 +66,23 @@ def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None)
     updates = range(min(player.first_update, total - 1), total)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
-        curves = record(stand_in.param_groups, player.move_to, updates)
+        curves = record_curves(stand_in.param_groups, player.move_to, updates)
 
     algorithm = optimizer.algorithm if isinstance(optimizer, Optimizer) else optimizer
     groups = {}
     floors = plateau_floors(scheduler, len(curves))
     for group, group_curves, floor in zip(optimizer.param_groups, curves, floors, strict=True):
-        name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
+        name, options = name_of(algorithm, group), options_of(algorithm, group)
         group_run = GroupRun(name, options, _peak_lr(group, scheduler, group_curves), group_curves, floor)
         groups.update({id(parameter): group_run for parameter in group["params"] if parameter.requires_grad})
-    run = OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau_settings(scheduler))
+    run = OptimizerRun(updates, groups, default_options_of(algorithm), plateau_settings(scheduler))
 
     notes = []
     if player.first_update:
         notes.append(
             f"The old scheduler can't be replayed from the start, so the run is compared from update {updates[0]}."
         )
-    base = algorithms.algorithm_class(algorithm)
+    base = algorithm_class(algorithm)
     if type(algorithm) is not base and not isinstance(optimizer, Optimizer):
         notes.append(f"{type(algorithm).__name__} is taken as {base.__name__}. What the subclass adds isn't compared.")
     is_torchs = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, Scheduler)

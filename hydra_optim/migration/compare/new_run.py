@@ -13,9 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from hydra_optim.api import Builder
 from hydra_optim.config.batch_scaling import scale_to_batch
 from hydra_optim.config.reader import Options
-from hydra_optim.migration.comparison import algorithms
-from hydra_optim.migration.comparison.old_run import PLATEAU_KEYS, plateau_floors, plateau_settings
-from hydra_optim.migration.comparison.recording import GroupRun, OptimizerRun, record, stated_peak_lr
+from hydra_optim.migration.compare.old_run import PLATEAU_KEYS, plateau_floors, plateau_settings
+from hydra_optim.migration.compare.record import (
+    GroupRun,
+    OptimizerRun,
+    default_options_of,
+    name_of,
+    options_of,
+    record_curves,
+    stated_peak_lr,
+)
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.options import Plateau, Schedule
 from hydra_optim.schedules.scheduler import Scheduler
@@ -39,7 +46,7 @@ class NewRuns:
             scheduler = builder.build_scheduler(optimizer, self.clock.total_steps, self.clock.steps_per_epoch)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a scheduler that steps without its optimizer
-                curves = record(optimizer.param_groups, _mover(scheduler), updates)
+                curves = record_curves(optimizer.param_groups, _mover(scheduler), updates)
 
         algorithm, settings = optimizer.algorithm, builder.options.schedule
         if isinstance(settings, Plateau):
@@ -51,11 +58,11 @@ class NewRuns:
 
         groups = {}
         for group, group_curves, floor in zip(optimizer.param_groups, curves, floors, strict=True):
-            name, options = algorithms.name_of(algorithm, group), algorithms.options_of(algorithm, group)
+            name, options = name_of(algorithm, group), options_of(algorithm, group)
             peak_lr = stated_peak_lr(group) or float(group["lr"])
             group_run = GroupRun(name, options, peak_lr, group_curves, floor)
             groups.update({id(parameter): group_run for parameter in group["params"]})
-        return OptimizerRun(updates, groups, algorithms.default_options_of(algorithm), plateau)
+        return OptimizerRun(updates, groups, default_options_of(algorithm), plateau)
 
     def changes_over_time(self, config: Config) -> bool:
         """Whether something besides the schedule's curve moves during the run."""

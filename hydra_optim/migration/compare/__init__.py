@@ -1,0 +1,1 @@
+"""`compare`: playing both optimizers through the run, and finding and explaining differences."""

@@ -1,1 +1,0 @@
-"""The parts of `compare`: playing both optimizers through the run, and finding and explaining differences."""
