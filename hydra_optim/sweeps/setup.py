@@ -26,8 +26,11 @@ class Setup(Callback):
 
     sweep_folders: ClassVar[list[Path]] = []  # for the launch to report on, however the sweep ends
 
-    def __init__(self, mode: str = "max", seed_key: str = ""):
+    def __init__(
+        self, mode: str = "max", seed_key: str = "", explain: bool = False, keep_checkpoints: int | None = None
+    ):
         self._mode, self._seed_key = mode, seed_key
+        self._explain, self._keep_checkpoints = explain, keep_checkpoints
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         # Hydra would rewrite .hydra/ before we know that the folder isn't another run's.
