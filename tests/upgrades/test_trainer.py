@@ -1,0 +1,53 @@
+"""A run of the image trainer that 39c92b5 stored: interrupted in mid-epoch, between two stages, with an average.
+
+expected.pt has its command, and what that release then evaluated, exported and reached.
+"""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.commands import ROOT, call, checkpoint, rows, train
+
+STORED = ROOT / "tests/stored/39c92b5/trainer"
+EXPECTED = torch.load(STORED / "expected.pt", weights_only=True)
+ROUNDING = {"rtol": 1e-3, "atol": 1e-4}  # another processor rounds differently
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+def flat(weights):
+    return torch.cat([tensor.flatten().float() for tensor in weights.values()])
+
+
+def test_it_is_evaluated(run):
+    assert EXPECTED["evaluation"] in call("evaluate", run / "last.pt").out
+
+
+def test_it_is_exported(run, tmp_path):
+    assert call("evaluate", run / "last.pt", "--export", tmp_path).status == 0
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert torch.equal(flat(dict(sorted(weights.items()))), EXPECTED["exported_weights"])
+    assert json.loads((tmp_path / "config.json").read_text()) == EXPECTED["exported_config"]
+
+
+def test_it_goes_on_to_what_the_release_reached(run):
+    said = train(run, *EXPECTED["job"], "train.resume=auto").out
+    assert "at update 8" in said and "Warning" not in said
+    for name in ("model", "averaged_model"):
+        torch.testing.assert_close(flat(checkpoint(run)[name]), EXPECTED[name], **ROUNDING)
+    for row, expected in zip(rows(run), EXPECTED["rows"], strict=True):
+        assert {**row, "version": 1} == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_run_of_the_first_release_is_exported(tmp_path):
+    run = ROOT / "tests/stored/version_1/optimizer.lr=0.01"
+    assert call("evaluate", run, "--export", tmp_path).status == 0
+    exported = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(exported, checkpoint(run, "best.pt")["model"], rtol=0, atol=0)
