@@ -1,0 +1,8 @@
+defaults:
+  - hydra_optim
+  - _self_
+
+seed: 0
+epochs: 8
+data: lines
+tags: ['seed${seed}']

@@ -1,0 +1,4 @@
+- epochs=8
+- optimizer=adamw
+- optimizer.lr=0.01
+- seed=1

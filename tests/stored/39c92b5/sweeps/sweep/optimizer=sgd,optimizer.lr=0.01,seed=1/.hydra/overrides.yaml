@@ -1,0 +1,4 @@
+- epochs=8
+- optimizer=sgd
+- optimizer.lr=0.01
+- seed=1

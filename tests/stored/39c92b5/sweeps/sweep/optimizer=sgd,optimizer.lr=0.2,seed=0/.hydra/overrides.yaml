@@ -1,0 +1,4 @@
+- epochs=8
+- optimizer=sgd
+- optimizer.lr=0.2
+- seed=0
