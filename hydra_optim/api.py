@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from hydra_optim import registration  # noqa: F401  (declares every option)
 from hydra_optim.config.batch_scaling import scale_to_batch
 from hydra_optim.config.reader import Options
-from hydra_optim.config.unused_recipe import warn_if_recipe_is_unused
+from hydra_optim.config.recipe import check_recipe_is_in_effect
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.applying import apply_plan, freeze_planned
 from hydra_optim.grouping.plan import Plan
@@ -134,7 +134,7 @@ class Builder:
         self, model: nn.Module, total_steps: int | None, steps_per_epoch: int | None
     ) -> tuple[Optimizer, LRScheduler]:
         """`model` is the one that was planned. DDP or FSDP2 may have wrapped it since."""
-        warn_if_recipe_is_unused()
+        check_recipe_is_in_effect()
         with without_earlier_stages(model, keep_changes=True) as resumed:
             if resumed and ddp_allows_unused(model) is False:
                 raise ConfigError(

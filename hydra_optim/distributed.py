@@ -36,6 +36,11 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def end_process_group() -> None:
+    if has_process_group():
+        dist.destroy_process_group()
+
+
 class Ranks:
     """Collectives over a process group of our own, so that the default one stays the app's to start and end.
 
@@ -47,7 +52,8 @@ class Ranks:
         if environment.is_launched_as_rank() and environment.world_size() > 1:
             store, self.rank, self.size = next(dist.rendezvous("env://"))
             prefix = f"hydra_optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), self.rank, self.size, _TIMEOUT)
+            self._store = dist.PrefixStore(prefix, store)
+            self._group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, _TIMEOUT)
 
     @property
     def first(self) -> bool:
@@ -78,6 +84,17 @@ class Ranks:
         if failure is not None:
             raise failure
         return result
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether every rank calls this with `place` in time. Unlike a collective, it is safe if some never do."""
+        if self.size == 1:
+            return True
+        try:
+            self._store.set(f"{place}/{self.rank}", "")
+            self._store.wait([f"{place}/{rank}" for rank in range(self.size)], datetime.timedelta(seconds=seconds))
+        except dist.DistError:
+            return False
+        return True
 
     def _broadcast(self, value: Any, source: int) -> Any:
         if self.size == 1:

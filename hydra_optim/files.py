@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import IO, Any
 from hydra_optim.errors import RunError, require_version
 
 VERSION = 1  # of the rows of .jsonl files, and of sweep.json
-RESULT_VERSION = 1
+RESULT_VERSION = 2
 
 RESULT = "result.json"
 METRICS = "metrics.jsonl"
@@ -20,12 +21,16 @@ PLAN = "plan.json"
 LAST = "last.pt"
 BEST = "best.pt"
 LOCK = ".lock"
+SALT = ".salt"  # in a sweep's folder
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` whole or not at all, even if the process is killed or the disk fills up."""
-    draft = path.with_name(f".{path.name}.tmp")
+def atomically(path: Path, writer: str = "") -> Iterator[IO[bytes]]:
+    """Write `path` whole or not at all, even if the process is killed or the disk fills up.
+
+    `writer` tells apart processes that write one file at once. Without it, the draft that a kill leaves is reused.
+    """
+    draft = path.with_name(f".{path.name}{writer}.tmp")
     try:
         with draft.open("wb") as file:
             yield file
@@ -40,7 +45,8 @@ def atomically(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomically(path) as file:
+    """Any number of processes may write `path` at once, and the last one wins."""
+    with atomically(path, writer=f".{uuid.uuid4().hex}") as file:
         file.write(text.encode(errors="backslashreplace"))
 
 

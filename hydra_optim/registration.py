@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
@@ -25,7 +29,7 @@ import hydra_optim.grouping.options
 import hydra_optim.optimizers.gradient_options
 import hydra_optim.optimizers.options
 import hydra_optim.schedules.options  # noqa: F401  (these imports declare the options)
-from hydra_optim.config import compat
+from hydra_optim.config import compat, yaml_files
 from hydra_optim.config.messages import describe
 from hydra_optim.config.option import SCHEMAS
 from hydra_optim.config.reader import GROUPS
@@ -117,6 +121,40 @@ def register_for_main() -> None:
     register()
     Plugins.instance().register(_SweepSource)
     Plugins.instance().register(_SweepSearchPath)
+
+
+class _CheckedFiles(FileConfigSource):
+    def load_config(self, config_path: str) -> Any:
+        _check(Path(self.path, self._normalize_file_name(config_path)), config_path)
+        return super().load_config(config_path)
+
+
+class _CheckedPackages(ImportlibResourcesConfigSource):
+    def load_config(self, config_path: str) -> Any:
+        _check(resources.files(self.path) / self._normalize_file_name(config_path), config_path)
+        return super().load_config(config_path)
+
+
+def _check(path: Any, config_path: str) -> None:
+    if isinstance(path, Path) and path.is_file():  # a package may be a zip file
+        yaml_files.check_file(path, is_option="/" in config_path)
+
+
+# A launcher's worker registers Hydra's own sources again, and refuses a scheme that has a class of another name.
+_CheckedFiles.__name__ = FileConfigSource.__name__
+_CheckedPackages.__name__ = ImportlibResourcesConfigSource.__name__
+
+
+@contextmanager
+def checking_config_files() -> Iterator[None]:
+    """Check each YAML file as Hydra loads it."""
+    sources = SourcesRegistry.instance().types
+    hydras_own = {"file": sources["file"], "pkg": sources["pkg"]}
+    sources.update(file=_CheckedFiles, pkg=_CheckedPackages)
+    try:
+        yield
+    finally:
+        sources.update(hydras_own)
 
 
 @functools.cache

@@ -22,7 +22,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _no_pictures_in_sweeps(request, monkeypatch):
     """Drawing a report takes longer than most sweeps here. tests/report has the pictures, and one sweep opts in."""
-    if request.path.parent.name in ("runs", "train", "tests") and not request.node.get_closest_marker("pictures"):
+    if request.path.parent.name in (
+        "runs",
+        "train",
+        "sweeps",
+        "upgrades",
+        "launch",
+        "tests",
+    ) and not request.node.get_closest_marker("pictures"):
         monkeypatch.setattr("hydra_optim.report.gallery.draw_sections", lambda *_: [])
 
 

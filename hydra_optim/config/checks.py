@@ -6,12 +6,15 @@ know no ranges, and never see a plain dict, a key added with `+`, or the argumen
 
 import math
 import numbers
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from hydra_optim.errors import ConfigError, suggest
 
 Check = Callable[[Any], Any]
+
+_LONGEST_SHOWN = 200  # characters of a wrong value
 
 
 class Invalid(ValueError):
@@ -141,4 +144,14 @@ def checked(name: str, value: Any, check: Check) -> Any:
     try:
         return check(value)
     except Invalid as problem:
-        raise ConfigError(f"{name}={'null' if value is None else value} {problem}") from None
+        raise ConfigError(f"{name}={_shown(value)} {problem}") from None
+
+
+def _shown(value: Any) -> str:
+    """A value for a message. A list that YAML aliases repeat can be all but endless."""
+    if value is None:
+        return "null"
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    text = shortener.repr(value) if isinstance(value, list | tuple | dict) else str(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."

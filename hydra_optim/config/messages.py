@@ -15,6 +15,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
+from hydra_optim import environment
 from hydra_optim.config.option import Settings, suggest_key
 from hydra_optim.errors import ConfigError, RunError, suggest
 
@@ -34,8 +35,7 @@ def short_errors() -> Iterator[None]:
     except (ConfigError, RunError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
         if wants_traceback:
             raise
-        is_first_rank = os.environ.get("RANK", "0") == "0"
-        if is_first_rank or not isinstance(error, ConfigError):  # all ranks share the config
+        if environment.rank() == 0 or not isinstance(error, ConfigError):  # all ranks share the config
             message = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
             print(f"Error: {message}", file=sys.stderr)
         sys.exit(1)

@@ -43,9 +43,10 @@ class App:
 
 @dataclass(frozen=True)
 class Flags:
-    """Our own flags on the command line, and the words that start the program."""
+    """Our own flags on the command line, the words that start the program, and a digest of its source."""
 
     program: tuple[str, ...]
+    code: str
     explain: bool
     resume: bool
     keep_checkpoints: int | None

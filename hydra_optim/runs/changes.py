@@ -1,6 +1,5 @@
 """How a job's config differs from a stored one."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,26 +22,19 @@ class Change:
 
 def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
     """`stored` is a result or a checkpoint. A key that one side lacks counts as null there."""
-    current = job.describe_config()
+    current = job.describe_config(stored.get("salt"))
     stored = {**stored, "ignored_keys": current["ignored_keys"]}
-    old_written, new_written = identity.comparable_config(stored), identity.comparable_config(current)
-    old_values, new_values = identity.flatten(stored["config"]), identity.flatten(current["config"])
-
+    stored_keys = identity.flatten(stored["config"])
     changes = []
-    for key in {**new_written, **old_written}:
-        old, new = old_values.get(key), new_values.get(key)
-        is_written_alike = _same(old_written.get(key), new_written.get(key))  # such as the same `${now:...}`
-        if is_written_alike or _same(old, new):
-            continue
-        added_by_a_later_release = key not in old_values and _is_our_default(job.cfg, key, new)
-        if not added_by_a_later_release:
+    for key in identity.differing_keys(stored, current):
+        old, new = identity.value_at(stored["config"], key), identity.value_at(current["config"], key)
+        interpolation = identity.interpolation_of(new)
+        if interpolation and old is not None and not identity.interpolation_of(old):  # it has moved to the environment
+            old = identity.mask(interpolation, old, current["salt"])
+        added_by_a_later_release = key not in stored_keys and _is_our_default(job.cfg, key, new)
+        if not added_by_a_later_release and not identity.same(old, new):
             changes.append(Change(key, old, new))
     return changes
-
-
-def _same(one: Any, other: Any) -> bool:
-    """The values are also compared as text, so that NaN equals itself."""
-    return one == other or json.dumps(one) == json.dumps(other)
 
 
 def _is_our_default(cfg: DictConfig, key: str, value: Any) -> bool:
@@ -50,4 +42,4 @@ def _is_our_default(cfg: DictConfig, key: str, value: Any) -> bool:
     schema = OmegaConf.get_type(OmegaConf.select(cfg, parent, default=None))
     if not isinstance(schema, type) or not issubclass(schema, Settings):
         return False
-    return _same(values_of(schema()).get(name), value)
+    return identity.same(values_of(schema()).get(name), value)

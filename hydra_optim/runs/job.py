@@ -1,27 +1,33 @@
 """What Hydra asks of one job: its config, its overrides and its folder."""
 
+import functools
+import hashlib
 import json
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_optim.config import identity, yaml_files
+from hydra_optim import environment, files
+from hydra_optim.config import identity
 from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
 from hydra_optim.sweeps.halving import Rungs
 from hydra_optim.sweeps.setup import SEED_COUNT
 
-# Any resolver but `now` and `hydra` may bring in a value that the config doesn't show, as `oc.env` does.
-_OTHER_RESOLVER = re.compile(r"\$\{\s*(?!now:|hydra:)[\w.]+:")
+CALLBACK_KEY = "hydra.callbacks.hydra_optim"
+_HANDED_DOWN = "HYDRA_OPTIM_JOB"  # the variable through which the first rank gives its job to the ranks that it starts
 
 
 @dataclass
@@ -29,6 +35,8 @@ class Job:
     app: App
     flags: Flags
     cfg: DictConfig
+    written: dict[str, Any]  # the config at the job's start, with its interpolations
+    resolved: dict[str, Any]  # the same, with their values
     folder: Path
     working_folder: Path  # where the command was typed
     overrides: list[str]
@@ -54,7 +62,6 @@ class Job:
                 parallel = int(hydra.launcher.n_jobs)
 
         sources = hydra.runtime.config_sources
-        _check_chosen_files(sources, hydra.runtime.choices)
         arguments = [f"--config-dir={source.path}" for source in sources if source.provider == "command-line"]
         if hydra.job.config_name != app.config_name:
             arguments.append(f"--config-name={hydra.job.config_name}")
@@ -62,9 +69,11 @@ class Job:
             app=app,
             flags=flags,
             cfg=cfg,
+            written=_as_json(OmegaConf.to_container(cfg)),
+            resolved=_as_json(_resolved(cfg)),
             folder=Path(hydra.runtime.output_dir),
             working_folder=Path(hydra.runtime.cwd),
-            overrides=list(hydra.overrides.task),
+            overrides=_as_json(OmegaConf.to_container(hydra.overrides.task)),
             choices={group: option for group, option in hydra.runtime.choices.items() if "/" not in group},
             arguments=arguments,
             sweep=sweep,
@@ -86,22 +95,50 @@ class Job:
         except OmegaConfBaseException as error:
             raise ConfigError(describe(error)) from error
         if value is absent:
-            known = identity.flatten(self._container(resolve=False))
+            known = identity.flatten(self.written)
             raise ConfigError(f"hydra_optim.main has {argument}={key!r}, which isn't a key. {suggest(key, known)}")
         return value
 
-    def describe_config(self) -> dict[str, Any]:
-        """The keys of result.json and of a checkpoint that identify the run. A broken config is stored unresolved."""
-        written = self._container(resolve=False)
-        try:
-            config = self._container(resolve=True)
-        except OmegaConfBaseException:
-            config = written
-        interpolations = {key: value for key, value in identity.flatten(written).items() if _only_interpolates(value)}
-        return {"config": config, "interpolations": interpolations, "ignored_keys": list(self.app.ignored_keys)}
+    def describe_config(self, salt: str | None = None) -> dict[str, Any]:
+        """The keys of result.json and of a checkpoint that identify the run. `salt` is that of a record to compare."""
+        described = identity.describe(self.written, self.resolved, salt or self._salt, self.app.seed_key)
+        return {**described, "ignored_keys": list(self.app.ignored_keys), "code": [self.flags.code]}
 
-    def _container(self, *, resolve: bool) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(OmegaConf.to_container(self.cfg, resolve=resolve), default=str)))
+    @functools.cached_property
+    def _salt(self) -> str:
+        """Runs from one working folder share a salt, so that they can be ranked together. A sweep keeps its first."""
+        salt = hashlib.sha256(os.fsencode(self.working_folder)).hexdigest()[:16]
+        if self.sweep is None:
+            return salt
+        path = self.sweep / files.SALT
+        if not path.exists():
+            files.write_text(path, salt)
+        return path.read_text()
+
+    @contextmanager
+    def shared_with_new_ranks(self, seed: int | None) -> Iterator[None]:
+        """Hand this job down to ranks that the app starts, and let the next job start its own."""
+        hydra: Any = HydraConfig.get()
+        alone = ["hydra.mode=RUN", f"hydra.run.dir={as_override(self.folder)}", "hydra.output_subdir=null"]
+        if self.sweep:
+            alone += [f"hydra.job.num={hydra.job.num}", f"hydra.job.id='{hydra.job.id}'"]
+        hydras_own = [
+            text for text in _as_json(OmegaConf.to_container(hydra.overrides.hydra)) if CALLBACK_KEY not in text
+        ]
+        words = [*self.arguments, *self.overrides, *hydras_own, *alone]
+        before = dict(os.environ)
+        os.environ[_HANDED_DOWN] = json.dumps(asdict(HandedDownJob(words, seed)))
+        try:
+            yield
+        finally:
+            del os.environ[_HANDED_DOWN]
+            has_started_ranks = "LOCAL_RANK" in os.environ and "LOCAL_RANK" not in before
+            if has_started_ranks:  # they end with this job
+                from hydra_optim.distributed import end_process_group
+
+                end_process_group()
+                os.environ.clear()
+                os.environ.update(before)
 
     def command_to_repeat(self) -> list[str]:
         overrides = [text for text in self.overrides if text != f"{self.app.resume_key}=auto"]
@@ -109,33 +146,50 @@ class Job:
 
     def how_to_resume(self) -> str:
         if self.sweep:
-            return f"run the same sweep again, with hydra.sweep.dir={shlex.quote(_as_override(self.sweep))}"
+            return f"run the same sweep again, with hydra.sweep.dir={shlex.quote(as_override(self.sweep))}"
         program = list(self.flags.program)
-        if ranks := os.environ.get("LOCAL_WORLD_SIZE"):
-            program = ["torchrun", f"--nproc-per-node={ranks}", program[-1]]
+        if environment.is_slurm_task():
+            program = ["srun", f"--ntasks={environment.world_size()}", *program]
+        elif environment.is_launched_as_rank():
+            program = ["torchrun", f"--nproc-per-node={environment.local_world_size()}", program[-1]]
         overrides = self.overrides
         if key := self.app.resume_key:
             overrides = [text for text in overrides if not text.startswith(f"{key}=")] + [f"{key}=auto"]
-        return shlex.join([*program, *self.arguments, *overrides, f"hydra.run.dir={_as_override(self.folder)}"])
+        return shlex.join([*program, *self.arguments, *overrides, f"hydra.run.dir={as_override(self.folder)}"])
 
 
-def _check_chosen_files(sources: Any, choices: Any) -> None:
-    folders = [Path(source.path) for source in sources if source.schema == "file"]
-    for group, option in choices.items():
-        for folder in folders:
-            path = folder / group.partition("@")[0] / f"{option}.yaml"
-            if path.is_file():
-                yaml_files.check_package_line(path)
+@dataclass
+class HandedDownJob:
+    """The job of a rank that the first rank has started. Such a rank gets the whole command line, `-m` included."""
+
+    hydra_words: list[str]  # a command line that runs this job alone
+    seed: int | None
+
+    @classmethod
+    def read(cls) -> "HandedDownJob | None":
+        if _HANDED_DOWN in os.environ and environment.is_started_by_first_rank():
+            return cls(**json.loads(os.environ[_HANDED_DOWN]))
+        return None
 
 
-def _only_interpolates(value: Any) -> bool:
-    """Whether `value` is made of other keys, the time and Hydra's own values, and so is no setting itself."""
-    return isinstance(value, str) and "${" in value and not _OTHER_RESOLVER.search(value)
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
 
 
-def _as_override(path: Path) -> str:
+def _resolved(node: Any) -> Any:
+    """`node` as dicts and lists. A leaf that can't be resolved stays as it is written: the app may never read it."""
+    if not OmegaConf.is_config(node):
+        return node
+    values: Any = OmegaConf.to_container(node)
+    for key in values if isinstance(values, dict) else range(len(values)):
+        with suppress(OmegaConfBaseException, RecursionError):
+            values[key] = _resolved(node[key])
+    return values
+
+
+def as_override(path: Path) -> str:
     """A path as an override's value. Hydra's grammar gives `,`, `=` and most other signs a meaning."""
     text = str(path)
     if re.fullmatch(r"[A-Za-z0-9/._-]+", text):
         return text
-    return '"' + text.replace('"', '\\"') + '"'
+    return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()

@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.errors import MissingConfigException
 
-from hydra_optim import files, registration
+from hydra_optim import environment, files, registration
 from hydra_optim.config import compat, yaml_files
 from hydra_optim.config.messages import FULL_ERROR, short_errors
 from hydra_optim.errors import RunError
-from hydra_optim.runs.app import App
+from hydra_optim.runs.app import App, Flags
 from hydra_optim.runs.command_line import CommandLine
-from hydra_optim.runs.task import AppCrashed, Task
+from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
+from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
 from hydra_optim.sweeps.halving import CannotHalve
 from hydra_optim.sweeps.halving_sweeper import register_halving_sweeper
@@ -83,50 +85,64 @@ def main(
 
 
 def _launch(function: Callable[..., Any], app: App, config_path: str | None, whitelist: Sequence[str]) -> None:
-    line = CommandLine.read()
-    config_folders = _config_folders(function, config_path, line)
-    yaml_files.check_sizes(config_folders)
+    source = Path(inspect.getfile(inspect.unwrap(function)))
+    line = CommandLine.read(source)
+    environment.adopt_slurm_tasks()
     registration.register_for_main()
     register_halving_sweeper()
     compat.register_resolver(setup.NAME_RESOLVER, functools.partial(setup.job_name, app.ignored_keys))
 
-    task: Any = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
-    callback = f"_target_:{setup.__name__}.Setup,mode:{app.mode},seed_key:'{app.seed_key or ''}'"
-    overrides = [f"++hydra.callbacks.hydra_optim={{{callback}}}"]
     with ExitStack() as stack:
         if line.help:
             stack.callback(print, line.help)
-        if _is_started_by_lightning():
-            task = function
-        elif not _is_first_rank():  # only the first rank has a folder
-            unused = stack.enter_context(tempfile.TemporaryDirectory())
-            overrides += [f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}"]
-        stack.enter_context(_ending_sweeps(task))
-        stack.enter_context(_as_command_line(line.for_hydra(overrides)))
+        task: Any
+        if handed_down := HandedDownJob.read():
+            task = StartedRankTask(function, handed_down.seed)
+            words = line.for_one_job(handed_down.hydra_words)
+        else:
+            task = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
+            words = line.for_hydra([_callback_override(app, line.flags), *_folder_overrides(stack)])
+            stack.enter_context(_ending_sweeps(task))
+        stack.enter_context(_as_command_line(words))
+        stack.enter_context(registration.checking_config_files())
         try:
             hydra.main(config_path, app.config_name, **compat.main_arguments(whitelist))(task)()
         except Exception as error:
-            yaml_files.name_the_file(error, config_folders)
+            # For a `.yml` file, Hydra 1.3 reports a missing config, and 1.4 names the suffix.
+            if isinstance(error, MissingConfigException) or "'.yml'" in str(error):
+                missing = getattr(error, "missing_cfg_file", None)
+                yaml_files.refuse_yml(missing, _config_folders(source, config_path, line))
             raise
 
 
-def _config_folders(function: Callable[..., Any], config_path: str | None, line: CommandLine) -> list[Path]:
+def _callback_override(app: App, flags: Flags) -> str:
+    keys = {
+        "_target_": f"{setup.__name__}.Setup",
+        "mode": app.mode,
+        "seed_key": f"'{app.seed_key or ''}'",
+        "explain": flags.explain,
+        "keep_checkpoints": "null" if flags.keep_checkpoints is None else flags.keep_checkpoints,
+    }
+    written = ",".join(f"{key}:{value}" for key, value in keys.items())
+    return f"++{CALLBACK_KEY}={{{written}}}"
+
+
+def _folder_overrides(stack: ExitStack) -> list[str]:
+    """Only the first rank has a folder. Hydra makes one for every process, so the others get a temporary one."""
+    if environment.rank() == 0:
+        return []
+    unused = as_override(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    return [f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}"]
+
+
+def _config_folders(source: Path, config_path: str | None, line: CommandLine) -> list[Path]:
     """The folders with the user's own YAML files."""
     folders = []
     if config_path := line.hydra_arguments.config_path or config_path:
-        folders.append(Path(inspect.getfile(inspect.unwrap(function))).parent / config_path)
+        folders.append(source.parent / config_path)
     if line.hydra_arguments.config_dir:
         folders.append(Path(line.hydra_arguments.config_dir))
     return folders
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _is_started_by_lightning() -> bool:
-    """For DDP, Lightning starts the script again from inside the first rank's job, which already has the folder."""
-    return "RANK" not in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
 @contextmanager
@@ -165,7 +181,7 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
 
 def _end_sweep(folder: Path, task: Task) -> list[str]:
     """Print the ranking. Returns the reason of each job that failed."""
-    if _is_first_rank() and not task.flags.explain and any(folder.glob(f"**/{files.RESULT}")):
+    if environment.rank() == 0 and not task.flags.explain and any(folder.glob(f"**/{files.RESULT}")):
         from hydra_optim.report.summary import summarise
 
         print(f"\n{summarise(folder)}", flush=True)

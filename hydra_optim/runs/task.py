@@ -1,5 +1,7 @@
 """The function that Hydra calls for each job. A launcher may pickle it, and call it in another process."""
 
+import gc
+import itertools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +9,17 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from hydra_optim.errors import ConfigError, RunError
+from hydra_optim import environment
+from hydra_optim.config import identity
+from hydra_optim.errors import ConfigError, RunError, some
 from hydra_optim.runs.app import App, Flags
 from hydra_optim.runs.job import Job
 from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
+
+_SECONDS_FOR_ALL_TO_FAIL = 20  # after one rank has failed
+_job_numbers = itertools.count()  # in this process
 
 
 class AppCrashed(Exception):
@@ -27,29 +34,55 @@ class Task:
         self._cannot_halve: CannotHalve | None = None
 
     def __call__(self, cfg: DictConfig) -> Any:
-        from hydra_optim.runs.executing import execute, reason_for  # these load torch, which `--help` doesn't need
-
         if self._cannot_halve:
             raise self._cannot_halve
+        environment.adopt_slurm_tasks()  # a launcher's worker may have been started by `srun`
         job = Job.current(self.app, self.flags, cfg)
+        if job.sweep:
+            return self._run_in_sweep(job, job.sweep)
         try:
-            result = execute(self.__wrapped__, job)
-        except CannotHalve as error:
-            self._cannot_halve = error
+            return self._run(job)
+        except (ConfigError, RunError):
             raise
         except Exception as error:
-            expected = isinstance(error, ConfigError | RunError)
-            if job.sweep:
-                log.error("%s failed: %s", job.folder.name, reason_for(error), exc_info=not expected)
-                self._note_failure(job.sweep, reason_for(error))
-            if expected or job.sweep:
-                raise
             raise AppCrashed from error
+
+    def _run(self, job: Job) -> Any:
+        from hydra_optim.distributed import join_ranks  # these load torch, which `--help` doesn't need
+        from hydra_optim.runs.executing import execute
+
+        ranks = join_ranks()
+        if environment.is_slurm_task():
+            _check_that_tasks_agree(ranks.gather(job.describe_config(salt="for this check")))
+        result = execute(self.__wrapped__, job)
         if result is None:
             return None
-        if job.rungs:  # our sweeper needs the whole result; any other takes the metric
-            return {**result, "folder": str(job.folder)}
+        if job.rungs:  # our sweeper reads the job's folder, which is the first rank's; any other takes the metric
+            return {**result, "folder": ranks.on_first(str, job.folder)}
         return result[self.app.metric]
+
+    def _run_in_sweep(self, job: Job, sweep: Path) -> Any:
+        from hydra_optim.distributed import join_ranks
+        from hydra_optim.runs.executing import reason_for
+
+        number = next(_job_numbers)
+        if number:
+            gc.collect()  # a model and its optimizer refer to each other, so the last job's are still in memory
+        try:
+            return self._run(job)
+        except Exception as error:
+            reason, is_expected = reason_for(error), isinstance(error, ConfigError | RunError)
+            log.error("%s failed: %s", job.folder.name, reason, exc_info=not is_expected)
+            # Hydra keeps a job's error until the sweep ends, and the traceback of this one holds the model.
+            failure = type(error)(*error.args) if is_expected else RunError(reason)
+
+        self._note_failure(sweep, reason)
+        if isinstance(failure, CannotHalve):
+            self._cannot_halve = failure
+        if not join_ranks().all_arrive(f"failure of job {number}", _SECONDS_FOR_ALL_TO_FAIL):
+            # The others are waiting for this rank in the middle of the job, so none can go on to the next.
+            raise SystemExit(f"Error: The sweep ends, since a job failed on rank {environment.rank()} alone: {reason}")
+        raise failure
 
     def _note_failure(self, sweep: Path, reason: str) -> None:
         """Record the failure in a file: a job may run on another machine, and Optuna's sweeper drops its error."""
@@ -67,3 +100,29 @@ class Task:
         reasons = path.read_text(encoding="utf-8").split("\0")[:-1]
         path.unlink()
         return reasons
+
+
+def _check_that_tasks_agree(records: list[dict[str, Any]]) -> None:
+    """`srun` may also be meant to start independent runs, of which we would keep only the first."""
+    if differing := {key for record in records for key in identity.differing_keys(records[0], record)}:
+        raise ConfigError(
+            f"srun's tasks are the ranks of one job, but differ in {some(sorted(differing))}. List such keys in "
+            "hydra_optim.main's `ignore`; or, for independent runs, start each with RANK=0 WORLD_SIZE=1."
+        )
+
+
+class StartedRankTask:
+    """The task of a rank that the first rank has started. The first rank has the folder, so this one only trains."""
+
+    def __init__(self, function: Callable[..., Any], seed: int | None):
+        self.__wrapped__, self._seed = function, seed
+
+    def __call__(self, cfg: DictConfig) -> None:
+        from hydra_optim.random_state import seed_all
+
+        if self._seed is not None:
+            seed_all(self._seed)
+        try:
+            self.__wrapped__(cfg)
+        except Exception as error:
+            raise AppCrashed from error
