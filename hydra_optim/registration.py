@@ -49,18 +49,6 @@ def store_schema(name: str, schema: type) -> None:
     file_name = f"hydra_optim_{name}.yaml"
     if file_name not in store.repo:
         store.store(name=file_name, node=schema, provider="hydra_optim")
-        store.repo[file_name] = _StoredSchema(**vars(store.repo[file_name]))
-
-
-class _StoredSchema(ConfigNode):
-    """An entry of Hydra's store that a deep copy of the store shares.
-
-    Hydra copies its whole store for every config that it composes, and then copies each schema that it uses. The
-    second copy is enough, and our many schemas would double the time to compose.
-    """
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredSchema":
-        return self
 
 
 class _LibrarySource(ImportlibResourcesConfigSource):
