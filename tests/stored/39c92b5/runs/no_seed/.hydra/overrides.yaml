@@ -1,0 +1,2 @@
+- seed=null
+- stop_in=1

@@ -1,0 +1,2 @@
+- two_optimizers=true
+- stop_in=3
