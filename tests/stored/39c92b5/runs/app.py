@@ -8,7 +8,7 @@ from torch import nn
 import hydra_optim
 
 
-@hydra_optim.main(".", "config", metric="val_loss", mode="min", seed="seed", ignore=["stop_in"])
+@hydra_optim.main("conf", "config", metric="val_loss", mode="min", seed="seed", ignore=["stop_in"])
 def main(cfg, run):
     points = torch.randn(32, 4)
     train, val = points[:24], points[24:]
