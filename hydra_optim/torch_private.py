@@ -89,6 +89,11 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
+    """The live dicts of the hooks that run when the tensor gets its gradient."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
 def child_modules(module: torch.nn.Module) -> dict[str, Any]:
     """The live dict in which a module keeps its submodules."""
     return module._modules
@@ -134,6 +139,11 @@ def without_global_step_hooks() -> Iterator[None]:
     finally:
         for registry, hooks in zip(registries, hidden, strict=True):
             registry.update(hooks)
+
+
+def has_torch_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether one of torch's schedulers was made for `optimizer`. Its constructor marks the optimizer's `step`."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
 def repair_copied_optimizer(optimizer: torch.optim.Optimizer) -> None:
