@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,29 +12,25 @@ from omegaconf import DictConfig
 import hydra_optim
 from hydra_optim.config.messages import short_errors
 from hydra_optim.errors import RunError
-from hydra_optim.train.options import IGNORED_KEYS
-
-_TRAIN = "hydra_optim.train.training:train"
-_EXPLAIN = "hydra_optim.train.previews:explain"
-_FIND_LR = "hydra_optim.train.previews:find_lr"
+from hydra_optim.train.keys import IGNORED_KEYS
 
 
 def train() -> None:
     """`hydra-optim-train`"""
     if "--find-lr" in sys.argv:
         sys.argv.remove("--find-lr")
-        _launch("train", preview=_FIND_LR)
+        _launch("train", preview="find_lr")
     else:
         _launch("train")
 
 
 def explain() -> None:
     """`hydra-optim-explain`"""
-    _launch("explain", preview=_EXPLAIN)
+    _launch("explain", preview="explain")
 
 
 def _launch(config_name: str, preview: str | None = None) -> None:
-    """`preview` names a function to call in place of training. It runs under `--explain`, which changes no run."""
+    """`preview` names the job to run in place of training. It runs under `--explain`, which changes no run."""
 
     @hydra_optim.main(
         "pkg://hydra_optim.conf",
@@ -49,22 +44,18 @@ def _launch(config_name: str, preview: str | None = None) -> None:
     )
     def job(cfg: DictConfig, run: Any) -> None:
         _require_train_extra()
-        function = _TRAIN
-        if run.explaining:
-            function = preview or _EXPLAIN
+        from hydra_optim.train import jobs
+
+        function = getattr(jobs, preview or "explain") if run.explaining else jobs.train
         try:
-            pkgutil.resolve_name(function)(cfg, run)
+            function(cfg, run)
         except OSError as error:
             raise RunError(str(error)) from error
 
     _import_from_working_folder()
     if preview:
         sys.argv.insert(1, "--explain")
-    try:
-        job()
-    finally:
-        if machine := sys.modules.get("hydra_optim.train.machine"):  # importing it here would load torch
-            machine.destroy_process_group()
+    job()
 
 
 def evaluate() -> None:
@@ -79,7 +70,7 @@ def evaluate() -> None:
     with short_errors():
         _require_train_extra()
         _import_from_working_folder()
-        from hydra_optim.train.finished import evaluate_and_export
+        from hydra_optim.train.trained_model import evaluate_and_export
 
         evaluate_and_export(arguments.run, arguments.images, arguments.export, arguments.device)
 
@@ -102,7 +93,7 @@ def _import_from_working_folder() -> None:
 
 
 def _require_train_extra() -> None:
-    modules = ("rich", "sklearn", "PIL", "safetensors")
+    modules = ("sklearn", "PIL", "safetensors")
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise RunError(
             f"This command needs hydra-optim's extra `train` ({', '.join(missing)} missing). In the project's "

@@ -19,13 +19,12 @@ from hydra_optim import torch_private
 from hydra_optim.errors import RunError
 from hydra_optim.train import seeds
 from hydra_optim.train.data import Read, Sample
-from hydra_optim.train.machine import Ranks
-from hydra_optim.train.options import Train
+from hydra_optim.train.keys import Train
 
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # inside joblib, the default is another
 
 
-class Batch(NamedTuple):
+class ImageBatch(NamedTuple):
     images: Tensor
     labels: Tensor
     weights: Tensor  # 0 for padding
@@ -41,12 +40,8 @@ class Batch(NamedTuple):
         return self.mix * against(self.labels) + (1 - self.mix) * against(self.mixed_labels)
 
 
-def updates_per_epoch(samples: int, train: Train) -> int:
-    return math.ceil(samples / (train.batch_size * train.accumulate))
-
-
 @dataclass
-class Epoch(torch.utils.data.Dataset[Batch | RunError]):
+class Epoch(torch.utils.data.Dataset[ImageBatch | RunError]):
     """This rank's part of each batch of one pass; of a validation pass if `epoch` is None.
 
     A short last batch is padded with samples of weight 0. So every sample counts once, and every rank makes
@@ -56,8 +51,9 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
     samples: list[Sample]
     read: Read
     train: Train
-    ranks: Ranks
     epoch: int | None = None
+    rank: int = 0
+    world_size: int = 1
 
     def __post_init__(self) -> None:
         count = len(self.samples)
@@ -73,24 +69,24 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
         stop = min(batches.stop * self.train.batch_size, len(self.samples))
         return stop - start
 
-    def __getitem__(self, index: int) -> Batch | RunError:
+    def __getitem__(self, index: int) -> ImageBatch | RunError:
         try:
             return self._batch(index)
         except RunError as error:  # raised from a worker, it would arrive wrapped in a traceback
             return error
 
-    def _batch(self, index: int) -> Batch:
+    def _batch(self, index: int) -> ImageBatch:
         count = len(self.samples)
         start = index * self.train.batch_size
         padded_size = min(self.train.batch_size, count)  # over all ranks
         unpadded_size = min(self.train.batch_size, count - start)
         # The ranks take the places of the whole batch in turn.
-        size_per_rank = math.ceil(padded_size / self.ranks.size)
-        places = [self.ranks.rank + self.ranks.size * turn for turn in range(size_per_rank)]
+        size_per_rank = math.ceil(padded_size / self.world_size)
+        places = [self.rank + self.world_size * turn for turn in range(size_per_rank)]
         weights = torch.tensor([float(place < unpadded_size) for place in places])
         images, labels = self._load(start, places)
         if self.epoch is None or not (self.train.mixup or self.train.cutmix):
-            return Batch(images, labels, weights, labels, 1.0)
+            return ImageBatch(images, labels, weights, labels, 1.0)
 
         # Partners are chosen in the whole batch, so that the number of ranks changes nothing.
         partners = [(padded_size - 1 - place) % padded_size for place in places]
@@ -100,7 +96,7 @@ class Epoch(torch.utils.data.Dataset[Batch | RunError]):
             others, mixed_labels = self._load(start, partners)
         seeds.reseed(self.train.seed, "mixup", self.epoch, index)
         mixed, mix = self._mix(images, others)
-        return Batch(mixed, labels, weights, mixed_labels, mix)
+        return ImageBatch(mixed, labels, weights, mixed_labels, mix)
 
     def _mix(self, images: Tensor, others: Tensor) -> tuple[Tensor, float]:
         """Mixup or CutMix, and the share of `images` in the result."""
@@ -138,7 +134,7 @@ def _no_collation(batch: Any) -> Any:
 
 
 @contextmanager
-def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iterator[Iterator[Batch]]:
+def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iterator[Iterator[ImageBatch]]:
     """The batches from `start` on, on `device`."""
     batches_left = len(epoch) - start
     workers = min(workers, torch.get_num_threads(), batches_left - 1)  # a single batch isn't worth a process
@@ -154,13 +150,13 @@ def stream(epoch: Epoch, start: int, workers: int, device: torch.device) -> Iter
     )
     loaded = iter(loader)
 
-    def moved() -> Iterator[Batch]:
+    def moved() -> Iterator[ImageBatch]:
         for batch in loaded:
             if isinstance(batch, RunError):
                 raise batch
             *tensors, mix = batch
             on_device = [tensor.to(device, non_blocking=device.type == "cuda") for tensor in tensors]
-            yield Batch._make([*on_device, mix])
+            yield ImageBatch._make([*on_device, mix])
 
     try:
         yield moved()

@@ -11,21 +11,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hydra_optim.config.node import Node
-from hydra_optim.config.option import keys_of, targets_in
+from hydra_optim.config.option import targets_in
 from hydra_optim.errors import ConfigError, RunError, some
-from hydra_optim.train import decoding, images, seeds
-from hydra_optim.train.machine import Ranks
-from hydra_optim.train.options import Data, Digits, Folder, OwnData, Pictures, SplitData
+from hydra_optim.train import images, seeds
+from hydra_optim.train.keys import FolderKeys, OwnData, PictureKeys, SplitKeys
 
 __getattr__ = targets_in(__name__)
 
 Sample = tuple[Any, Any]  # a file or a row, and its label; for a user's own data, the split and an index
 Read = Callable[[Sample], tuple[Tensor, int]]
 
+PREPROCESSING_KEYS = ("mean", "std", "interpolation", "crop_pct", "crop_mode")  # as timm names them
+
 
 @dataclass
-class Input:
+class ModelInput:
     """The images that a model takes: their size, normalisation and resizing. The defaults are ImageNet's."""
 
     size: tuple[int, int]
@@ -41,6 +41,10 @@ class Input:
             self.mean = (sum(self.mean) / len(self.mean),) * self.channels
             self.std = (sum(self.std) / len(self.std),) * self.channels
 
+    def preprocessing(self) -> dict[str, Any]:
+        """As timm's transforms and its `pretrained_cfg` take it."""
+        return {"input_size": [self.channels, *self.size], **{key: getattr(self, key) for key in PREPROCESSING_KEYS}}
+
 
 @dataclass
 class Dataset:
@@ -48,7 +52,7 @@ class Dataset:
     train: list[Sample]
     val: list[Sample]
     test: list[Sample]
-    reader: Callable[[Input, bool], Read]  # the bool says whether it reads for training, and so may augment
+    reader: Callable[[ModelInput, bool], Read]  # the bool says whether it reads for training, and so may augment
     workers: int = 0
     unverified: list[str] = field(default_factory=list)  # files to decode before training starts
 
@@ -59,23 +63,21 @@ class Dataset:
             digest.update(ascii((os.path.basename(str(source)), label)).encode())
         return digest.hexdigest()
 
+    def example(self, model_input: ModelInput) -> Tensor:
+        """Two images as the model will get them."""
+        image, _ = self.reader(model_input, False)(self.val[0])
+        return torch.stack([image, image])
+
     def verify(self) -> None:
-        if problems := decoding.find_unreadable(self.unverified, torch.get_num_threads()):
+        if problems := images.find_unreadable(self.unverified, torch.get_num_threads()):
             raise ConfigError(
                 f"{len(problems)} image(s) can't be read: {some(problems.values(), 3)}. Fix or remove them, or set "
                 "data.skip_unreadable=true."
             )
 
 
-def load_data(node: Node, settings: Data, ranks: Ranks, *, decode: bool = True) -> Dataset:
-    """Without `decode`, no image is read."""
-    if isinstance(settings, OwnData):
-        return _load_own(node, settings)
-    return ranks.on_first(node.settings.build, decode)
-
-
 def _hold_out(
-    settings: SplitData, by_class: list[list[Any]], *, val: bool = True, test: bool = True
+    keys: SplitKeys, by_class: list[list[Any]], *, val: bool = True, test: bool = True
 ) -> tuple[list[Sample], list[Sample], list[Sample]]:
     """The training, validation and test samples. Each class keeps at least one for training."""
     train_samples: list[Sample] = []
@@ -83,10 +85,10 @@ def _hold_out(
     test_samples: list[Sample] = []
     for label, sources in enumerate(by_class):
         count = len(sources)
-        val_count = _held_out_count(count, settings.val_fraction, most=count - 1) if val else 0
-        test_count = _held_out_count(count, settings.test_fraction, most=count - 1 - val_count) if test else 0
+        val_count = _held_out_count(count, keys.val_fraction, most=count - 1) if val else 0
+        test_count = _held_out_count(count, keys.test_fraction, most=count - 1 - val_count) if test else 0
         held_out = val_count + test_count
-        order = torch.randperm(count, generator=seeds.generator(settings.split_seed, "split", label)).tolist()
+        order = torch.randperm(count, generator=seeds.generator(keys.split_seed, "split", label)).tolist()
         val_samples += [(sources[at], label) for at in sorted(order[:val_count])]
         test_samples += [(sources[at], label) for at in sorted(order[val_count:held_out])]
         train_samples += [(sources[at], label) for at in sorted(order[held_out:])]
@@ -111,7 +113,7 @@ def _digits() -> tuple[Tensor, list[int]]:
     return torch.tensor(bunch.images / 16, dtype=torch.float32), bunch.target.tolist()
 
 
-def _read_digit(model_input: Input, sample: Sample) -> tuple[Tensor, int]:
+def _read_digit(model_input: ModelInput, sample: Sample) -> tuple[Tensor, int]:
     row, label = sample
     pixels, _ = _digits()
     image = torch.nn.functional.interpolate(pixels[row, None, None], model_input.size, mode="bilinear")[0]
@@ -119,44 +121,43 @@ def _read_digit(model_input: Input, sample: Sample) -> tuple[Tensor, int]:
     return (image - mean) / std, label
 
 
-def _digit_reader(model_input: Input, training: bool) -> Read:
+def _digit_reader(model_input: ModelInput, training: bool) -> Read:
     return functools.partial(_read_digit, model_input)
 
 
-def load_digits(settings: Digits) -> Dataset:
+def load_digits(keys: SplitKeys) -> Dataset:
     by_class: list[list[int]] = [[] for _ in range(10)]
     _, labels = _digits()
     for row, label in enumerate(labels):
         by_class[label].append(row)
-    return Dataset(list("0123456789"), *_hold_out(settings, by_class), _digit_reader)
+    return Dataset(list("0123456789"), *_hold_out(keys, by_class), _digit_reader)
 
 
 @dataclass
 class _Transform:
     """From a Pillow image in any mode to the model's input, through timm's transforms."""
 
-    settings: Pictures
-    model_input: Input
+    keys: PictureKeys
+    model_input: ModelInput
     training: bool
 
     def __post_init__(self) -> None:
         from timm.data import create_transform
 
-        settings, model_input = self.settings, self.model_input
+        keys, model_input = self.keys, self.model_input
         if model_input.channels not in (1, 3):
             raise ConfigError(f"Images are read as grey or RGB, but the model takes {model_input.channels} channels.")
-        policy = settings.auto_augment
+        policy = keys.auto_augment
         try:
             self._timm_transform = create_transform(
-                input_size=(model_input.channels, *model_input.size),
-                is_training=self.training and settings.augment,
-                scale=(settings.min_crop, 1.0),
-                hflip=settings.hflip,
-                color_jitter=settings.color_jitter or None,
+                is_training=self.training and keys.augment,
+                scale=(keys.min_crop, 1.0),
+                hflip=keys.hflip,
+                color_jitter=keys.color_jitter or None,
                 auto_augment=policy and policy.lower(),
-                re_prob=settings.random_erase,
+                re_prob=keys.random_erase,
                 re_mode="pixel",
-                **{key: getattr(model_input, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
+                **model_input.preprocessing(),
             )
         except (AssertionError, ValueError, KeyError) as error:
             raise ConfigError(f"data.auto_augment={policy} is no policy of timm's. Try rand-m9.") from error
@@ -167,23 +168,23 @@ class _Transform:
 
 def _read_file(transform: _Transform, sample: Sample) -> tuple[Tensor, int]:
     path, label = sample
-    return transform(decoding.read(path)), label
+    return transform(images.read(path)), label
 
 
-def _file_reader(settings: Folder, model_input: Input, training: bool) -> Read:
-    return functools.partial(_read_file, _Transform(settings, model_input, training))
+def _file_reader(keys: FolderKeys, model_input: ModelInput, training: bool) -> Read:
+    return functools.partial(_read_file, _Transform(keys, model_input, training))
 
 
-def folder_reader(settings: Folder) -> Callable[[Input, bool], Read]:
-    return functools.partial(_file_reader, settings)
+def folder_reader(keys: FolderKeys) -> Callable[[ModelInput, bool], Read]:
+    return functools.partial(_file_reader, keys)
 
 
-def load_folder(settings: Folder, decode: bool) -> Dataset:
-    listings = images.list_splits(settings)
-    if decode and settings.skip_unreadable:
-        listings = {split: decoding.only_readable(listing) for split, listing in listings.items()}
+def load_folder(keys: FolderKeys, decode: bool) -> Dataset:
+    listings = images.list_splits(keys)
+    if decode and keys.skip_unreadable:
+        listings = {split: images.only_readable(listing) for split, listing in listings.items()}
     classes = list(listings["train"])  # labels come from the training folders alone, so they can't shift
-    root = f"data.root={settings.root}"
+    root = f"data.root={keys.root}"
     if len(classes) < 2:
         raise ConfigError(f"{root} has only the class {classes[0]}. Point it at the classes' parent.")
     if empty := [name for name in classes if not listings["train"][name]]:
@@ -192,14 +193,14 @@ def load_folder(settings: Folder, decode: bool) -> Dataset:
         raise ConfigError(f"{root} validates on {some(unknown)}, which train/ lacks. Check the names.")
 
     by_class = list(listings["train"].values())
-    train, val, test = _hold_out(settings, by_class, val="val" not in listings, test="test" not in listings)
+    train, val, test = _hold_out(keys, by_class, val="val" not in listings, test="test" not in listings)
     val = val or _labelled(listings["val"], classes)
     if not val:
         raise ConfigError(f"{root} has no readable validation image.")
-    data = Dataset(classes, train, val, test, folder_reader(settings), settings.workers)
+    data = Dataset(classes, train, val, test, folder_reader(keys), keys.workers)
     if "test" in listings and listings["test"].keys() <= set(classes):  # a competition's test/ has no labels
         data.test = _labelled(listings["test"], classes)
-    if decode and settings.verify and not settings.skip_unreadable:
+    if decode and keys.verify and not keys.skip_unreadable:
         data.unverified = [path for path, _ in train + val]
     return data
 
@@ -208,16 +209,14 @@ def _labelled(listing: images.Listing, classes: list[str]) -> list[Sample]:
     return [(path, label) for label, name in enumerate(classes) for path in listing.get(name, ())]
 
 
-def _load_own(node: Node, settings: OwnData) -> Dataset:
-    path = f"data._target_={node.config['_target_']}"
-    trainer_only_keys = keys_of(OwnData).keys() - node.parameters.keys()
-    splits = node.without(*trainer_only_keys).instantiate(partial=False)
+def load_own(splits: Any, keys: OwnData, path: str) -> Dataset:
+    """`splits` is what the user's function gave, and `path` names that function in messages."""
     if not isinstance(splits, dict) or not {"train", "val"} <= splits.keys() <= {"train", "val", "test"}:
         raise ConfigError(f"{path} must give a dict of datasets: train, val, and perhaps test.")
     for name, split in splits.items():
         if not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
             raise ConfigError(f"{path} gave a {name} split that is empty, or has no len() or indexing.")
-    numbered_classes = range(settings.num_classes or 0)
+    numbered_classes = range(keys.num_classes or 0)
     classes = [str(name) for name in getattr(splits["train"], "classes", numbered_classes)]
     if len(classes) < 2:
         raise ConfigError(f"{path} has no `classes` on its train split. Add them, or set data.num_classes.")
@@ -225,12 +224,12 @@ def _load_own(node: Node, settings: OwnData) -> Dataset:
     def samples(name: str) -> list[Sample]:
         return [(name, index) for index in range(len(splits.get(name, ())))]
 
-    reader = functools.partial(_own_reader, settings, splits, len(classes))
-    return Dataset(classes, samples("train"), samples("val"), samples("test"), reader, settings.workers)
+    reader = functools.partial(_own_reader, keys, splits, len(classes))
+    return Dataset(classes, samples("train"), samples("val"), samples("test"), reader, keys.workers)
 
 
-def _own_reader(settings: OwnData, splits: dict[str, Any], classes: int, model_input: Input, training: bool) -> Read:
-    return functools.partial(_read_own, splits, classes, _Transform(settings, model_input, training))
+def _own_reader(keys: OwnData, splits: dict[str, Any], classes: int, model_input: ModelInput, training: bool) -> Read:
+    return functools.partial(_read_own, splits, classes, _Transform(keys, model_input, training))
 
 
 def _read_own(

@@ -1,16 +1,22 @@
-"""Finding the splits, classes and image files under `data.root`."""
+"""Image files: finding the splits and classes under `data.root`, and decoding one file."""
 
+import functools
 import logging
 import os
 import re
 import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from hydra_optim.errors import ConfigError, some
-from hydra_optim.train.decoding import readable_suffixes
-from hydra_optim.train.options import Folder
+import torch
+from PIL import ExifTags, Image, ImageFile, ImageOps
+
+from hydra_optim.errors import ConfigError, RunError, some
+from hydra_optim.train.keys import FolderKeys
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +26,22 @@ _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validat
 _SOUNDS_LIKE_A_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db")
 
+MAX_PIXELS = 150_000_000
 
-def list_splits(settings: Folder) -> dict[str, Listing]:
+_NEED_A_PLUGIN = {".heic", ".heif", ".avif"}  # listed even without one, to be reported and not skipped
+_NOT_DECODED = ("EPS", "MPEG")  # Pillow would start Ghostscript for one, and only identifies the other
+_FILES_AT_ONCE = 1024
+
+
+def list_splits(keys: FolderKeys) -> dict[str, Listing]:
     """The files of `train`, and of `val` and `test` where those have folders of their own."""
-    root = Path(settings.root).expanduser()
+    root = Path(keys.root).expanduser()
     if not root.is_dir():
-        raise ConfigError(f"data.root={settings.root} is not a folder (looked for {root.absolute()}).")
-    folders = {split: _find_split(settings, root, split) for split in _SPLIT_NAMES}
+        raise ConfigError(f"data.root={keys.root} is not a folder (looked for {root.absolute()}).")
+    folders = {split: _find_split(keys, root, split) for split in _SPLIT_NAMES}
     train, val, test = folders.values()
     if train is None:
-        _refuse_splits_without_train(settings, root, val, test)
+        _refuse_splits_without_train(keys, root, val, test)
         _refuse_splits_as_classes(root)
         return {"train": list_classes(root)}
 
@@ -46,19 +58,19 @@ def list_splits(settings: Folder) -> dict[str, Listing]:
     return listings
 
 
-def _find_split(settings: Folder, root: Path, split: str) -> Path | None:
-    if given := getattr(settings, f"{split}_folder"):
+def _find_split(keys: FolderKeys, root: Path, split: str) -> Path | None:
+    if given := getattr(keys, f"{split}_folder"):
         folder = root / Path(given).expanduser()
         if not folder.is_dir():
             names = some((folder.name for folder in _subfolders(root)), 8)
             raise ConfigError(f"data.{split}_folder={given} is not a folder. data.root has {names}.")
         return folder
-    if settings.train_folder == ".":  # every folder is a class, whatever its name
+    if keys.train_folder == ".":  # every folder is a class, whatever its name
         return None
     matches = [folder for folder in _subfolders(root) if folder.name.lower() in _SPLIT_NAMES[split]]
     if len(matches) > 1:
         raise ConfigError(
-            f"data.root={settings.root} has both {matches[0].name} and {matches[1].name}. Choose one with "
+            f"data.root={keys.root} has both {matches[0].name} and {matches[1].name}. Choose one with "
             f"data.{split}_folder."
         )
     if not matches:
@@ -68,17 +80,17 @@ def _find_split(settings: Folder, root: Path, split: str) -> Path | None:
     return matches[0]
 
 
-def _refuse_splits_without_train(settings: Folder, root: Path, val: Path | None, test: Path | None) -> None:
+def _refuse_splits_without_train(keys: FolderKeys, root: Path, val: Path | None, test: Path | None) -> None:
     """Without a training folder, every folder in `root` is a class. A split among them would be trained on."""
     classes = {folder.name for folder in _subfolders(root)}
-    if val is not None and (settings.val_folder or _subfolders(val)):
-        folder, override = val, f"data.val_folder={settings.val_folder or val.name}"
-    elif test is not None and (settings.test_folder or any(inner.name in classes for inner in _subfolders(test))):
-        folder, override = test, f"data.test_folder={settings.test_folder or test.name}"
+    if val is not None and (keys.val_folder or _subfolders(val)):
+        folder, override = val, f"data.val_folder={keys.val_folder or val.name}"
+    elif test is not None and (keys.test_folder or any(inner.name in classes for inner in _subfolders(test))):
+        folder, override = test, f"data.test_folder={keys.test_folder or test.name}"
     else:
         return
     raise ConfigError(
-        f"data.root={settings.root} has {folder.name}/ but no train/ with class folders beside it. If that has "
+        f"data.root={keys.root} has {folder.name}/ but no train/ with class folders beside it. If that has "
         "another name, set data.train_folder. If the classes lie in data.root itself, set "
         f"data.train_folder=. {override}"
     )
@@ -165,3 +177,91 @@ def _is_content(name: str) -> bool:
 
 def _is_image(name: str) -> bool:
     return _is_content(name) and os.path.splitext(name)[1].lower() in readable_suffixes()
+
+
+@functools.cache
+def readable_suffixes() -> frozenset[str]:
+    suffixes = set(_NEED_A_PLUGIN)
+    for suffix, name in Image.registered_extensions().items():
+        opener = Image.OPEN.get(name, [None])[0]
+        is_stub = isinstance(opener, type) and issubclass(opener, ImageFile.StubImageFile)
+        if opener is not None and not is_stub and name not in _NOT_DECODED:
+            suffixes.add(suffix)
+    return frozenset(suffixes)
+
+
+def read(path: str) -> Image.Image:
+    """The image upright, in 8 bits, with what is transparent shown on white."""
+    try:
+        return _decode(path)
+    except Exception as error:  # Pillow's decoders raise all kinds
+        raise RunError(f"{path} can't be read ({error}). data.verify=true finds such files at the start.") from error
+
+
+def _decode(path: str, *, small: bool = False) -> Image.Image:
+    """Verification and training both go through this, so they agree."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the limit here is the one below
+        opened = Image.open(path)
+    with opened as stored:
+        if stored.width * stored.height > MAX_PIXELS:
+            raise ValueError(f"{stored.width} x {stored.height} is over the limit of {MAX_PIXELS:,} pixels")
+        if small:
+            stored.draft(None, (32, 32))  # a JPEG is read to its end, at an eighth of its size
+        stored.load()
+        exif = stored.getexif()
+        for tag in exif.keys() - {ExifTags.Base.Orientation}:  # Pillow would write them again, and fail on odd ones
+            del exif[tag]
+        ImageOps.exif_transpose(stored, in_place=True)
+        image = _in_8_bits(stored.copy())
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """A file doesn't say what its white is. Values that would come out nearly black, or clipped, are refused."""
+    if image.mode == "F":
+        white = 255
+        too_dark = 1  # the floats probably run from 0 to 1
+    elif image.mode.startswith("I"):
+        white = 65535
+        too_dark = 4095  # probably 12 bits in a 16-bit file
+        image = image.convert("I")
+    else:
+        return image
+    extrema: Any = image.getextrema()
+    darkest, brightest = extrema
+    nearly_black = 0 < brightest <= too_dark
+    if nearly_black or not 0 <= darkest <= brightest <= white:
+        raise ValueError(f"its values run from {darkest:g} to {brightest:g} where white is {white}: save it in 8 bits")
+    if image.mode == "I":
+        image = image.point(lambda value: value / 257 + 0.5)  # 65535 / 257 is 255
+    return image.convert("L")
+
+
+def _problem_with(path: str) -> str | None:
+    try:
+        _decode(path, small=True)
+    except Exception as error:
+        return f"{path} ({error})"
+    return None
+
+
+def find_unreadable(paths: Sequence[str], threads: int) -> dict[str, str]:
+    """The files that don't decode, each with a line that names it and the cause."""
+    problems = {}
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            chunk = paths[start : start + _FILES_AT_ONCE]
+            for path, problem in zip(chunk, pool.map(_problem_with, chunk), strict=True):
+                if problem:
+                    problems[path] = problem
+    return problems
+
+
+def only_readable(listing: dict[str, list[str]]) -> dict[str, list[str]]:
+    problems = find_unreadable([path for paths in listing.values() for path in paths], torch.get_num_threads())
+    for problem in problems.values():
+        log.warning("Skipping %s", problem)
+    return {name: [path for path in paths if path not in problems] for name, paths in listing.items()}

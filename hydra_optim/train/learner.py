@@ -9,22 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from hydra_optim import environment
 from hydra_optim.errors import ConfigError
 from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.schedules.scheduler import Scheduler
-from hydra_optim.train import seeds, wrapping
-from hydra_optim.train.batches import Batch
-from hydra_optim.train.evaluation import Scores, autocast
-from hydra_optim.train.machine import Ranks
-from hydra_optim.train.models import logits_of
-from hydra_optim.train.options import Train
+from hydra_optim.train import devices, seeds
+from hydra_optim.train.batches import ImageBatch
+from hydra_optim.train.keys import Train
+from hydra_optim.train.models import Scores, autocast, logits_of
 
 if TYPE_CHECKING:
     from hydra_optim import Run
 
 
 @dataclass
-class Update:
+class UpdateReport:
     loss: float
     lr: float  # of a group that runs at `optimizer.lr`
     group_lrs: dict[str, float]
@@ -48,10 +47,10 @@ class _AsyncCopy:
 class Learner:
     """An update is `backward`, `step` and `finish`. Only `finish` waits for the device, so it may be put off."""
 
-    def __init__(self, run: "Run", train: Train, model: nn.Module, device: torch.device, ranks: Ranks, per_epoch: int):
+    def __init__(self, run: "Run", train: Train, model: nn.Module, device: torch.device, per_epoch: int):
         """`model` is on `device`, and `run` has frozen it."""
-        self.model, self._train, self._device, self._ranks = model, train, device, ranks
-        self._wrapped = wrapping.wrap(model, train.strategy, device)
+        self.model, self._train, self._device = model, train, device
+        self._wrapped = devices.wrap(model, train.strategy, device)
         self.optimizer, scheduler = run.build(
             self._wrapped, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch
         )
@@ -75,7 +74,7 @@ class Learner:
         if switch := getattr(self.optimizer, "train" if training else "eval", None):
             switch()
 
-    def backward(self, batches: Iterator[Batch], indices: range, samples: int, epoch: int) -> Tensor:
+    def backward(self, batches: Iterator[ImageBatch], indices: range, samples: int, epoch: int) -> Tensor:
         """Accumulate the gradients of the epoch's batches `indices`, and return their mean loss.
 
         `samples` is the number of samples in those batches, over all ranks.
@@ -83,15 +82,15 @@ class Learner:
         total = torch.zeros((), device=self._device)
         for index in indices:
             batch = next(batches)
-            seeds.reseed(self._train.seed, "model", epoch, index, self._ranks.rank, device=self._device)
-            with wrapping.accumulating(self._wrapped, more_to_come=index != indices[-1]):
+            seeds.reseed(self._train.seed, "model", epoch, index, environment.rank(), device=self._device)
+            with devices.accumulating(self._wrapped, more_to_come=index != indices[-1]):
                 with autocast(self._train.precision, self._device):
                     logits = logits_of(self._forward(batch.images))
                 losses = batch.losses(logits.float(), self._train.label_smoothing)
                 loss = (losses * batch.weights).sum() / samples
-                self._scaler.scale(loss * self._ranks.size).backward()  # ranks average their gradients
+                self._scaler.scale(loss * environment.world_size()).backward()  # ranks average their gradients
             total += loss.detach()
-        return self._ranks.total(total)
+        return devices.sum_over_ranks(total)
 
     def step(self, loss: Tensor) -> None:
         self._scaler.step(self.optimizer)
@@ -102,12 +101,14 @@ class Learner:
         self._loss = _AsyncCopy(loss.reshape(1))
         self._norm = None if norm is None else _AsyncCopy(norm.reshape(1))
 
-    def finish(self) -> Update:
+    def finish(self) -> UpdateReport:
         """Read what the last `step` measured, and advance the schedule unless it was skipped."""
         skipped = bool(self._skipped.read()[0])
         norm = None if self._norm is None or skipped else self._norm.read()[0]
         group_lrs = {group["name"]: float(group["lr"]) for group in self.optimizer.param_groups}
-        update = Update(loss=self._loss.read()[0], lr=self._lr(), group_lrs=group_lrs, grad_norm=norm, skipped=skipped)
+        update = UpdateReport(
+            loss=self._loss.read()[0], lr=self._lr(), group_lrs=group_lrs, grad_norm=norm, skipped=skipped
+        )
         if not skipped:
             self._scheduler.step()
         return update
@@ -125,7 +126,7 @@ class Learner:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         with self.optimizer.averaged():
-            wrapping.broadcast_buffers(self.model)
+            devices.broadcast_buffers(self.model)
             yield
 
     def _averaged_weights(self) -> dict[str, Tensor]:

@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hydra_optim import environment
 from hydra_optim.errors import Diverged, diverged
 from hydra_optim.schedules.clock import Clock
-from hydra_optim.train import wrapping
-from hydra_optim.train.batches import Batch, Epoch, stream, updates_per_epoch
-from hydra_optim.train.data import Dataset, Input
-from hydra_optim.train.evaluation import Scores, score
-from hydra_optim.train.learner import Learner
-from hydra_optim.train.machine import Ranks
+from hydra_optim.train.batches import Epoch, ImageBatch, stream
+from hydra_optim.train.data import Dataset, ModelInput, Read, Sample
+from hydra_optim.train.devices import broadcast_buffers
+from hydra_optim.train.keys import Train
+from hydra_optim.train.learner import Learner, UpdateReport
+from hydra_optim.train.models import Scores, score
 from hydra_optim.train.monitor import Monitor
-from hydra_optim.train.options import Train
-from hydra_optim.train.progress import TrainerProgress
+from hydra_optim.upgrades.trainer import upgrade_progress
 
 if TYPE_CHECKING:
     from hydra_optim import Run
@@ -31,17 +31,60 @@ class _Interrupted(Exception):
 
 
 @dataclass
+class TrainerProgress:
+    """The entry `progress` of a checkpoint. With the seed, it fixes the data order and every random draw to come."""
+
+    epochs: int = 0  # finished and validated
+    updates: int = 0  # attempted, the skipped ones included
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    # The sum and the count of the losses since the last row of each kind.
+    losses: dict[str, list[float]] = field(default_factory=lambda: {"train": [0.0, 0], "epoch": [0.0, 0]})
+    lr: float | None = None
+    grad_norm: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_progress(state))
+
+    def count_update(self, update: UpdateReport) -> None:
+        self.updates += 1
+        self.lr, self.grad_norm = update.lr, update.grad_norm
+        if update.skipped:
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+            return
+        self.skipped_in_a_row = 0
+        for kind, (total, count) in self.losses.items():
+            self.losses[kind] = [total + update.loss, count + 1]
+
+    def next_row(self, kind: str, measures: dict[str, float]) -> dict[str, Any]:
+        """`kind` is `train` or `epoch`. The row has the mean training loss since the last one of that kind."""
+        total, count = self.losses[kind]
+        self.losses[kind] = [0.0, 0]
+        train_loss = total / count if count else None
+        return {
+            "train_loss": train_loss,
+            **measures,
+            "lr": self.lr,
+            "grad_norm": self.grad_norm,
+            "skipped": self.skipped,
+        }
+
+
+@dataclass
 class Loop:
     run: "Run"
     train: Train
     data: Dataset
-    model_input: Input
+    model_input: ModelInput
     device: torch.device
-    ranks: Ranks
     learner: Learner
 
     def __post_init__(self) -> None:
-        self.per_epoch = updates_per_epoch(len(self.data.train), self.train)
+        self.per_epoch = self.train.updates_per_epoch(len(self.data.train))
         self.total = self.per_epoch * self.train.epochs
         clock = Clock(self.total, self.per_epoch)
         self._save_every = clock.length("train.checkpoint_every", self.train.checkpoint_every)
@@ -59,9 +102,12 @@ class Loop:
             except _Interrupted:
                 self._checkpoint(save=True)
 
+    def _this_ranks_part(self, samples: list[Sample], read: Read, epoch: int | None) -> Epoch:
+        return Epoch(samples, read, self.train, epoch, environment.rank(), environment.world_size())
+
     def _train_epoch(self) -> None:
         progress, accumulate, learner = self.progress, self.train.accumulate, self.learner
-        epoch = Epoch(self.data.train, self._read_train, self.train, self.ranks, progress.epochs)
+        epoch = self._this_ranks_part(self.data.train, self._read_train, progress.epochs)
         updates_in_epoch = progress.updates - progress.epochs * self.per_epoch  # not 0 after resuming in mid-epoch
         start = updates_in_epoch * accumulate
         if start >= len(epoch):  # only the validation is left
@@ -99,28 +145,28 @@ class Loop:
     def _end_epoch(self) -> None:
         progress, learner = self.progress, self.learner
         learner.set_training(False)
-        wrapping.broadcast_buffers(learner.model)
-        ranked = raw = self._validate()
+        broadcast_buffers(learner.model)
+        raw = self._validate()
         measures = raw.named("val")
         if learner.optimizer.keeps_average:
             with learner.averaged():
-                ranked = self._validate()
-            measures = {**ranked.named("val"), **raw.named("raw_val")}
+                averaged = self._validate()
+            measures = {**averaged.named("val"), **raw.named("raw_val")}
         learner.report_to_plateau(raw)
         self.run.log(**progress.next_row("epoch", measures))
-        progress.count_epoch(ranked)
+        progress.epochs += 1
         self._checkpoint(save=progress.updates % self._save_every == 0)
 
     def _validate(self) -> Scores:
-        split = Epoch(self.data.val, self._read_val, self.train, self.ranks)
+        split = self._this_ranks_part(self.data.val, self._read_val, None)
         with stream(split, 0, self.data.workers, self.device) as batches:
             batches = self._until_interrupted(batches)
-            scores = score(self.learner.model, batches, self.train.precision, self.device, self.ranks)
+            scores = score(self.learner.model, batches, self.train.precision, self.device, over_ranks=True)
         if not math.isfinite(scores.loss):
             raise self._diverged(f"the validation loss is {scores.loss}")
         return scores
 
-    def _until_interrupted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _until_interrupted(self, batches: Iterator[ImageBatch]) -> Iterator[ImageBatch]:
         for batch in batches:
             if self.run.interrupted():
                 raise _Interrupted

@@ -1,42 +1,41 @@
-"""Making the model that a config names."""
+"""A classifier: making one of timm's, the input that it takes, and scoring it."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import timm
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
-from hydra_optim.config.node import Node
 from hydra_optim.config.option import targets_in
 from hydra_optim.errors import ConfigError, suggest
-from hydra_optim.train.data import Dataset, Input
-from hydra_optim.train.options import Data, Digits, TimmModel
-from hydra_optim.train.weights import load_weights
+from hydra_optim.train.batches import ImageBatch
+from hydra_optim.train.data import PREPROCESSING_KEYS, ModelInput
+from hydra_optim.train.devices import sum_over_ranks
+from hydra_optim.train.keys import TimmKeys
 
 __getattr__ = targets_in(__name__)
 
-_DIGIT_SIZE = 32  # the side that the 8 x 8 digits are resized to, unless the model or `data.image_size` fixes one
 
-
-def create_timm_model(settings: TimmModel, num_classes: int, image_size: int | None = None) -> nn.Module:
+def create_timm_model(keys: TimmKeys, num_classes: int, image_size: int | None = None) -> nn.Module:
     """`checkpoint` is loaded by `make_model`, as it is for every model."""
-    name, args = _name_in_timm(settings.name), dict(settings.args)
+    name, args = _name_in_timm(keys.name), dict(keys.args)
     if args.setdefault("num_classes", num_classes) != num_classes:
         raise ConfigError(f"model.args.num_classes={args['num_classes']}, but the data has {num_classes}. Remove it.")
     timm_cfg = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     takes_img_size = "img_size" in args or (timm_cfg and timm_cfg.fixed_input_size)
     if image_size and takes_img_size:
         args["img_size"] = image_size
-    pretrained = settings.pretrained and not settings.checkpoint
-    if pretrained and timm_cfg and not timm_cfg.has_weights:
+    if keys.pretrained and timm_cfg and not timm_cfg.has_weights:
         raise ConfigError(f"model.pretrained=true, but timm has no weights for {name}. Set it to false.")
     try:
-        model = timm.create_model(name, pretrained=pretrained, **args)
+        model = timm.create_model(name, pretrained=keys.pretrained, **args)
     except Exception as error:  # from the constructor, the network or the hub's client
         lines = str(error).strip().splitlines()
         cause = f"{type(error).__name__}: {lines[0] if lines else ''}"
-        if pretrained and not isinstance(error, TypeError):
+        if keys.pretrained and not isinstance(error, TypeError):
             raise ConfigError(
                 f"model.pretrained=true, but the weights of {name} can't be downloaded or loaded ({cause}). Check the "
                 "connection, give a file as model.checkpoint, or set model.pretrained=false."
@@ -69,47 +68,21 @@ def _name_in_timm(given: str) -> str:
     return tagged[f"{name}.{tag}"] if tag else names[name]
 
 
-def make_model(node: Node, data: Data, classes: list[str], *, weights: bool = True) -> nn.Module:
-    """Without `weights`, nothing is downloaded or read: they aren't needed, or come from elsewhere."""
-    if node.settings is not None:
-        settings = node.settings if weights else replace(node.settings, pretrained=False)
-        model = create_timm_model(settings, len(classes), data.image_size)
-    else:
-        own = node.without("checkpoint")
-        if "num_classes" in own.parameters:
-            own.config.setdefault("num_classes", len(classes))
-        model = own.instantiate(partial=False)
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"model._target_={node.config['_target_']} gave a {type(model).__name__}, not a module.")
-    if weights and node.keys.get("checkpoint"):
-        load_weights(model, str(node.keys["checkpoint"]), classes)
-    return model
+def input_of(model: nn.Module, side: int | None, *, unless_fixed: int | None = None, **resizing: Any) -> ModelInput:
+    """The input that a model takes: from its `pretrained_cfg` if it is timm's, and otherwise ImageNet's.
 
-
-def input_of(model: nn.Module, data: Data) -> Input:
-    """The input that a model takes: from its `pretrained_cfg` if it is timm's, and otherwise ImageNet's."""
+    `side` is `data.image_size`. Without it, a model that takes any size gets images of the side `unless_fixed`.
+    """
     timm_cfg: dict[str, Any] = getattr(model, "pretrained_cfg", None) or {}
-    height, width = timm_cfg.get("input_size", (3, 224, 224))[1:]
-    if data.image_size:
-        height = width = data.image_size
-    elif isinstance(data, Digits) and not timm_cfg.get("fixed_input_size"):
-        height = width = _DIGIT_SIZE
+    if side is None and not timm_cfg.get("fixed_input_size"):
+        side = unless_fixed
+    height, width = (side, side) if side else timm_cfg.get("input_size", (3, 224, 224))[1:]
 
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     takes_grey = bool(convolutions) and convolutions[0].in_channels == 1
     channels = getattr(model, "in_chans", 1 if takes_grey else 3)
-    given = {
-        key: timm_cfg[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode") if timm_cfg.get(key)
-    }
-    if isinstance(data, Digits):  # they are only resized
-        given.update(interpolation="bilinear", crop_pct=1.0)
-    return Input((height, width), channels, **given)
-
-
-def example_images(data: Dataset, model_input: Input) -> torch.Tensor:
-    """Two images as the model will get them."""
-    image, _ = data.reader(model_input, False)(data.val[0])
-    return torch.stack([image, image])
+    stated = {key: timm_cfg[key] for key in PREPROCESSING_KEYS if timm_cfg.get(key)}
+    return ModelInput((height, width), channels, **{**stated, **resizing})
 
 
 def logits_of(output: Any) -> torch.Tensor:
@@ -131,3 +104,36 @@ def check_fit(model: nn.Module, example: torch.Tensor, classes: int) -> None:
             f"For 2 images of {classes} classes the model gives {gave}. Make it a classifier of that many classes, "
             f"with +model.num_classes={classes} for instance."
         )
+
+
+@dataclass
+class Scores:
+    loss: float  # without label smoothing
+    accuracy: float
+
+    def named(self, split: str) -> dict[str, float]:
+        return {f"{split}_loss": self.loss, f"{split}_accuracy": self.accuracy}
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+
+
+@torch.no_grad()
+def score(
+    model: nn.Module, batches: Iterable[ImageBatch], precision: str, device: torch.device, *, over_ranks: bool
+) -> Scores:
+    """With `over_ranks`, every rank brings its part of the batches. The caller puts `model` in eval mode."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+    sums = torch.zeros(3, dtype=dtype, device=device)  # of the losses, the hits and the samples
+    for batch in batches:
+        with autocast(precision, device):
+            logits = logits_of(model(batch.images)).float()
+        losses = cross_entropy(logits, batch.labels, reduction="none")
+        hits = logits.argmax(1) == batch.labels
+        sums += (torch.stack([losses, hits, batch.weights]).to(sums.dtype) * batch.weights).sum(1)
+    if over_ranks:
+        sum_over_ranks(sums)
+    total_loss, total_hits, count = sums.tolist()
+    return Scores(total_loss / count, total_hits / count)

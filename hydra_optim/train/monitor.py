@@ -7,10 +7,11 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.train.learner import Update
+from hydra_optim.train.learner import UpdateReport
 
 log = logging.getLogger(__name__)
 
@@ -32,23 +33,18 @@ class Monitor:
         self._epochs = epochs
         self._smoothed_loss = 0.0
         self._group_lrs: dict[str, float] = {}
-        self._bar: Progress | None = None
+        self._bar: tqdm[Any] | None = None
         self._board: Any = None
 
     def show(self, stack: ExitStack, done: int, total: int, board_folder: Path | None) -> None:
         if sys.stdout.isatty():
-            columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-            self._bar = stack.enter_context(Progress(*columns, transient=True))
-            for handler in logging.getLogger().handlers:  # so that lines appear above the bar, not through it
-                if isinstance(handler, logging.StreamHandler) and handler.stream is sys.__stdout__:
-                    stream_before = handler.setStream(sys.stdout)
-                    stack.callback(handler.setStream, stream_before)
-            self._task = self._bar.add_task("", total=total, completed=done)
+            self._bar = stack.enter_context(tqdm(total=total, initial=done, leave=False, file=sys.stdout))
+            stack.enter_context(logging_redirect_tqdm())  # so that lines appear above the bar, not through it
         if board_folder is not None:
             repeated_from = done + 1 if done else None  # events after the checkpoint are about to happen again
             self._board = stack.enter_context(summary_writer()(str(board_folder), purge_step=repeated_from))
 
-    def update(self, epoch: int, done: int, update: Update) -> None:
+    def update(self, epoch: int, done: int, update: UpdateReport) -> None:
         self._group_lrs = update.group_lrs
         if self._bar is None:
             return
@@ -56,7 +52,8 @@ class Monitor:
             before = self._smoothed_loss or update.loss  # the running mean starts at the first loss
             self._smoothed_loss = 0.9 * before + 0.1 * update.loss
         text = f"epoch {epoch}/{self._epochs}  loss {self._smoothed_loss:.4f}  lr {update.lr:.3g}"
-        self._bar.update(self._task, completed=done, description=text)
+        self._bar.set_description(text, refresh=False)
+        self._bar.update(done - self._bar.n)
 
     def row(self, row: dict[str, Any]) -> None:
         measures = {name: row[name] for name in _MEASURES if row.get(name) is not None}

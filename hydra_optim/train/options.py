@@ -1,171 +1,160 @@
-"""The trainer's options and keys. Importing this loads no torch."""
+"""The options of the config groups `model` and `data`, and reading a job's config. Importing this loads no torch."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from hydra_optim.config import checks
-from hydra_optim.config.durations import Duration, duration
-from hydra_optim.config.option import Settings, key, options_in
-from hydra_optim.errors import ConfigError
+from omegaconf import DictConfig, OmegaConf
+
+from hydra_optim.config.node import Node, plain
+from hydra_optim.config.option import TargetOption, keys_of, options_in, parse
+from hydra_optim.config.reader import GROUPS
+from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.train.keys import Explain, FolderKeys, OwnData, SplitKeys, TimmKeys, Train
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from hydra_optim.train.data import Dataset, ModelInput
 
 model = options_in("model", "hydra_optim.train.models")
 data = options_in("data", "hydra_optim.train.data")
 
-# These say how a run is carried out, not which run it is.
-IGNORED_KEYS = (
-    "explain",
-    "train.checkpoint_every",
-    "train.log_every",
-    "train.tensorboard",
-    "train.device",
-    "train.threads",
-    "train.strategy",
-    "train.compile",
-    "data.workers",
-    "data.verify",
-)
+_SECTIONS = (*GROUPS, "model", "data", "train", "explain")
+_DIGIT_SIZE = 32  # the side that the 8 x 8 digits are resized to, unless the model or `data.image_size` fixes one
 
 
 @model("timm_model")
-class TimmModel(Settings):
+class TimmModel(TimmKeys):
     """A model from timm."""
 
-    name: str = key("???", checks.text, "Its name in timm, in any letter case.")
-    pretrained: bool = key(False, checks.flag, "Start from timm's pretrained weights.")
-    checkpoint: str | None = key(None, checks.optional(checks.text), "Start from the weights in this file instead.")
-    args: dict[str, Any] = key({}, checks.mapping, "Further arguments of `timm.create_model`.")
-
-    def build(self, num_classes: int, image_size: int | None = None) -> Any:
+    def build(self, num_classes: int, image_size: int | None = None, weights: bool = True) -> "nn.Module":
         from hydra_optim.train.models import create_timm_model
 
-        return create_timm_model(self, num_classes, image_size)
+        pretrained = weights and self.pretrained and not self.checkpoint
+        return create_timm_model(replace(self, pretrained=pretrained), num_classes, image_size)
 
 
-@dataclass
-class Data(Settings):
-    image_size: int | None = key(
-        None,
-        checks.optional(checks.whole(1, 8192)),
-        "The input's side; null for the model's (digits: 32 if it has none).",
-    )
+class ModelTarget(TargetOption, group="model"):
+    """A user's own model."""
 
+    @property
+    def checkpoint(self) -> str | None:
+        file = self.node.keys.get("checkpoint")
+        return str(file) if file else None
 
-@dataclass
-class SplitData(Data):
-    val_fraction: float = key(
-        0.2,
-        checks.number(0, 1, above=True, below=True),
-        "The share of each class held out, where data has no split.",
-    )
-    test_fraction: float = key(
-        0.0, checks.BELOW_ONE, "The share of each class held out for `train.test`, where data has no test split."
-    )
-    split_seed: int = key(0, checks.whole(), "Seeds those splits, which `train.seed` leaves alone.")
+    def build(self, num_classes: int, image_size: int | None = None, weights: bool = True) -> "nn.Module":
+        from torch import nn
 
-    def check(self, where: str) -> None:
-        if self.val_fraction + self.test_fraction >= 1:
-            raise ConfigError(f"{where}.val_fraction and {where}.test_fraction leave nothing to train on. Lower them.")
-
-
-@dataclass
-class Pictures(Data):
-    augment: bool = key(True, checks.flag, "Augment training images; false switches off the next five keys.")
-    min_crop: float = key(0.35, checks.number(0, 1, above=True), "The least share of the area in a random crop.")
-    hflip: float = key(0.5, checks.UNIT, "The chance of a horizontal flip.")
-    color_jitter: float = key(0.0, checks.UNIT, "The strength of colour jitter.")
-    auto_augment: str | None = key(None, checks.optional(checks.text), "A policy of timm's, such as `rand-m9-mstd0.5`.")
-    random_erase: float = key(0.0, checks.UNIT, "The chance of erasing a patch.")
-    workers: int = key(4, checks.whole(), "Loader processes, at most one a thread; results don't depend on it.")
-
-
-@dataclass
-class OwnData(Pictures):
-    """The keys of `data=custom` that are for the trainer. Tensors go to the model as they are, without augmentation."""
-
-    group = "data"
-
-    num_classes: int | None = key(None, checks.optional(checks.whole(2)), "Needed if the train split has no `classes`.")
+        node = self.node.without("checkpoint")
+        if "num_classes" in node.parameters:
+            node.config.setdefault("num_classes", num_classes)
+        built = node.instantiate(partial=False)
+        if not isinstance(built, nn.Module):
+            raise ConfigError(f"model._target_={self.option} gave a {type(built).__name__}, not a module.")
+        return built
 
 
 @data("digits")
-class Digits(SplitData):
+class Digits(SplitKeys):
     """The 1,797 handwritten digits of the UCI set (E. Alpaydin and C. Kaynak) that scikit-learn ships."""
 
-    def build(self, decode: bool = True) -> Any:
+    def build(self, decode: bool = True) -> "Dataset":
         from hydra_optim.train.data import load_digits
 
         return load_digits(self)
 
+    def input_of(self, model: "nn.Module") -> "ModelInput":
+        from hydra_optim.train.models import input_of
+
+        only_resized = {"interpolation": "bilinear", "crop_pct": 1.0}
+        return input_of(model, self.image_size, unless_fixed=_DIGIT_SIZE, **only_resized)
+
 
 @data("folder")
-class Folder(Pictures, SplitData):
+class Folder(FolderKeys):
     """Images in one folder a class, under `train/` and `val/`, or directly under the root."""
 
-    root: str = key("???", checks.text, "The folder.")
-    train_folder: str | None = key(
-        None,
-        checks.optional(checks.text),
-        "The training split, under the root; null for `train` or `training`, `.` for the root itself.",
-    )
-    val_folder: str | None = key(
-        None, checks.optional(checks.text), "The validation split; null for `val`, `valid` or `validation`."
-    )
-    test_folder: str | None = key(None, checks.optional(checks.text), "The test split; null for `test` or `testing`.")
-    verify: bool = key(True, checks.flag, "Decode every image before training starts.")
-    skip_unreadable: bool = key(False, checks.flag, "Leave out, and list, the images that don't decode.")
-
-    def build(self, decode: bool = True) -> Any:
+    def build(self, decode: bool = True) -> "Dataset":
+        from hydra_optim.distributed import join_ranks
         from hydra_optim.train.data import load_folder
 
-        return load_folder(self, decode)
+        return join_ranks().on_first(load_folder, self, decode)  # one rank searches the disk for all
+
+    def input_of(self, model: "nn.Module") -> "ModelInput":
+        from hydra_optim.train.models import input_of
+
+        return input_of(model, self.image_size)
+
+
+class DataTarget(TargetOption, group="data"):
+    """A user's own function, which gives a dict of datasets."""
+
+    def __init__(self, node: Node):
+        super().__init__(node)
+        self._keys = parse(OwnData, {name: value for name, value in node.keys.items() if name in keys_of(OwnData)})
+        self.image_size = self._keys.image_size
+
+    def build(self, decode: bool = True) -> "Dataset":
+        from hydra_optim.train.data import load_own
+
+        trainer_only_keys = keys_of(OwnData).keys() - self.node.parameters.keys()
+        splits = self.node.without(*trainer_only_keys).instantiate(partial=False)
+        return load_own(splits, self._keys, f"data._target_={self.option}")
+
+    def input_of(self, model: "nn.Module") -> "ModelInput":
+        from hydra_optim.train.models import input_of
+
+        return input_of(model, self.image_size)
 
 
 @dataclass
-class Train(Settings):
-    """The training loop."""
+class TrainerOptions:
+    """The trainer's part of a config, checked as far as it can be without the model and the data."""
 
-    group = "train"
+    model: TimmModel | ModelTarget
+    data: Digits | Folder | DataTarget
+    train: Train
+    explain: Explain
 
-    epochs: int = key(15, checks.whole(1), "Passes over the training data.")
-    batch_size: int = key(32, checks.whole(1), "Samples in one forward pass, over all ranks together.")
-    accumulate: int = key(1, checks.whole(1), "Batches in one update.")
-    label_smoothing: float = key(0.1, checks.BELOW_ONE, "Of the training loss.")
-    mixup: float = key(0.0, checks.NON_NEGATIVE, "Mixup's alpha; 0 for none.")
-    cutmix: float = key(
-        0.0, checks.NON_NEGATIVE, "CutMix's alpha; 0 for none. With Mixup too, each batch gets one of them."
-    )
-    patience: int | None = key(
-        None, checks.optional(checks.whole(1)), "Stop after this many epochs without a better `val_accuracy`."
-    )
-    test: bool = key(False, checks.flag, "At the end, evaluate `best.pt` once on the test split.")
-    export: bool = key(False, checks.flag, "At the end, write `best.pt`'s weights as `model.safetensors`.")
-    precision: str = key(
-        "fp32", checks.choice("fp32", "bf16", "fp16"), "`fp32`, or mixed `bf16` or `fp16` (with a GradScaler)."
-    )
-    device: str = key("auto", checks.text, "`auto` (CUDA if there is one), `cpu`, `cuda`, `cuda:N` or `mps`.")
-    threads: int | None = key(
-        None, checks.optional(checks.whole(1)), "CPU threads; null for this job's share of cores."
-    )
-    compile: bool = key(False, checks.flag, "Train under `torch.compile`.")
-    strategy: str = key(
-        "auto", checks.choice("auto", "ddp", "fsdp2"), "`ddp` or `fsdp2`; `auto` is DDP under `torchrun`."
-    )
-    seed: int = key(0, checks.whole(0, 2**32 - 1), "Seeds weights, data order, augmentation and dropout.")
-    resume: str | None = key(None, checks.optional(checks.text), "A checkpoint, or `auto` for the run's own `last.pt`.")
-    checkpoint_every: Duration = key("1ep", duration, "The time between two saves of `last.pt`.")
-    log_every: Duration = key(50, duration, "The time between two training rows of `metrics.jsonl`.")
-    tensorboard: bool = key(False, checks.flag, "Also log to TensorBoard, in the run's folder.")
+    @classmethod
+    def read(cls, cfg: Mapping[Any, Any]) -> "TrainerOptions":
+        """`cfg` is a job's config, or the one that a checkpoint stores."""
+        config = plain(cfg)
+        if isinstance(cfg, DictConfig):
+            _refuse_unused_keys(cfg)
+        return cls(
+            model=Node.read("model", config.get("model")).option(),
+            data=Node.read("data", config.get("data")).option(),
+            train=parse(Train, config["train"]),
+            explain=parse(Explain, config.get("explain", {})),
+        )
+
+    def load_data(self, *, decode: bool = True) -> "Dataset":
+        """Without `decode`, no image is read."""
+        from hydra_optim.random_state import seed_all
+
+        seed_all(self.train.seed)  # a user's function may split at random, and must do so alike when it is evaluated
+        return self.data.build(decode)
+
+    def make_model(self, classes: list[str], *, weights: bool) -> "nn.Module":
+        """Without `weights`, nothing is downloaded or read: they aren't needed, or come from elsewhere."""
+        from hydra_optim.train.weights import load_weights
+
+        built = self.model.build(len(classes), self.data.image_size, weights)
+        if weights and self.model.checkpoint:
+            load_weights(built, self.model.checkpoint, classes)
+        return built
 
 
-@dataclass
-class Explain(Settings):
-    """What `hydra-optim-explain` shows."""
-
-    group = "explain"
-
-    tensors: Any = key(None, checks.PATTERNS, "Names or patterns of parameters to give the reasons for.")
-    format: str = key("text", checks.choice("text", "json"), "`text`, or `json` for one line a job.")
-    plot: bool = key(True, checks.flag, "Draw `explain.png`.")
-    steps_per_epoch: int | None = key(
-        None, checks.optional(checks.whole(1)), "Updates an epoch; null works them out from the number of samples."
-    )
+def _refuse_unused_keys(cfg: DictConfig) -> None:
+    written = OmegaConf.to_yaml(cfg)
+    for name, value in cfg.items_ex(resolve=False):
+        is_referred_to = f"${{{name!s}" in written
+        if name not in _SECTIONS and not is_referred_to:
+            raise ConfigError(f"{name!s}={value} is not a key here. {suggest(str(name), _SECTIONS)}")
+    for group in ("model", "data"):
+        target = str(cfg[group]["_target_"])
+        has_our_keys = OmegaConf.get_type(cfg[group]) is not dict
+        if has_our_keys and not target.startswith("hydra_optim."):
+            raise ConfigError(f"{group}._target_={target} is your own {group}. Add {group}=custom.")

@@ -12,8 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from hydra_optim.train.batches import Epoch
-from hydra_optim.train.machine import Ranks
-from hydra_optim.train.options import Train
+from hydra_optim.train.keys import Train
 from tests.commands import TINY, assert_same_run, call, checkpoint, result, rows, train, write_images
 from tests.helpers import Tiny
 
@@ -94,7 +93,7 @@ def test_cutmix_gives_each_label_its_share_of_the_pixels(seed):
     def read(sample):
         return torch.full((3, 16, 16), float(sample[1])), sample[1]
 
-    batch = Epoch([(0, label) for label in range(4)], read, Train(cutmix=1.0, seed=seed), Ranks(), epoch=0)[0]
+    batch = Epoch([(0, label) for label in range(4)], read, Train(cutmix=1.0, seed=seed), epoch=0)[0]
     for image, label, other in zip(batch.images, batch.labels, batch.mixed_labels, strict=True):
         assert (image == label).float().mean() == pytest.approx(batch.mix) and (
             (image == label) | (image == other)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from hydra_optim import ConfigError
-from hydra_optim.train import data, decoding
+from hydra_optim.train import data, images
 from tests.commands import TINY, result, train, write_images
 
 
@@ -75,12 +75,12 @@ def test_image_modes_read_as_the_clean_form(kind, tmp_path):
     else:
         image = Image.fromarray(grey.astype("uint16") * 257) if kind == "16 bits" else image.convert(kind)
     image.save(path, **keys)
-    assert numpy.array_equal(decoding.read(str(path)).convert("RGB"), numpy.stack([grey] * 3, axis=-1))
+    assert numpy.array_equal(images.read(str(path)).convert("RGB"), numpy.stack([grey] * 3, axis=-1))
 
 
 def test_what_is_transparent_is_white(tmp_path):
     Image.new("RGBA", (1, 1), (9, 9, 9, 0)).save(tmp_path / "a.png")
-    assert decoding.read(str(tmp_path / "a.png")).convert("RGB").getpixel((0, 0)) == (255, 255, 255)
+    assert images.read(str(tmp_path / "a.png")).convert("RGB").getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("side", [13_000, 100_000])
@@ -109,13 +109,12 @@ def test_validation_uses_timms_transform_for_the_model(tmp_path):
     import timm.data
     import torch
 
-    from hydra_optim.train.models import input_of
     from hydra_optim.train.options import Folder
     from tests.helpers import vit_tiny
 
     model, found = vit_tiny(), data.folder(root=str(write_images(tmp_path, side=300, count=2)))
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    (path, _), wanted = found.val[0], input_of(model, Folder())
+    (path, _), wanted = found.val[0], Folder().input_of(model)
     assert torch.equal(found.reader(wanted, False)(found.val[0])[0], theirs(Image.open(path)))
     assert not torch.equal(found.reader(wanted, True)(found.val[0])[0], theirs(Image.open(path)))
 
@@ -153,14 +152,14 @@ def test_a_dangling_link_is_named(link, tmp_path):
 @pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("uint16", 4095), ("int32", 1 << 20)])
 def test_an_image_that_would_be_black_or_clipped_is_named(dtype, white, tmp_path):
     Image.fromarray(numpy.linspace(0, white, 16).astype(dtype).reshape(4, 4)).save(path := tmp_path / "a.tiff")
-    assert "save it in 8 bits" in decoding.find_unreadable([str(path)], 1)[str(path)]
+    assert "save it in 8 bits" in images.find_unreadable([str(path)], 1)[str(path)]
 
 
 def test_odd_exif_is_read_upright(tmp_path):
     entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
     Image.new("RGB", (6, 4)).save(path := tmp_path / "a.jpg", exif=exif, dpi=(72, 72))
-    assert not decoding.find_unreadable([str(path)], 1) and decoding.read(str(path)).size == (4, 6)
+    assert not images.find_unreadable([str(path)], 1) and images.read(str(path)).size == (4, 6)
 
 
 def test_the_test_split_is_apart_from_the_others(tmp_path):

@@ -26,7 +26,7 @@ from tests.commands import (
     train,
     wait_until,
 )
-from tests.runs.test_sweeps import summary
+from tests.sweeps.support import summary
 
 
 def test_joblib_shares_out_the_cores_under_halving_and_survives_a_failure(tmp_path):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.commands import TINY, assert_same_run, call, die_at, result, start, sweep
-from tests.runs.test_sweeps import summary
+from tests.sweeps.support import summary
 from tests.train.test_resume import signal_group_at
 
 

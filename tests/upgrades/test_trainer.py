@@ -43,7 +43,8 @@ def test_it_goes_on_to_what_the_release_reached(run):
     for name in ("model", "averaged_model"):
         torch.testing.assert_close(flat(checkpoint(run)[name]), EXPECTED[name], **ROUNDING)
     for row, expected in zip(rows(run), EXPECTED["rows"], strict=True):
-        assert {**row, "version": 1} == pytest.approx(expected, rel=1e-3)
+        numbers = {name: value for name, value in expected.items() if name not in ("version", "kind")}
+        torch.testing.assert_close({name: row[name] for name in numbers}, numbers, **ROUNDING)
 
 
 def test_a_run_of_the_first_release_is_exported(tmp_path):

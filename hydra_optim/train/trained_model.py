@@ -13,45 +13,45 @@ from hydra_optim import checkpoint_files, files
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.train import images
 from hydra_optim.train.batches import Epoch, stream
-from hydra_optim.train.data import Dataset, Sample, folder_reader, load_data
-from hydra_optim.train.evaluation import Scores, score
-from hydra_optim.train.machine import Ranks, choose_device
-from hydra_optim.train.models import input_of, make_model
-from hydra_optim.train.options import Folder
-from hydra_optim.train.setup import Setup
+from hydra_optim.train.data import Dataset, folder_reader
+from hydra_optim.train.devices import choose_device
+from hydra_optim.train.keys import FolderKeys
+from hydra_optim.train.models import Scores, score
+from hydra_optim.train.options import ModelTarget, TrainerOptions
 
 WEIGHTS = "model.safetensors"
 
 
 @dataclass
-class Finished:
-    setup: Setup
+class TrainedModel:
+    options: TrainerOptions
     model: nn.Module
     classes: list[str]
     averaged: bool  # whether the weights are the average, which the run ranked
     data_fingerprint: str
 
     @classmethod
-    def load(cls, path: Path) -> "Finished":
+    def load(cls, path: Path) -> "TrainedModel":
         """`path` is a checkpoint, or a run's folder for its best.pt."""
         path = path / files.BEST if path.is_dir() else path
         checkpoint = checkpoint_files.read(path)
         if not checkpoint_files.is_ours(checkpoint) or "classes" not in checkpoint:
             raise ConfigError(f"{path} is no checkpoint of hydra-optim-train.")
-        setup, classes = Setup.read(checkpoint["config"]), checkpoint["classes"]
-        model = make_model(setup.model, setup.data_settings, classes, weights=False)
+        options, classes = TrainerOptions.read(checkpoint["config"]), checkpoint["classes"]
+        model = options.make_model(classes, weights=False)
         averaged = "averaged_model" in checkpoint
         model.load_state_dict(checkpoint["averaged_model" if averaged else "model"])
-        return cls(setup, model.eval(), classes, averaged, checkpoint["data"])
+        return cls(options, model.eval(), classes, averaged, checkpoint["data"])
 
-    def score(self, data: Dataset, samples: list[Sample], device: torch.device) -> Scores:
-        train = self.setup.train
-        read = data.reader(input_of(self.model, self.setup.data_settings), False)
-        with stream(Epoch(samples, read, train, Ranks()), 0, data.workers, device) as batches:
-            return score(self.model.to(device), batches, train.precision, device, Ranks())
+    def score(self, data: Dataset, device: torch.device) -> Scores:
+        """On the test split, in this process alone."""
+        train = self.options.train
+        read = data.reader(self.options.data.input_of(self.model), False)
+        with stream(Epoch(data.test, read, train), 0, data.workers, device) as batches:
+            return score(self.model.to(device), batches, train.precision, device, over_ranks=False)
 
     def own_test_split(self) -> Dataset:
-        data = load_data(self.setup.data, self.setup.data_settings, Ranks())
+        data = self.options.load_data()
         if data.fingerprint() != self.data_fingerprint:
             raise ConfigError("The run's data has changed since it trained. Name a folder of images to evaluate on.")
         if not data.test:
@@ -64,7 +64,7 @@ class Finished:
         if unknown := sorted(listing.keys() - set(self.classes)):
             raise ConfigError(f"{folder} has the classes {some(unknown)}, and the run knows {some(self.classes, 8)}.")
         samples = [(path, self.classes.index(name)) for name, paths in listing.items() for path in paths]
-        return Dataset(self.classes, [], [], samples, folder_reader(Folder()))
+        return Dataset(self.classes, [], [], samples, folder_reader(FolderKeys()))
 
     def export(self, folder: Path) -> Path:
         """The weights, and a config.json in timm's layout, so that `local-dir:FOLDER` loads a timm model."""
@@ -76,22 +76,19 @@ class Finished:
         return folder / WEIGHTS
 
     def _describe(self) -> dict[str, Any]:
-        model_input = input_of(self.model, self.setup.data_settings)
-        preprocessing = {
-            "input_size": [model_input.channels, *model_input.size],
-            **{key: getattr(model_input, key) for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
-        }
+        model_input = self.options.data.input_of(self.model)
+        preprocessing = model_input.preprocessing()
         description = {
             "num_classes": len(self.classes),
             "label_names": self.classes,
             "weights": "average" if self.averaged else "raw",
             "pretrained_cfg": preprocessing,
         }
-        if self.setup.model.settings is None:
-            return {"model": self.setup.model.without("checkpoint").config, **description}
+        if isinstance(self.options.model, ModelTarget):
+            return {"model": self.options.model.node.without("checkpoint").config, **description}
 
         timm_cfg: Any = self.model.pretrained_cfg
-        arguments = dict(self.setup.model.settings.args)
+        arguments = dict(self.options.model.args)
         if timm_cfg.get("fixed_input_size"):
             arguments["img_size"] = list(model_input.size)
         preprocessing.update(
@@ -102,17 +99,17 @@ class Finished:
 
 def evaluate_and_export(run: Path, image_folder: Path | None, export_folder: Path | None, device_name: str) -> None:
     """With a folder to export to and no images, this only exports."""
-    finished = Finished.load(run)
+    trained = TrainedModel.load(run)
     if export_folder is not None:
         export_folder.mkdir(parents=True, exist_ok=True)
-        print(f"Wrote {finished.export(export_folder)}, and config.json beside it.")
+        print(f"Wrote {trained.export(export_folder)}, and config.json beside it.")
         if image_folder is None:
             return
-    data = finished.own_test_split() if image_folder is None else finished.folder_as_test_split(image_folder)
+    data = trained.own_test_split() if image_folder is None else trained.folder_as_test_split(image_folder)
     default_device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    device = choose_device(device_name, default_device, Ranks())
-    scores = finished.score(data, data.test, device)
-    weights = "weight average" if finished.averaged else "weights"
+    device = choose_device(device_name, default_device)
+    scores = trained.score(data, device)
+    weights = "weight average" if trained.averaged else "weights"
     print(
         f"The {weights} of {run} on {len(data.test):,} images: accuracy {scores.accuracy:.4f}, loss {scores.loss:.4f}"
     )
