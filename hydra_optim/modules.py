@@ -60,13 +60,13 @@ def plain_name(name: str) -> str:
 
 
 @contextmanager
-def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[None]:
+def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Tensor]]:
     """Run `model` in the block, and get it back as an untouched twin.
 
     A forward pass may set a mark in one place for a change in another, as transformers does for its hooks. So this
     restores all that the model's code can reach: attributes, hooks, containers, caches, generators, and the classes
     and globals of the files that define its modules. Without `copy_weights`, the only tensors whose values it copies
-    are the buffers.
+    are the buffers. It yields the others, for the caller to guard.
     """
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         refuse_lazy(name, tensor)
@@ -87,8 +87,9 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[None]:
     def needs_copy(array: Any) -> bool:
         return copy_weights or id(array) in buffers or isinstance(array, numpy.ndarray)
 
-    with restoring(reachable(model, is_part_of_model), needs_copy):
-        yield
+    objects = reachable(model, is_part_of_model)
+    with restoring(objects, needs_copy):
+        yield [value for value in objects if isinstance(value, Tensor) and not needs_copy(value)]
 
 
 def refuse_lazy(name: str, tensor: Tensor) -> None:

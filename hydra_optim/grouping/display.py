@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from hydra_optim.config.option import keys_of
 from hydra_optim.errors import some
-from hydra_optim.grouping.options import PerGroupKeys
+from hydra_optim.grouping.keys import PerGroupKeys
 from hydra_optim.grouping.patterns import paths_to
 
 _MAX_NAMES_SHOWN = 8  # in a line under the table
@@ -22,7 +22,7 @@ _CHECK_LINES = {
 }
 
 
-class Text(str):
+class PrintedText(str):
     """A string that a prompt or a notebook shows as `print` would, without quotes or escapes."""
 
     def __repr__(self) -> str:

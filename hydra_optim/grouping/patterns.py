@@ -1,4 +1,4 @@
-"""Users' patterns, and what happens when one matches nothing."""
+"""Users' patterns: what they select, and what happens when one matches nothing."""
 
 import copy
 import fnmatch
@@ -55,7 +55,7 @@ def paths_to(name: str) -> list[str]:
 class Selector:
     """Finds what patterns select in one model. A pruned or parametrized parameter also answers to its plain name."""
 
-    def __init__(self, tree: Tree, strict: bool):
+    def __init__(self, tree: Tree, strict: bool = True):
         self.tree, self._strict, self._silent = tree, strict, False
 
     def silent(self) -> "Selector":

@@ -1,29 +1,31 @@
-"""Which parameters a user's rules select, and the values that they give together."""
+"""Which parameters a user's rules select, the values that they give together, and what is frozen."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hydra_optim.errors import ConfigError, suggest
-from hydra_optim.grouping.options import Grouping, Rule
+from hydra_optim.errors import ConfigError, some, suggest
+from hydra_optim.grouping.keys import GroupingKeys, Rule
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.structure.tree import NamedParameter, class_names
 
 Rules = Mapping[str, Rule]  # by name
 
+FROZEN_BY_HAND = "requires_grad is false"
 
-class Given(NamedTuple):
+
+class RuleValue(NamedTuple):
     """A setting's value, and the rule that gives it."""
 
     rule: str
     value: Any
 
 
-def match_rules(settings: Grouping, select: Selector, roles: dict[NamedParameter, str]) -> dict[NamedParameter, Rules]:
+def match_rules(keys: GroupingKeys, select: Selector, roles: dict[NamedParameter, str]) -> dict[NamedParameter, Rules]:
     """Each parameter's rules, sorted by name so that their order in the config can't matter."""
     matched: dict[NamedParameter, dict[str, Rule]] = defaultdict(dict)
     silent = select.silent()
-    for name, rule in settings.rules.items():
+    for name, rule in keys.rules.items():
         for parameter in _select(f"grouping.rules.{name}", rule, silent if rule.optional else select, roles):
             matched[parameter][name] = rule
     return dict(matched)
@@ -58,9 +60,9 @@ def _in_module_type(key: str, class_name: str, select: Selector) -> list[NamedPa
     return [parameter for parameter in tree.parameters if id(parameter.value) in inside]
 
 
-def agreed(parameter: NamedParameter, key: str, values: Mapping[str, Any]) -> Given | None:
+def agreed(parameter: NamedParameter, key: str, values: Mapping[str, Any]) -> RuleValue | None:
     """The value that the rules give an absolute setting, if any does. `values` are by rule, and must agree."""
-    given = [Given(rule, value) for rule, value in values.items() if value is not None]
+    given = [RuleValue(rule, value) for rule, value in values.items() if value is not None]
     for other in given[1:]:
         if other.value != given[0].value:
             raise ConfigError(
@@ -70,14 +72,67 @@ def agreed(parameter: NamedParameter, key: str, values: Mapping[str, Any]) -> Gi
     return given[0] if given else None
 
 
-def setting(parameter: NamedParameter, rules: Rules, key: str) -> Given | None:
+def setting(parameter: NamedParameter, rules: Rules, key: str) -> RuleValue | None:
     """The value that `rules` give `key`, such as `lr`, if any of them does. Different values are an error."""
     if not rules:
         return None
     return agreed(parameter, key, {name: getattr(rule, key) for name, rule in rules.items()})
 
 
-def factors(rules: Rules, key: str) -> list[Given]:
+def multipliers(rules: Rules, key: str) -> list[RuleValue]:
     """The multipliers that the rules give, in one order, so that equal products are equal floats."""
-    given = [Given(name, getattr(rule, key)) for name, rule in rules.items()]
+    given = [RuleValue(name, getattr(rule, key)) for name, rule in rules.items()]
     return sorted((factor for factor in given if factor.value is not None), key=lambda factor: factor.value)
+
+
+def find_frozen(keys: GroupingKeys, select: Selector, rules: dict[NamedParameter, Rules]) -> dict[NamedParameter, str]:
+    """Each frozen parameter, with the reason. Nothing is ever unfrozen."""
+    frozen = {}
+    for pattern in keys.freeze:
+        frozen.update(dict.fromkeys(select.parameters("grouping.freeze", [pattern]), f"grouping.freeze={pattern}"))
+    for parameter, matched in rules.items():
+        if verdict := setting(parameter, matched, "freeze"):
+            frozen.pop(parameter, None)
+            if verdict.value:
+                frozen[parameter] = f"rule {verdict.rule}"
+    for parameter in select.tree.parameters:
+        if not parameter.value.requires_grad:
+            frozen.setdefault(parameter, FROZEN_BY_HAND)
+    if len(frozen) == len(select.tree.parameters):
+        raise ConfigError(
+            f"Every parameter is frozen ({some(dict.fromkeys(frozen.values()))}), so nothing would train. "
+            "Narrow grouping.freeze, or unfreeze part of the model."
+        )
+    _check_late_starts(rules, frozen)
+    _check_rules_have_effect(keys, select, rules, frozen)
+    return frozen
+
+
+def _check_late_starts(rules: dict[NamedParameter, Rules], frozen: dict[NamedParameter, str]) -> None:
+    """Refuse a rule's `start` on parameters that the user froze, since those would never start.
+
+    Such freezing is a habit from loops without stages. Only peft's frozen base layers are meant to stay frozen.
+    """
+    by_hand: dict[str, list[str]] = defaultdict(list)  # by rule
+    for parameter, reason in frozen.items():
+        for name, rule in rules.get(parameter, {}).items():
+            if rule.start and reason == FROZEN_BY_HAND:
+                by_hand[name].append(parameter.name)
+    for name, parameters in by_hand.items():
+        if not any(".base_layer." in parameter for parameter in parameters):
+            raise ConfigError(
+                f"grouping.rules.{name} has a start, but {some(parameters)} would never start: {FROZEN_BY_HAND}. "
+                "Remove your own freezing, since the rule holds them until its start; or exclude them from the rule."
+            )
+
+
+def _check_rules_have_effect(
+    keys: GroupingKeys, select: Selector, rules: dict[NamedParameter, Rules], frozen: dict[NamedParameter, str]
+) -> None:
+    """Report a rule that selects only frozen parameters."""
+    effective = {name for parameter, matched in rules.items() if parameter not in frozen for name in matched}
+    examples = {name: parameter for parameter in reversed(select.tree.parameters) for name in rules.get(parameter, ())}
+    for name in sorted(examples.keys() - effective):
+        rule = keys.rules[name]
+        if not rule.freeze and not rule.optional:
+            select.complain(f"grouping.rules.{name} matches only frozen parameters, such as {examples[name].name}.")

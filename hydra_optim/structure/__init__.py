@@ -10,6 +10,8 @@ docs/groupings.md defines stem, block, trunk, head and level, with a picture. Th
     flow    the order in which a forward pass meets the parameters (`flow`)
     depth   how many levels a parameter lies below the head
 
-Numbering takes three steps: find the runs (`blocks`), tell trunks from heads (`trunks_by_*`), and give a level to
-what is no block (`placing_by_*`). The `by_flow` modules need a forward pass, and the `by_name` modules don't.
+A model passes through these files in one direction. `view` reads it once: `tree`, then `tracer` if there is an
+example, then `roles`. `levels` numbers a view in three steps: find the runs (`blocks`), tell trunks from heads
+(`trunks`, or `traced_trunks` with a flow), and give a level to what is no block (`placement`). `contradictions`
+holds levels against a flow, which `first_pass` records if there was no example.
 """

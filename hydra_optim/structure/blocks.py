@@ -1,23 +1,132 @@
-"""Finding the runs of repeated blocks in a model."""
+"""The runs of repeated blocks in a model, and the clues to how modules follow each other."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
 from torch import nn
 
-from hydra_optim.structure.clues import NameClues
-from hydra_optim.structure.tree import Part, convolutions, is_container
-from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, STEM, TRANSITION, has_word, split_number
+from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.tree import Part, convolutions, has_twin, is_container
+from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, PARALLEL, STEM, TRANSITION, has_word, split_number
 
 # The values of `min_matrices`. A real block has at least two matrices, as an MLP has. A convolution with its norm
 # is a block only in a network that has nothing larger.
 FULL_BLOCK, SMALL_BLOCK = 2, 1
 
 
+class NameClues:
+    """Without a pass, modules are taken to run in the order of their declaration."""
+
+    def position(self, part: Part) -> float:
+        """A key that sorts parts in the order in which they run."""
+        return part.span.start
+
+    def sequences(self, part: Part) -> list[list[Part]]:
+        """The sequences among a part's children: all of a container's, or `layer1`, `layer2` and so on."""
+        if is_container(part):
+            return [part.children]
+        families = defaultdict(list)
+        for child in part.children:
+            prefix, number = split_number(child.name)
+            if number is not None:
+                families[prefix].append(child)
+        return [sorted(family, key=_number) for family in families.values()]
+
+    def side_by_side(self, members: list[Part]) -> bool:
+        """Whether these siblings all work on the same input, as experts and attention heads do."""
+        first = members[0]
+        return has_word(first.name, PARALLEL) or bool(first.parent and has_word(first.parent.name, PARALLEL))
+
+    def split_chains(self, members: list[Part]) -> list[list[Part]]:
+        """`members`, cut wherever one doesn't feed the next."""
+        return [members]
+
+
+class FlowClues(NameClues):
+    """With a pass, declaration and names give the order only of the modules that it didn't reach."""
+
+    def __init__(self, flow: Flow):
+        self.flow = flow
+        # A tied parameter stands in several modules, so it tells nothing about any one of them.
+        self._first_steps: dict[int, int] = {}  # by the parameter's place in `tree.locations`
+        marks = [0] * len(flow.steps)
+        for at, location in enumerate(flow.tree.locations):
+            if location.parameter in flow.uses and len(location.parameter.locations) == 1:
+                step = self._first_steps[at] = flow.uses[location.parameter][0]
+                marks[step] |= 1 << at
+        self._upstream = flow.upstream(marks)
+
+    def _steps(self, part: Part) -> list[int]:
+        return [self._first_steps[at] for at in part.span if at in self._first_steps]
+
+    def reached(self, part: Part) -> bool:
+        return any(at in self._first_steps for at in part.span)
+
+    def feeds(self, earlier: Part, later: Part) -> bool:
+        mask = ((1 << len(earlier.span)) - 1) << earlier.span.start  # a bit for each parameter of `earlier`
+        return any(self._upstream[step] & mask for step in self._steps(later))
+
+    def position(self, part: Part) -> float:
+        return min(self._steps(part), default=math.inf)
+
+    def sequences(self, part: Part) -> list[list[Part]]:
+        """The sequences that names give, and also siblings of one class, whatever their names. In running order."""
+        families = super().sequences(part)
+        # Within one of several numbered twins, modules of one class are the pieces of a block.
+        if not is_container(part) and not any(map(_is_numbered_twin, part.lineage())):
+            families = [family for family in families if len(family) > 1]
+            taken = {child for family in families for child in family}
+            by_class = defaultdict(list)
+            for child in part.children:
+                if child not in taken and self.reached(child) and _could_be_unnumbered_block(child):
+                    by_class[child.kind].append(child)
+            families += by_class.values()
+        return [self._in_running_order(family) for family in families]
+
+    def _in_running_order(self, members: list[Part]) -> list[Part]:
+        """`members`, sorted by when they ran. Those that weren't reached keep their places."""
+        reached = iter(sorted(filter(self.reached, members), key=self.position))
+        return [next(reached) if self.reached(member) else member for member in members]
+
+    def side_by_side(self, members: list[Part]) -> bool:
+        reached = list(filter(self.reached, members))
+        if len(reached) < 2:
+            return super().side_by_side(members)
+        return not any(self.feeds(earlier, later) for earlier, later in pairwise(reached))
+
+    def split_chains(self, members: list[Part]) -> list[list[Part]]:
+        chains: list[list[Part]] = [[]]
+        previous = None
+        for member in members:
+            if self.reached(member):
+                if previous and not self.feeds(previous, member):
+                    chains.append([])
+                previous = member
+            chains[-1].append(member)
+        return chains
+
+
+def _is_numbered_twin(part: Part) -> bool:
+    return split_number(part.name)[1] is not None and has_twin(part)
+
+
+def _could_be_unnumbered_block(part: Part) -> bool:
+    """Whether `part` could be a block without a number in its name. A ModuleList can't, since it is never called."""
+    if part.is_layer:
+        # A layer within a list's member is a piece of that member, as ALBERT's `query` is.
+        return not any(above.name.isdecimal() for above in part.lineage())
+    return not isinstance(part.module, nn.ModuleList)
+
+
+def _number(part: Part) -> int:
+    return split_number(part.name)[1] or 0
+
+
 @dataclass(eq=False)
-class Run:
+class BlockRun:
     """Blocks that run one after another. `members` are the children of `parent` that are, or hold, them."""
 
     blocks: list[Part]
@@ -33,7 +142,7 @@ class Run:
         return f"{self.blocks[0]} to {self.blocks[-1]}"
 
 
-def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matrices: int) -> list[Run]:
+def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matrices: int) -> list[BlockRun]:
     """The runs of blocks under `root`.
 
     A block is a member of a sequence, with at least `min_matrices` matrices and no blocks inside it.
@@ -133,14 +242,14 @@ class _RunFinder:
         # MLPs without norms, beside the norm that they share, are the inside of a block.
         return has_norms or not part.norms or self._min_matrices == SMALL_BLOCK
 
-    def trimmed_runs(self, root: Part) -> list[Run]:
+    def trimmed_runs(self, root: Part) -> list[BlockRun]:
         return [run for run in map(_trim_ends, self._search(root)) if run.blocks]
 
-    def _search(self, part: Part) -> list[Run]:
+    def _search(self, part: Part) -> list[BlockRun]:
         """The runs under `part`. Those in successive members of one sequence are joined."""
         if part.is_layer or part in self._skipped:
             return []
-        inside: dict[Part, list[Run]] = {}
+        inside: dict[Part, list[BlockRun]] = {}
         runs = []
         for sequence in self._clues.sequences(part):
             for at, child in enumerate(sequence):
@@ -150,14 +259,14 @@ class _RunFinder:
             for members in self._clues.split_chains(joinable):
                 if len(members) > 1:
                     blocks = [block for member in members for block in inside[member].pop().blocks]
-                    runs.append(Run(blocks, part, members))
+                    runs.append(BlockRun(blocks, part, members))
         for child in part.children:
             runs += inside[child] if child in inside else self._search(child)
         return runs
 
-    def _search_member(self, member: Part, neighbours: list[Part], parent: Part) -> list[Run]:
+    def _search_member(self, member: Part, neighbours: list[Part], parent: Part) -> list[BlockRun]:
         """The runs in one member of a sequence. A member that is a block is a run of one."""
-        itself = [Run([member], parent, [member])]
+        itself = [BlockRun([member], parent, [member])]
         in_sequence = is_container(parent) or bool(neighbours)
         if in_sequence and self._is_block(member, neighbours):
             return itself
@@ -179,11 +288,11 @@ class _RunFinder:
             return any(self._alike(part, other) and other not in self._stages for other in neighbours)
         return True
 
-    def _is_in_transition(self, run: Run, stage: Part) -> bool:
+    def _is_in_transition(self, run: BlockRun, stage: Part) -> bool:
         between = [part for part in run.enclosure.lineage() if part is not stage and stage.holds(part)]
         return any(map(self._is_transition, between))
 
-    def _continues(self, member: Part, runs_inside: list[Run], parent: Part) -> bool:
+    def _continues(self, member: Part, runs_inside: list[BlockRun], parent: Part) -> bool:
         """Whether `member` is a block or a stage of its parent's sequence, and not a head or a whole network."""
         if len(runs_inside) != 1:
             return False
@@ -202,7 +311,7 @@ def _make_up(members: list[Part], part: Part) -> bool:
     return part.matrices - sum(member.matrices for member in members) <= 1
 
 
-def _trim_ends(run: Run) -> Run:
+def _trim_ends(run: BlockRun) -> BlockRun:
     """Drop a stem or a head that shares the blocks' container: it stands at an end, and is one of a kind."""
     counts = Counter(block.kind for block in run.blocks)
 
@@ -213,10 +322,10 @@ def _trim_ends(run: Run) -> Run:
     kept = [at for at, block in enumerate(run.blocks) if belongs(block)]
     blocks = run.blocks[kept[0] : kept[-1] + 1] if kept else []
     holders = {part for block in blocks for part in block.lineage()}
-    return Run(blocks, run.parent, [member for member in run.members if member in holders])
+    return BlockRun(blocks, run.parent, [member for member in run.members if member in holders])
 
 
-def find_layer_runs(root: Part, clues: NameClues, skipped: Collection[Part]) -> list[Run]:
+def find_layer_runs(root: Part, clues: NameClues, skipped: Collection[Part]) -> list[BlockRun]:
     """For a network without blocks, such as VGG: sequences of bare layers, each of which is a level."""
     layers = sorted((layer for layer in root.layers() if layer.matrices), key=clues.position)
     # The first layer of all is the stem. The last is the head, unless it is one more convolution.
@@ -228,5 +337,5 @@ def find_layer_runs(root: Part, clues: NameClues, skipped: Collection[Part]) -> 
             continue
         for sequence in clues.sequences(part):
             chains = clues.split_chains([child for child in sequence if child in inner])
-            runs += [Run(chain, part, chain) for chain in chains if len(chain) > 1]
+            runs += [BlockRun(chain, part, chain) for chain in chains if len(chain) > 1]
     return runs

@@ -1,12 +1,12 @@
 """Recording the data flow of a model's first real forward pass, without changing what it computes.
 
 This watches torch's Python functions. A dispatch mode, as for an example, would make some of them take other
-kernels, and the autograd graph lacks whatever is frozen.
+kernels, and the autograd graph lacks whatever is frozen. Where even watching is impossible, as under `torch.compile`,
+it keeps the call's arguments, which can serve as an example later.
 """
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,66 +14,89 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hydra_optim import footprint
 from hydra_optim.structure.flow import Flow, Recorder, tensors_in
-from hydra_optim.structure.tree import Tree, unwrap
+from hydra_optim.structure.tree import Tree
 from hydra_optim.torch_private import is_compiled
+from hydra_optim.upgrades.old_classes import old_classes_in
+
+__getattr__ = old_classes_in(__name__)
 
 # These methods read the values of `self` alone. From other arguments they take the dtype, the device or the shape.
 _READ_ONLY_SELF = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _WRITE_TO_SELF = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
-_waiting: weakref.WeakSet["FirstPass"] = weakref.WeakSet()
+_SCRIPTED = "TorchScript hides the data flow"
 
 
-def stop_waiting_for(model: nn.Module) -> None:
+def stop_watching(model: nn.Module) -> None:
     """Remove the hooks that an earlier `build` left on this model."""
-    root = unwrap(model)[0]
-    for earlier in list(_waiting):
-        if earlier._root is root:
-            earlier._remove_hooks()
+    for module in model.modules():
+        footprint.undo(module, FirstPassHooks)
 
 
 class FirstPass:
-    """Records one pass, and then removes its hooks. `on_flow` gets the flow, or `on_failure` why there is none.
+    """Records one pass, and then removes its hooks. `on_flow` gets the flow, or `on_failure` why there can't be one.
 
     A caller that runs the model's children itself, as Lightning modules often do, is followed from child to child.
     """
 
-    def __init__(self, model: nn.Module, on_flow: Callable[[Flow], None], on_failure: Callable[[str], None]):
-        self._model, self._root = model, unwrap(model)[0]
+    def __init__(self, tree: Tree, on_flow: Callable[[Flow], None], on_failure: Callable[[str], None]):
+        self._tree, self._root = tree, tree.root.module
         self._on_flow, self._on_failure = on_flow, on_failure
-        self._hooks: list[_Hooks] = []
+        self._hooks: list[FirstPassHooks] = []  # the root's come first
+        self._is_hidden = False  # passes can't be watched, so their arguments are kept
         self._recording: _Recording | None = None
         self._running: tuple[nn.Module, int] | None = None  # the outermost module in the call, and its thread
 
-    def wait(self) -> None:
-        """Install the hooks."""
-        if obstacle := _compile_obstacle(self._model):
-            self._on_failure(obstacle)
+    def wait(self, model: nn.Module) -> None:
+        """Install the hooks. `model` is the tree's root, with any wrappers."""
+        if isinstance(self._root, torch.jit.ScriptModule):
+            self._on_failure(_SCRIPTED)
             return
-        modules = dict.fromkeys([self._root, *_callable_children(self._root)])
+        self._is_hidden = _has_compiled_part(model)
         # A hook on a TransformerEncoderLayer would switch off its fused kernel.
         unsuited = nn.TransformerEncoderLayer | torch.jit.ScriptModule
-        self._hooks = [_Hooks(self, module) for module in modules if not isinstance(module, unsuited)]
-        _waiting.add(self)
+        for module in dict.fromkeys([self._root, *_callable_children(self._root)]):
+            if not isinstance(module, unsuited):
+                footprint.undo(module, FirstPassHooks)
+                hooks = FirstPassHooks(self, module, is_main=2 * _size(module) > len(self._tree.parameters))
+                footprint.add_mark(module, hooks)
+                self._hooks.append(hooks)
 
-    def enter(self, module: nn.Module, inputs: list[Tensor]) -> None:
+    def take_example(self) -> Callable[[], Any] | None:
+        """A function that repeats the largest call that couldn't be watched, if there was one. This ends the watch."""
+        calls = {hooks.module: hooks.kept_call for hooks in self._hooks if hooks.kept_call}
+        if not calls:
+            return None
+        for hooks in self._hooks:
+            hooks.retire()  # removing them would make torch.compile compile the model again
+        self._hooks = []
+        module = max(calls, key=_size)
+        args, kwargs = calls[module]
+        return lambda: module(*args, **kwargs)
+
+    def enter(self, hooks: "FirstPassHooks", args: Any, kwargs: Any) -> None:
         """Start recording a call of the model or of one of its children. A call within that call changes nothing."""
+        module = hooks.module
         if self._running:
             return
         if self._recording and module in self._recording.called:  # the next batch has begun
             self._finish(self._recording)
             return
-        attention_obstacle = _attention_obstacle(module)
-        if attention_obstacle and not torch.is_grad_enabled():
+        would_change = _would_change_attention(module)
+        if would_change and not torch.is_grad_enabled():
             return  # wait for a training pass
-        if obstacle := attention_obstacle or _compile_obstacle(module):
-            self.give_up(obstacle)
+        root_was_hidden = self._hooks[0].kept_call is not None
+        if self._is_hidden or root_was_hidden or would_change or _has_compiled_part(module):
+            self._is_hidden, self._recording = True, None
+            if not root_was_hidden:
+                hooks.kept_call = args, kwargs
             return
         if self._recording is None or module is self._root:
-            self._recording = _Recording(Tree(self._model))
+            self._recording = _Recording(self._tree)
         self._running = module, threading.get_ident()
-        self._recording.begin_call(module, inputs)
+        self._recording.begin_call(module, tensors_in((args, kwargs)))
 
     def leave(self, module: nn.Module, output: Any) -> None:
         """Stop recording the call that `enter` began, and finish if the pass is complete."""
@@ -84,6 +107,8 @@ class FirstPass:
         recording.end_call(tensors_in(output))
         if output is None and sys.exc_info()[0]:  # the pass has failed, so wait for another
             self._recording = None
+        elif recording.has_failed:
+            self._is_hidden, self._recording = True, None
         elif module is self._root or recording.reached_all():
             self._finish(recording)
 
@@ -93,24 +118,24 @@ class FirstPass:
 
     def _finish(self, recording: "_Recording") -> None:
         self._remove_hooks()
-        if recording.failure:
-            self._on_failure(recording.failure)
-        else:
-            self._on_flow(recording.recorder.flow())
+        self._on_flow(recording.recorder.flow())
 
     def _remove_hooks(self) -> None:
         for hooks in self._hooks:
             hooks.remove()
         self._hooks, self._recording = [], None
-        _waiting.discard(self)
 
 
-class _Hooks:
-    """One module's hooks. In a copied or unpickled model they only remove themselves."""
+class FirstPassHooks:
+    """One module's hooks, as a mark of its footprint. In a copied or unpickled model they only remove themselves."""
 
-    def __init__(self, first_pass: FirstPass, module: nn.Module):
+    def __init__(self, first_pass: FirstPass, module: nn.Module, is_main: bool):
+        self.module = module
+        self.kept_call: tuple[Any, Any] | None = None  # the arguments of a call that couldn't be watched
         self._first_pass: FirstPass | None = first_pass
-        self._module = module
+        # Only a module with most of the model keeps its calls inside torch.compile. A block may run under activation
+        # checkpointing, where the compiler allows no side effect.
+        self._is_main = is_main
         # torch.jit.script would refuse the hooks, but calls this first.
         vars(module)["__prepare_scriptable__"] = self.before_scripting
         self._handles = [
@@ -119,15 +144,16 @@ class _Hooks:
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_first_pass": None}
+        return {**vars(self), "_first_pass": None, "kept_call": None}
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
-            return
-        if self._first_pass is None:
+            if self._is_main and not torch.compiler.is_exporting():
+                self.kept_call = args, kwargs
+        elif self._first_pass is None:
             self.remove()
-        elif module is self._module:  # DataParallel's replicas share their hooks with it
-            self._first_pass.enter(module, tensors_in((args, kwargs)))
+        elif module is self.module:  # DataParallel's replicas share their hooks with it
+            self._first_pass.enter(self, args, kwargs)
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._first_pass is not None:
@@ -135,12 +161,20 @@ class _Hooks:
 
     def before_scripting(self) -> nn.Module:
         if self._first_pass:
-            self._first_pass.give_up("TorchScript hides the data flow")
+            self._first_pass.give_up(_SCRIPTED)
         self.remove()
-        return getattr(self._module, "__prepare_scriptable__", lambda: self._module)()
+        return getattr(self.module, "__prepare_scriptable__", lambda: self.module)()
+
+    def retire(self) -> None:
+        """Do nothing more, and go at the next call outside torch.compile."""
+        self._first_pass = self.kept_call = None
 
     def remove(self) -> None:
-        vars(self._module).pop("__prepare_scriptable__", None)
+        if footprint.mark_on(self.module, FirstPassHooks) is self:  # a later build may have taken over
+            footprint.undo(self.module, FirstPassHooks)
+
+    def undo(self, module: nn.Module) -> None:
+        vars(module).pop("__prepare_scriptable__", None)
         for handle in self._handles:
             handle.remove()
 
@@ -153,7 +187,7 @@ class _Recording(TorchFunctionMode):
         self._tree = tree
         self.recorder = Recorder(tree)
         self.called: set[nn.Module] = set()
-        self.failure = ""
+        self.has_failed = False
         self._last_outputs: list[Tensor] = []
 
     def begin_call(self, module: nn.Module, inputs: list[Tensor]) -> None:
@@ -174,11 +208,11 @@ class _Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and not self.failure:
+        if not torch.compiler.is_compiling() and not self.has_failed:
             try:
                 self._record(getattr(func, "__name__", ""), args, kwargs or {}, result)
-            except Exception as error:  # the training run matters more than its check
-                self.failure = f"its operations can't be recorded ({type(error).__name__}: {error})"
+            except Exception:  # the user's pass goes on, and the next one serves as an example
+                self.has_failed = True
         return result
 
     def _record(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -199,19 +233,19 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _compile_obstacle(model: nn.Module) -> str:
-    """Why `model` can't be watched, if any of it is compiled. Otherwise empty."""
-    return "torch.compile hides the data flow" if any(map(is_compiled, model.modules())) else ""
+def _size(module: nn.Module) -> int:
+    return len(list(module.parameters()))
 
 
-def _attention_obstacle(model: nn.Module) -> str:
-    """Why `model` can't be watched, if that would change its attention's kernel. Otherwise empty.
+def _has_compiled_part(model: nn.Module) -> bool:
+    return any(map(is_compiled, model.modules()))
 
-    torch's attention takes a fused kernel in eval mode without gradients, but not while it is being watched.
-    """
+
+def _would_change_attention(model: nn.Module) -> bool:
+    """torch's attention takes a fused kernel in eval mode without gradients, but not while it is being watched."""
     attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
     for attention in attentions:
         has_gradients = torch.is_grad_enabled() and attention.out_proj.weight.requires_grad
         if attention.batch_first and not attention.training and not has_gradients:
-            return "watching would change the kernel of a frozen nn.MultiheadAttention"
-    return ""
+            return True
+    return False

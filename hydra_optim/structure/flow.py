@@ -16,7 +16,7 @@ _LINEAR_MAP = re.compile(r"embedding|mm\b|matmul|linear|conv|einsum|lstm|gru|rnn
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class FlowStep:
     """An operation in which the data meets parameters, or in which two streams of data join."""
 
     inputs: tuple[int, ...]  # earlier steps
@@ -27,7 +27,7 @@ class Step:
 class Flow:
     """`steps` are in the order in which they ran. Step 0 is the model's input."""
 
-    def __init__(self, tree: Tree, steps: list[Step]):
+    def __init__(self, tree: Tree, steps: list[FlowStep]):
         self.tree, self.steps = tree, steps
         uses = defaultdict(list)
         for at, step in enumerate(steps):
@@ -81,7 +81,7 @@ class Recorder:
 
     def __init__(self, tree: Tree):
         self._tree = tree
-        self._steps = [Step(())]
+        self._steps = [FlowStep(())]
         self._origins = WeakIdKeyDictionary()  # by tensor
         self._written = WeakIdKeyDictionary()  # by storage, so that a write through a view reaches its base
         self._note_parameters()
@@ -124,8 +124,9 @@ class Recorder:
         for location in self._tree.locations:
             value: Any = location.owner.module
             for name in location.owner.relative(location.name).split("."):
-                value = getattr(value, name)
-            self._origins[value] = _Origin(parameters=(location.parameter,))
+                value = getattr(value, name, None)  # it may have been removed since the tree was read
+            if isinstance(value, Tensor):
+                self._origins[value] = _Origin(parameters=(location.parameter,))
 
     def _join(self, operation: str, origins: list[_Origin]) -> _Origin:
         """The origin of an operation's result. It is a new step if the data meets parameters or other data."""
@@ -138,7 +139,7 @@ class Recorder:
             return _Origin(parameters=parameters)
         if len(steps) == 1 and not parameters:
             return _Origin(step=steps[0])
-        self._steps.append(Step(steps, parameters, bool(_LINEAR_MAP.search(operation))))
+        self._steps.append(FlowStep(steps, parameters, bool(_LINEAR_MAP.search(operation))))
         return _Origin(step=len(self._steps) - 1)
 
 

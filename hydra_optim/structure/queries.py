@@ -2,11 +2,9 @@
 
 from torch import nn
 
-from hydra_optim.structure.blocks import FULL_BLOCK, find_runs
-from hydra_optim.structure.clues import NameClues
-from hydra_optim.structure.numbering import classifier_names
+from hydra_optim.structure.blocks import FULL_BLOCK, NameClues, find_runs
 from hydra_optim.structure.roles import find_roles
-from hydra_optim.structure.tree import Tree, is_container
+from hydra_optim.structure.tree import Tree, classifier_names, is_container
 
 
 def blocks_to_shard(model: nn.Module) -> list[nn.Module]:

@@ -3,12 +3,12 @@
 import re
 
 from hydra_optim.structure.flow import Flow
-from hydra_optim.structure.numbering import classifier_names
 from hydra_optim.structure.tree import (
     Location,
     NamedParameter,
     Part,
     Tree,
+    classifier_names,
     convolutions,
     has_twin,
     is_embedding_layer,

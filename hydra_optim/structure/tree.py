@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from hydra_optim.errors import ConfigError
-from hydra_optim.modules import WRAPPER_NAMES
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.modules import refuse_lazy, wrappers_of
 from hydra_optim.torch_private import ConvBase, child_modules, own_parameters
 
 # A class with Norm in its name, unless a later word makes it something else, such as `LayerNormLinear`.
@@ -123,8 +123,18 @@ class Tree:
     def parameters_of(self, part: Part) -> list[NamedParameter]:
         return [location.parameter for location in self.under(part)]
 
+    def follow(self, model: nn.Module) -> None:
+        """Point at the parameters that `model` has now. FSDP2 replaces each with its shard, under the same name."""
+        if {id(parameter.value) for parameter in self.parameters} == set(map(id, model.parameters())):
+            return
+        current = {parameter.name: parameter.value for parameter in Tree(model).parameters}
+        if changed := current.keys() ^ {parameter.name for parameter in self.parameters}:
+            raise ConfigError(f"The model gained or lost {some(sorted(changed))} after it was frozen. Freeze it last.")
+        for parameter in self.parameters:
+            parameter.value = current[parameter.name]
+
     def _read(self, module: nn.Module, name: str, parent: Part | None, ancestors: tuple[int, ...]) -> Part:
-        module, parallel = unwrap(module)
+        module, parallel = _unwrap(module)
         part = Part(name, _join(parent.path, name) if parent else name, module, parent)
         if parallel:
             self.parallel.append((part, parallel))
@@ -148,8 +158,7 @@ class Tree:
 
     def _add(self, owner: Part, local_name: str, attribute: str, value: nn.Parameter) -> None:
         name = _join(owner.path, local_name)
-        if isinstance(value, nn.parameter.UninitializedParameter):
-            raise ConfigError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass.")
+        refuse_lazy(name, value)
         parameter = self._parameters.setdefault(id(value), NamedParameter(value))
         location = Location(name, attribute, owner, parameter)
         for locations in (parameter.locations, owner.own, self.locations):
@@ -187,11 +196,11 @@ def _has_adapters(part: Part) -> bool:
     return any(child.name in _PEFT_ORIGINALS and child.is_layer for child in part.children)
 
 
-def unwrap(module: nn.Module) -> tuple[nn.Module, str]:
+def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
     """The module inside all wrappers, and `DDP` or `FSDP` if one of those has taken it over."""
     parallel = ""
-    while True:
-        classes = class_names(module)
+    for inner in wrappers_of(module):
+        classes = class_names(inner)
         if "FullyShardedDataParallel" in classes:
             raise ConfigError(
                 "FSDP1 shows its parameters flattened, so matrices can't be told from biases. "
@@ -201,12 +210,7 @@ def unwrap(module: nn.Module) -> tuple[nn.Module, str]:
             parallel = "FSDP"
         if "DistributedDataParallel" in classes:
             parallel = "DDP"
-        names = ("module",) if classes & {"DistributedDataParallel", "DataParallel"} else WRAPPER_NAMES
-        children = child_modules(module)
-        inner = next((children[name] for name in names if name in children), None)
-        if inner is None:
-            return module, parallel
-        module = inner
+    return inner, parallel
 
 
 def class_names(module: nn.Module) -> frozenset[str]:
@@ -252,3 +256,17 @@ def has_twin(part: Part) -> bool:
 
 def convolutions(part: Part) -> list[Any]:
     return [inner.module for inner in part.walk() if isinstance(inner.module, ConvBase)]
+
+
+def classifier_names(part: Part) -> list[str]:
+    """The paths of a timm model's classifiers, relative to the model."""
+    names: Any = vars(part.module).get("pretrained_cfg", {}).get("classifier")
+    if names:
+        return [names] if isinstance(names, str) else list(names)
+    get_classifier = part.method("get_classifier")
+    try:
+        modules = get_classifier() if get_classifier else ()
+    except AttributeError:  # a subclass has deleted it
+        return []
+    modules = modules if isinstance(modules, tuple) else (modules,)
+    return [part.relative(inner.path) for inner in part.walk() if inner.module in modules]

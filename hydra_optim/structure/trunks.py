@@ -1,38 +1,41 @@
-"""What both ways of finding trunks share: which runs of blocks could be trunks at all.
+"""Which runs of blocks could be trunks, and which are by their names: those with an input layer of their own.
 
-A data flow can't tell a new decoder from the pretrained trunk, so names count here even after a pass.
+A data flow can't tell a new decoder from the pretrained trunk, so `traced_trunks` starts from the same candidates.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, Run, find_layer_runs, find_runs
-from hydra_optim.structure.clues import NameClues
-from hydra_optim.structure.tree import Part, convolutions, is_embedding_layer
-from hydra_optim.structure.vocabulary import HEAD, QUERY, STEM, TRUNK, has_word
+from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, NameClues, find_layer_runs, find_runs
+from hydra_optim.structure.tree import NamedParameter, Part, Tree, convolutions, is_embedding_layer
+from hydra_optim.structure.vocabulary import HEAD, POSITION, QUERY, STEM, TRUNK, has_word
 
 _MAX_IMAGE_CHANNELS = 4  # RGB and one more
 # Blocks that continue a trunk are at least this share of its last block's size. MAE's decoder is at 0.44, and a
 # ResNet's stages only grow.
 _MIN_CONTINUING_SIZE = 0.5
+# A task's decoder has tables too, with a row for each mask or feature level. SAM's and Mask2Former's have 1 to 4.
+_MAX_FIXED_TOKENS = 4
+_WAY_UP = re.compile(r"up(?!er|date)|dec(?![a-z])")  # of a U-Net: `up1`, `upsamplers`, `dec1`
 
 
 @dataclass(eq=False)
 class Trunk:
     """Runs that follow each other, and `scope`, the part within which to look for their stem."""
 
-    runs: list[Run]
+    runs: list[BlockRun]
     scope: Part
     has_parallel_lists: bool = False  # such as `attentions` and `mlps`, of which `runs` has only the first
-    decoders: list[Run] = field(default_factory=list)  # these are head, even if declared between its blocks
+    decoders: list[BlockRun] = field(default_factory=list)  # these are head, even if declared between its blocks
     blocks: list[Part] = field(init=False)
 
     def __post_init__(self) -> None:
         self.blocks = [block for run in self.runs for block in run.blocks]
 
-    def extend(self, run: Run) -> None:
+    def extend(self, run: BlockRun) -> None:
         self.runs.append(run)
         self.blocks += run.blocks
 
@@ -40,14 +43,14 @@ class Trunk:
         return f"{self.blocks[0]} to {self.blocks[-1]}"
 
 
-def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> list[Run]:
+def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> list[BlockRun]:
     """The best runs outside the `known` trunks: of full blocks, or else of small ones, or else of bare layers."""
     searches = (
         lambda: find_runs(root, clues, known, FULL_BLOCK),
         lambda: find_runs(root, clues, known, SMALL_BLOCK),
         lambda: find_layer_runs(root, clues, known),
     )
-    in_reserve: list[Run] = []  # runs in a head or a stem, which count only if no search finds others
+    in_reserve: list[BlockRun] = []  # runs in a head or a stem, which count only if no search finds others
     for search in searches:
         found = search()
         runs = [run for run in found if len(run.blocks) > 1]
@@ -66,7 +69,7 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> lis
     return in_reserve
 
 
-def _adapted_run(run: Run, root: Part, clues: NameClues, known: Collection[Part]) -> Run | None:
+def _adapted_run(run: BlockRun, root: Part, clues: NameClues, known: Collection[Part]) -> BlockRun | None:
     """If `run` is a list of adapters, the run that they adapt.
 
     Adapters have no norms. The blocks that they adapt have a norm and only one matrix, but are larger.
@@ -81,12 +84,12 @@ def _adapted_run(run: Run, root: Part, clues: NameClues, known: Collection[Part]
     return None
 
 
-def _is_only_block(found: list[Run], root: Part) -> bool:
+def _is_only_block(found: list[BlockRun], root: Part) -> bool:
     """Whether `root` is a network of one block, which has most of its matrices."""
     return len(found) == 1 and 2 * found[0].blocks[0].matrices > root.matrices
 
 
-def _branch(run: Run, root: Part) -> list[Part]:
+def _branch(run: BlockRun, root: Part) -> list[Part]:
     """The modules around `run`, up to `root`, but without those that hold all of `root`'s parameters."""
     return [part for part in run.enclosure.lineage() if root.holds(part) and len(part.span) < len(root.span)]
 
@@ -95,11 +98,11 @@ def _is_decoder(part: Part) -> bool:
     return "decoder" in part.name.lower() or part.kind.endswith("Decoder")
 
 
-def is_in_decoder(run: Run, root: Part) -> bool:
+def is_in_decoder(run: BlockRun, root: Part) -> bool:
     return any(map(_is_decoder, _branch(run, root)))
 
 
-def _is_in_head(run: Run, root: Part) -> bool:
+def _is_in_head(run: BlockRun, root: Part) -> bool:
     for part in _branch(run, root):
         # A convolutional decoder is a segmentation head. A transformer's may be a trunk, as T5's is.
         if _is_decoder(part) and convolutions(run.blocks[0]):
@@ -111,7 +114,7 @@ def _is_in_head(run: Run, root: Part) -> bool:
     return False
 
 
-def _is_in_stem(run: Run, root: Part, runs: list[Run], clues: NameClues) -> bool:
+def _is_in_stem(run: BlockRun, root: Part, runs: list[BlockRun], clues: NameClues) -> bool:
     """Whether `run` lies in a part named like a stem, and more blocks follow, as in a hybrid ViT."""
     later = [other for other in runs if clues.position(other.blocks[0]) > clues.position(run.blocks[0])]
     for part in _branch(run, root):
@@ -142,7 +145,7 @@ def looks_like_input(part: Part) -> bool:
     return looks_like_input(part.children[0])
 
 
-def inputs_beside(run: Run, scope: Part, others: Collection[Part]) -> list[Part]:
+def inputs_beside(run: BlockRun, scope: Part, others: Collection[Part]) -> list[Part]:
     """The parts within `scope` that look like `run`'s input layer, and hold none of `others`.
 
     The candidates are the first block, its siblings, and the siblings of the modules around it.
@@ -153,7 +156,7 @@ def inputs_beside(run: Run, scope: Part, others: Collection[Part]) -> list[Part]
     return list(filter(looks_like_input, [run.blocks[0], *free]))
 
 
-def could_continue(trunk: Trunk, run: Run, root: Part) -> bool:
+def could_continue(trunk: Trunk, run: BlockRun, root: Part) -> bool:
     """Whether `run`, which takes the trunk's output, may be more of the trunk: it is no decoder, and not small."""
     if is_in_decoder(run, root) and not is_in_decoder(trunk.runs[-1], root):
         return False
@@ -164,10 +167,144 @@ def _size(part: Part) -> int:
     return sum(parameter.numel() for parameter in part.module.parameters())
 
 
-def parallel_lists(run: Run) -> list[Part]:
+def parallel_lists(run: BlockRun) -> list[Part]:
     """The ModuleLists beside the run's own that have one member for each of its blocks."""
     own = run.parent
     if run.members != run.blocks or own.parent is None or not isinstance(own.module, nn.ModuleList):
         return []
     lists = [other for other in own.parent.children if other is not own and isinstance(other.module, nn.ModuleList)]
     return [other for other in lists if len(other.children) == len(run.blocks)]
+
+
+@dataclass
+class TrunkGuess:
+    trunks: list[Trunk]
+    unclear: list[BlockRun]  # if there are any, the trunks are only the likeliest reading
+
+
+def guess_trunks(tree: Tree, root: Part, known: Collection[Part], frozen: set[NamedParameter]) -> TrunkGuess:
+    """The trunks under `root`, besides the `known` ones."""
+    runs = candidate_runs(root, NameClues(), known)
+    guess = _guess(root, runs, known)
+    if not guess.unclear:
+        return guess
+
+    # Nothing depends on the levels of what is frozen, such as a teacher beside its student.
+    def trains(part: Part) -> bool:
+        return not frozen.issuperset(tree.parameters_of(part))
+
+    trained_runs = [run for run in runs if any(map(trains, run.blocks))]
+    without_frozen = _guess(root, trained_runs, list(filter(trains, known)))
+    return guess if without_frozen.unclear else without_frozen
+
+
+def _guess(root: Part, runs: list[BlockRun], known: Collection[Part]) -> TrunkGuess:
+    if len(runs) == 1 and not known:
+        return TrunkGuess([Trunk(runs, root)], [])
+    trunks, rest = [], []
+    for run in runs:
+        if trunk := self_contained_trunk(run, root, runs, known):
+            trunks.append(trunk)
+        else:
+            rest.append(run)
+    if not rest:
+        return TrunkGuess(trunks, [])
+    # Runs without an input of their own work on a trunk's output, and so are head. But an input layer that no trunk
+    # has taken could be theirs.
+    taken = [*known, *(trunk.scope for trunk in trunks)]
+    if taken and not _has_stray_input(root, taken):
+        return TrunkGuess(trunks, [])
+    guessed = _likeliest_trunks(root, rest, taken)
+    # All is clear if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
+    left_over = list(rest)
+    if not taken:
+        left_over.remove(guessed[0].runs[0])
+    if all(_is_task_decoder(run, root, taken) for run in left_over):
+        return TrunkGuess(trunks if taken else guessed, [])
+    return TrunkGuess([*trunks, *guessed], rest)
+
+
+def _is_task_decoder(run: BlockRun, root: Part, taken: Collection[Part]) -> bool:
+    tables = filter(is_embedding_layer, inputs_beside(run, root, taken))
+    return _is_named_decoder(run, root) and not any(map(_could_read_tokens, tables))
+
+
+def _is_named_decoder(run: BlockRun, root: Part) -> bool:
+    is_way_up = any(_WAY_UP.match(part.name) for part in run.blocks[0].lineage())
+    return is_way_up or is_in_decoder(run, root)
+
+
+def self_contained_trunk(run: BlockRun, root: Part, runs: list[BlockRun], known: Collection[Part]) -> Trunk | None:
+    """`run` as a trunk, if one module holds it and its input, and no other run."""
+    others = [*known, *(other.enclosure for other in runs if other is not run)]
+    scope = scope_of(run.enclosure, root, others)
+    if any(scope.holds(other) for other in others):
+        return None
+    parent = scope.parent
+    if parent and isinstance(parent.module, nn.Sequential) and scope is not parent.children[0]:
+        return None  # it takes the output of the part before it
+    inputs = inputs_beside(run, scope, others)
+    if is_in_decoder(run, root):
+        inputs = [part for part in inputs if _could_read_tokens(part)]
+    # What is declared before all other runs, and called an encoder, has nothing else to work on.
+    is_first = all(scope.span.start < other.span.start for other in others)
+    is_first_encoder = is_first and has_word(scope.name, TRUNK) and not _has_stray_input(root, [scope, *others])
+    return Trunk([run], scope) if inputs or is_first_encoder else None
+
+
+def _could_read_tokens(part: Part) -> bool:
+    """Whether a decoder's input layer could read a sequence, as T5's does."""
+    if has_word(part.name, POSITION) or "class" in part.name:
+        return False
+    if is_embedding_layer(part):
+        rows = next(part.module.parameters()).shape[0]
+        return rows > _MAX_FIXED_TOKENS or "embed_tokens" in part.name
+    return part.matrices == 1 or any(map(is_embedding_layer, part.walk()))
+
+
+def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:
+    """Whether `part` has an input layer or a token outside its heads and the `taken` parts."""
+    if any(has_word(location.attribute, STEM) for location in part.own):
+        return True
+    for child in part.children:
+        if child in taken or has_word(child.name, HEAD):
+            continue
+        holds_trunk = any(child.holds(other) for other in taken)
+        if not holds_trunk and looks_like_input(child):
+            return True
+        if not child.is_layer and _has_stray_input(child, taken):
+            return True
+    return False
+
+
+def _likeliest_trunks(root: Part, runs: list[BlockRun], taken: list[Part]) -> list[Trunk]:
+    """At most one trunk, from `runs` that have no input layer of their own.
+
+    The first run gets the stray input layer. Each later run is parallel to the trunk, continues it, or is head.
+    """
+    runs = sorted(runs, key=lambda run: run.blocks[0].span.start)
+    if taken:
+        runs = [run for run in runs if _has_input_before(run, root, taken)]
+    if not runs:
+        return []
+    trunk = Trunk(runs[:1], root)
+    for run in runs[1:]:
+        if _is_named_decoder(run, root):
+            trunk.decoders.append(run)
+            continue
+        last = trunk.runs[-1]
+        is_parallel = run.parent in parallel_lists(last) and run.blocks[0].kind != last.blocks[0].kind
+        if is_parallel:
+            trunk.has_parallel_lists = True
+        elif could_continue(trunk, run, root):
+            trunk.extend(run)
+    return [trunk]
+
+
+def _has_input_before(run: BlockRun, root: Part, taken: list[Part]) -> bool:
+    """Whether a layer that could read tokens is declared before `run`.
+
+    Beside another trunk, position tables and whatever follows the blocks belong to a task's head, so they don't count.
+    """
+    inputs = [part for part in inputs_beside(run, root, taken) if _could_read_tokens(part)]
+    return any(part.span.start < run.blocks[0].span.start for part in inputs)

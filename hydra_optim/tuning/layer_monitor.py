@@ -13,7 +13,7 @@ from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.tuning.measuring import Measurement, Squares
+from hydra_optim.tuning.measurement import Measurement, Squares
 
 _SHORTEST_INTERVAL = 20  # updates. On a tiny model a measurement costs a fifth of an update, or 1% at this rate
 _INTERVALS_PER_POWER_OF_TEN = 20  # every 50 updates up to 1,000, every 500 up to 10,000: a long run's rows stay few
@@ -63,10 +63,7 @@ class LayerMonitor:
             raise ConfigError(f"LayerMonitor needs a torch optimizer, but got a {type(optimizer).__name__}.")
         if not callable(on_row):
             raise ConfigError(f"on_row must be a function, such as rows.append, but is a {type(on_row).__name__}.")
-        try:
-            self._every: int | None = checks.optional(checks.whole(1))(every)
-        except checks.Invalid as problem:
-            raise ConfigError(f"every={every!r} {problem}") from None
+        self._every: int | None = checks.checked("every", every, checks.optional(checks.whole(1)))
         self._on_row = on_row
         self._levels = {} if plan is None else _planned_levels(plan, optimizer)
         self._updates = 0

@@ -18,7 +18,7 @@ _DIVERGED_NOISES = 5
 
 
 @dataclass
-class Reading:
+class CurveReading:
     suggestion: float | None
     reason: str
 
@@ -40,9 +40,9 @@ def smooth(lrs: list[float], losses: list[float]) -> list[float]:
     return [fmean(losses[max(0, index - reach) : index + reach + 1]) for index in range(len(losses))]
 
 
-def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading:
+def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> CurveReading:
     if len(losses) < 2 * _RECENT:
-        return Reading(None, "The loss diverged almost at once. Lower start_lr.")
+        return CurveReading(None, "The loss diverged almost at once. Lower start_lr.")
     smoothed = smooth(lrs, losses)
     lowest = min(smoothed)
     bottom = smoothed.index(lowest)
@@ -52,7 +52,7 @@ def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading
     noise = _noise(losses[: max(bottom, 3 * len(losses) // 4)])  # the last ones may be diverging
     smallest_real_fall = max(_fall_by_chance(lrs, noise), _ROUNDING * abs(start))
     if lowest >= losses[0] or fall <= smallest_real_fall:
-        return Reading(
+        return CurveReading(
             None,
             "The loss never fell by clearly more than it varies between batches. Try more steps, larger batches "
             "(or accumulate), or a wider range. The model may also be trained already.",
@@ -60,7 +60,7 @@ def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading
 
     valley_edge = start - _VALLEY_BEGINS * fall
     if not diverged and max(smoothed[bottom:]) <= valley_edge + noise:
-        return Reading(None, f"The loss hadn't begun to rise at a learning rate of {lrs[-1]:.2g}. Raise end_lr.")
+        return CurveReading(None, f"The loss hadn't begun to rise at a learning rate of {lrs[-1]:.2g}. Raise end_lr.")
 
     # A full run's best peak lies between the steepest fall and the bottom, and nearer to the bottom. The usual rules,
     # the steepest fall or a tenth of the bottom, are far too low for fine-tuning.
@@ -73,7 +73,7 @@ def read_curve(lrs: list[float], losses: list[float], diverged: bool) -> Reading
     )
     if steepest == bottom:
         reason += " That fall was abrupt, and may be one batch's luck: repeat the test with more steps."
-    return Reading(float(f"{suggestion:.2g}"), reason)
+    return CurveReading(float(f"{suggestion:.2g}"), reason)
 
 
 def _fall_by_chance(lrs: list[float], noise: float) -> float:

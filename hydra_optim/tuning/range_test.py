@@ -17,8 +17,7 @@ from hydra_optim.config.option import Settings
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError
 from hydra_optim.tuning.loss_curve import read_curve, smooth
-from hydra_optim.tuning.snapshot import restoring_model, restoring_random_state
-from hydra_optim.tuning.trial import Trial, cycle_batches
+from hydra_optim.tuning.trial import Trial, cycle_batches, leaving_no_trace
 
 _FEWEST_STEPS = 20  # fewer can't tell a fall of the loss from noise
 
@@ -72,7 +71,7 @@ def find_lr(
     """Suggest `optimizer.lr`, from a short run in which it grows until the loss diverges.
 
     The run has the config's optimizer, grouping, clip and penalty, and keeps the ratios between the groups. It has no
-    schedule and no stages. The model and the random generators are put back as they were, also after an error.
+    schedule and no stages. The model, the loader and the generators are put back, also after an error.
 
     Args:
         cfg: As for `build`.
@@ -100,19 +99,18 @@ def find_lr(
     True
     """
     lrs = _learning_rates(start_lr, end_lr, steps)
-    accumulate = _checked("accumulate", accumulate, checks.whole(1))
+    accumulate = checks.checked("accumulate", accumulate, checks.whole(1))
     _check_arguments(model, loss_fn, batches)
-    groups = Options.read(cfg)
-    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-    if torch.device("meta") in devices:
+    options = Options.read(cfg)
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         raise ConfigError("The model is on the meta device. find_lr needs its weights.")
 
-    with restoring_random_state(devices, batches), restoring_model(model), torch.enable_grad():
+    with leaving_no_trace(model, batches), torch.enable_grad():
         if not model.training:  # otherwise, layers that the user keeps in eval mode stay so
             model.train()
-        builder = Builder(groups, model, example_inputs, batch_size)
+        builder = Builder(options, model, example_inputs, batch_size)
         # The suggestion is a value for the config, so it is relative to `optimizer.lr` before batch scaling.
-        configured_lr = float(groups.optimizer.lr)
+        configured_lr = float(options.optimizer.lr)
         if configured_lr == 0:
             raise ConfigError("optimizer.lr=0 leaves no ratios between the groups. Set it to any other value.")
         with builder.trial_optimizer(model) as optimizer:
@@ -122,29 +120,22 @@ def find_lr(
     lrs = lrs[: len(losses)]
     reading = read_curve(lrs, losses, diverged)
     reason = reading.reason
-    if reading.suggestion is not None and _has_absolute_lrs(groups):
+    if reading.suggestion is not None and _has_absolute_lrs(options):
         factor = reading.suggestion / configured_lr
         reason += f" To keep the ratios, multiply the grouping's head_lr or its rules' lr by {factor:.3g} too."
     return RangeTest(reading.suggestion, reason, lrs, losses, diverged)
 
 
-def _has_absolute_lrs(groups: Options) -> bool:
-    grouping = groups.grouping
+def _has_absolute_lrs(options: Options) -> bool:
+    grouping = options.grouping
     return isinstance(grouping, Settings) and grouping.with_lr_times(2) != grouping
 
 
 def _learning_rates(start_lr: float, end_lr: float, steps: int) -> list[float]:
-    start_lr = _checked("start_lr", start_lr, checks.POSITIVE)
-    end_lr = _checked("end_lr", end_lr, checks.number(start_lr, above=True, hint="It must be above start_lr."))
-    steps = _checked("steps", steps, checks.whole(_FEWEST_STEPS, 100_000))
+    start_lr = checks.checked("start_lr", start_lr, checks.POSITIVE)
+    end_lr = checks.checked("end_lr", end_lr, checks.number(start_lr, above=True, hint="It must be above start_lr."))
+    steps = checks.checked("steps", steps, checks.whole(_FEWEST_STEPS, 100_000))
     return [start_lr * (end_lr / start_lr) ** (step / (steps - 1)) for step in range(steps)]
-
-
-def _checked(name: str, value: Any, check: checks.Check) -> Any:
-    try:
-        return check(value)
-    except checks.Invalid as problem:
-        raise ConfigError(f"{name}={value!r} {problem}") from None
 
 
 def _takes_one_argument(function: Any) -> bool:

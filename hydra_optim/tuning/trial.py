@@ -1,19 +1,70 @@
-"""The short run of a range test."""
+"""The short run of a range test, which leaves no trace."""
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 from tqdm.auto import tqdm
 
 from hydra_optim.distributed import is_sharded
 from hydra_optim.errors import ConfigError
+from hydra_optim.modules import GENERATORS, package_of, reachable, restoring, restoring_model
+from hydra_optim.random_state import restoring_random_state
+from hydra_optim.schedules.pausing import without_earlier_stages
 from hydra_optim.tuning.loss_curve import has_diverged
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module, batches: Iterable[Any]) -> Iterator[None]:
+    """Train `model` on `batches` in the block, from no gradients. Afterwards both are as if it hadn't run."""
+    with ExitStack() as stack:
+        stack.enter_context(restoring_random_state())
+        stack.enter_context(without_earlier_stages(model, keep_changes=False))  # their hooks put themselves back
+        stack.enter_context(restoring_model(model, copy_weights=True))
+        if not isinstance(batches, Iterator | list | tuple):  # an iterator can't be rewound
+            stack.enter_context(_restoring_loader(batches))
+        for parameter in model.parameters():
+            parameter.grad = None
+        yield
+
+
+@contextmanager
+def _restoring_loader(loader: Iterable[Any]) -> Iterator[None]:
+    """Put back every generator in the loader, and the state of what sets its order, such as a count of epochs."""
+    everything = reachable(loader, _may_hold_generators)
+    generators = [value for value in everything if isinstance(value, GENERATORS)]
+    loaders = [value for value in everything if isinstance(value, DataLoader)]
+    samplers = [sampler for inner in loaders for sampler in (inner.sampler, inner.batch_sampler)]
+    known = set(map(id, [loader, *samplers]))
+
+    def sets_order(value: Any) -> bool:
+        # A dataset's other attributes are left alone: they may mirror an open file.
+        return id(value) in known or isinstance(value, DataLoader | Sampler | IterableDataset)
+
+    def could_be_indices(array: Any) -> bool:
+        return bool(array.ndim <= 1)
+
+    with restoring([*generators, *reachable(loader, sets_order)], could_be_indices):
+        for inner in loaders:
+            vars(inner)["persistent_workers"] = False  # the generators of lasting workers couldn't be put back
+        yield
+
+
+def _may_hold_generators(value: Any) -> bool:
+    """Whether `value` is a user's or a library's object, and none of Python's own, such as a logger."""
+    if isinstance(value, SimpleNamespace):
+        return True
+    file = value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__
+    return package_of(file) not in sys.stdlib_module_names
 
 
 def cycle_batches(batches: Iterable[Any]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import torch
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.grouping.applying import apply_plan
+from hydra_optim.grouping.groups import apply_plan
 from tests.helpers import config
 from tests.structure import oracle, zoo
 

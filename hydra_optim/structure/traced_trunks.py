@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 
-from hydra_optim.structure.blocks import Run
-from hydra_optim.structure.clues import FlowClues
+from hydra_optim.structure.blocks import BlockRun, FlowClues
 from hydra_optim.structure.flow import lowest_bit
 from hydra_optim.structure.tree import Part, is_container, is_embedding_layer
-from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, scope_of
-from hydra_optim.structure.trunks_by_name import self_contained_trunk
+from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, scope_of, self_contained_trunk
 
 
 def trace_trunks(root: Part, known: Collection[Part], clues: FlowClues) -> list[Trunk]:
@@ -24,13 +22,13 @@ def trace_trunks(root: Part, known: Collection[Part], clues: FlowClues) -> list[
 class _TrunkBuilder:
     """Takes the runs in the order in which they ran. Each starts a trunk, continues one, or is no trunk."""
 
-    def __init__(self, root: Part, known: Collection[Part], runs: list[Run], clues: FlowClues):
+    def __init__(self, root: Part, known: Collection[Part], runs: list[BlockRun], clues: FlowClues):
         self._root, self._known, self._runs, self._clues = root, known, runs, clues
         self._trunks: list[Trunk] = []
-        self._heads: list[Run] = []
+        self._heads: list[BlockRun] = []
         self._inputs = _input_layers(known, runs, clues)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: BlockRun) -> None:
         clues = self._clues
         blocks = list(filter(clues.reached, run.blocks))
         if not blocks:  # the pass missed this run, so names decide
@@ -62,7 +60,7 @@ class _TrunkBuilder:
                 return trunk
         return None
 
-    def _add_interleaved(self, trunk: Trunk, run: Run) -> None:
+    def _add_interleaved(self, trunk: Trunk, run: BlockRun) -> None:
         """Add a run that takes turns with `trunk`.
 
         Blocks of the trunk's class fill a gap in it. Otherwise the longer of the two gives the levels.
@@ -75,7 +73,7 @@ class _TrunkBuilder:
         elif len(run.blocks) > len(trunk.blocks):
             self._trunks[self._trunks.index(trunk)] = Trunk([run], trunk.scope)
 
-    def _add_after(self, trunk: Trunk, run: Run, first_block: Part) -> None:
+    def _add_after(self, trunk: Trunk, run: BlockRun, first_block: Part) -> None:
         """Add a run that takes `trunk`'s output, as more of that trunk or as a head."""
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
         if not follows_head and self._is_same_network(trunk, run) and could_continue(trunk, run, self._root):
@@ -83,7 +81,7 @@ class _TrunkBuilder:
         else:
             self._heads.append(run)
 
-    def _has_own_input(self, run: Run, scope: Part) -> bool:
+    def _has_own_input(self, run: BlockRun, scope: Part) -> bool:
         """Whether `run` reads an input of its own, and so starts a trunk.
 
         An embedding table counts wherever it is. Other input layers, such as those for SAM's prompts, count only
@@ -95,7 +93,7 @@ class _TrunkBuilder:
         has_own_module = not any(scope.holds(trunk.blocks[0]) for trunk in self._trunks)
         return has_own_module and any(map(scope.holds, inputs))
 
-    def _is_same_network(self, trunk: Trunk, run: Run) -> bool:
+    def _is_same_network(self, trunk: Trunk, run: BlockRun) -> bool:
         """Whether `run` belongs to the same network as `trunk`.
 
         A module that holds a trunk and its stem is a whole backbone. A run outside it belongs to another network,
@@ -111,7 +109,7 @@ class _TrunkBuilder:
         is_whole_backbone = bool(inputs) and all(map(scope.holds, inputs))
         return not is_whole_backbone
 
-    def _scope(self, runs: list[Run]) -> Part:
+    def _scope(self, runs: list[BlockRun]) -> Part:
         others = [*self._known, *(other.enclosure for other in self._runs if other not in runs)]
         return scope_of(runs[0].enclosure, self._root, others)
 
@@ -127,7 +125,7 @@ class _TrunkBuilder:
         return self._trunks
 
 
-def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) -> dict[Run, list[Part]]:
+def _input_layers(known: Collection[Part], runs: list[BlockRun], clues: FlowClues) -> dict[BlockRun, list[Part]]:
     """For each run, the layers that read the model's input, and feed its first block before any other run."""
     flow = clues.flow
     blocks = [block for run in runs for block in run.blocks if clues.reached(block)]
@@ -139,7 +137,7 @@ def _input_layers(known: Collection[Part], runs: list[Run], clues: FlowClues) ->
             marks[at] |= 1 << bit
     fed_by, feeds = flow.upstream(marks), flow.downstream(marks)
 
-    layers: dict[Run, list[Part]] = {run: [] for run in runs}
+    layers: dict[BlockRun, list[Part]] = {run: [] for run in runs}
     for at, step in enumerate(flow.steps):
         reads_input = step.is_linear_map and not fed_by[at] and not marks[at]
         if not reads_input or not feeds[at]:

@@ -1,13 +1,14 @@
-"""Checking levels against a data flow: within a trunk, levels must not fall along the way of the data."""
+"""Where a data flow contradicts levels: within a trunk, levels must not fall along the way of the data."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.tree import NamedParameter
 
 
 @dataclass(frozen=True)
-class Claim:
+class LevelClaim:
     """Where a plan puts one parameter: `depth` levels below the head, in `trunk` (None for the head)."""
 
     trunk: Hashable
@@ -19,10 +20,10 @@ class Claim:
 
 @dataclass(frozen=True)
 class Contradiction:
-    """The names of two parameters: `feeder` comes first in the data flow, but has the higher level."""
+    """`feeder` comes first in the data flow, but has the higher level."""
 
-    feeder: str
-    fed: str
+    feeder: NamedParameter
+    fed: NamedParameter
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class _Highest:
     """The parameter nearest to the head, among those of one trunk that the data has met."""
 
     depth: int
-    name: str
+    parameter: NamedParameter
     is_frozen: bool
 
 
-def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contradiction]:
-    """The places where the data flows from a higher level into a lower one. `claims` are by parameter name.
+def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim]) -> list[Contradiction]:
+    """The places where the data flows from a higher level into a lower one.
 
     A parameter is judged by its first use, so a tied output layer is no contradiction.
     """
@@ -45,12 +46,12 @@ def find_contradictions(flow: Flow, claims: Mapping[str, Claim]) -> list[Contrad
         before = _merge([met[earlier] for earlier in step.inputs])
         after = dict(before)
         for parameter in step.parameters:
-            claim = claims.get(parameter.name)
+            claim = claims.get(parameter)
             if claim is None or flow.uses[parameter][0] != at:
                 continue
             if feeder := _contradicting_feeder(before, claim, step.is_linear_map):
-                found.append(Contradiction(feeder.name, parameter.name))
-            _update_highest(after, claim, parameter.name)
+                found.append(Contradiction(feeder.parameter, parameter))
+            _update_highest(after, claim, parameter)
         met.append(after)
     return found
 
@@ -65,7 +66,7 @@ def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
     return merged
 
 
-def _contradicting_feeder(met: dict[Hashable, _Highest], claim: Claim, is_linear_map: bool) -> _Highest | None:
+def _contradicting_feeder(met: dict[Hashable, _Highest], claim: LevelClaim, is_linear_map: bool) -> _Highest | None:
     """A parameter that the data has already `met`, and whose level is too high to feed that of `claim`."""
     if claim.is_frozen and claim.is_stem:  # a frozen stem's level is only a guess, and sets no learning rate
         return None
@@ -79,8 +80,8 @@ def _contradicting_feeder(met: dict[Hashable, _Highest], claim: Claim, is_linear
     return None
 
 
-def _update_highest(met: dict[Hashable, _Highest], claim: Claim, name: str) -> None:
-    """Note in `met` that the data has now passed the parameter `name`."""
+def _update_highest(met: dict[Hashable, _Highest], claim: LevelClaim, parameter: NamedParameter) -> None:
+    """Note in `met` that the data has now passed `parameter`."""
     if claim.is_stem:  # nothing is lower than a stem, and two trunks may share one
         return
     trunks = [trunk for trunk in met if trunk is not None]
@@ -93,4 +94,4 @@ def _update_highest(met: dict[Hashable, _Highest], claim: Claim, name: str) -> N
         return
     for trunk in trunks:
         if trunk not in met or claim.depth < met[trunk].depth:
-            met[trunk] = _Highest(claim.depth, name, claim.is_frozen)
+            met[trunk] = _Highest(claim.depth, parameter, claim.is_frozen)

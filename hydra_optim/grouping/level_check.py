@@ -1,0 +1,177 @@
+"""`grouping.verify`: holding a plan's levels against the data flow of an example, or of the first real pass."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.grouping.depth import LevelSource
+from hydra_optim.grouping.patterns import Selector
+from hydra_optim.grouping.plan import PlanCheck, PlanEntry
+from hydra_optim.structure.blocks import FlowClues
+from hydra_optim.structure.contradictions import Contradiction, LevelClaim, find_contradictions
+from hydra_optim.structure.first_pass import FirstPass
+from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.levels import LevelReading, combine
+from hydra_optim.structure.placement import BY_MATCHER, BY_NAMES, STEM_LEVEL
+from hydra_optim.structure.tracer import Untraceable, first_line, trace
+from hydra_optim.structure.tree import NamedParameter, Tree
+from hydra_optim.structure.view import ModelView
+from hydra_optim.torch_private import never_compiled
+
+_MAX_FEEDERS_SHOWN = 3  # in the message about a contradiction
+_IF_MEANT = "If the levels are meant, set grouping.verify to off."
+
+
+class LevelCheck(PlanCheck):
+    """The check of layer decay's levels. A contradiction is an error if it `raises`, and otherwise a warning."""
+
+    def __init__(self, tree: Tree, entries: list[PlanEntry], source: LevelSource, *, raises: bool):
+        super().__init__("pending", "the first uncompiled forward pass after build will do it")
+        self._tree, self._source, self._raises = tree, source, raises
+        self._entries = {entry.named: entry for entry in entries}
+        self._select = Selector(tree).silent()
+        self._first_pass: FirstPass | None = None
+        self._guard: RemovableHandle | None = None
+        self._refusal = ""  # once this is raised, so is every update
+
+    def watch_first_pass(self, model: nn.Module) -> None:
+        if self.status in ("pending", "unchecked"):
+            self._first_pass = FirstPass(self._tree, self._on_first_pass, self._give_up)
+            self._first_pass.wait(model)
+
+    def guard_updates(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._first_pass:
+            self._guard = optimizer.register_step_pre_hook(never_compiled(self._before_update))
+
+    def hold_against(self, view: ModelView, origin: str) -> None:
+        """Set the status from the view's flow, and object to a contradiction. `origin` says where the flow is from."""
+        flow = view.flow
+        assert flow is not None
+        # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
+        reading = self._read(view) if self._source.layers else None
+        problem = self._describe(find_contradictions(flow, self._claims(reading)))
+        if not problem and reading and view.flow_clues:
+            problem = self._describe_stacked_towers(view.flow_clues, reading)
+        if problem:
+            self.status, self.detail = "contradicted", f"in {origin}, {problem}"
+            self._object(f"Layer decay's levels contradict the model's data flow: {problem}. {self._fix(view)}")
+            return
+        self.status = "checked" if self._covers_trunks(flow) else "unchecked"
+        self.detail = f"{origin} reached {len(flow.uses):,} of {len(self._entries):,} parameters"
+
+    def _on_first_pass(self, flow: Flow) -> None:
+        self.hold_against(ModelView(self._tree, flow), "the first pass")
+        if self._guard:
+            self._guard.remove()
+
+    def _before_update(self, *_: Any) -> None:
+        """Trace the first batch, if its pass couldn't be watched."""
+        if self._refusal:
+            raise ConfigError(self._refusal)
+        example = self._first_pass.take_example() if self._first_pass else None
+        if example is None:
+            return
+        self._first_pass = None
+        try:
+            flow = self._trace(example)
+        except (ConfigError, Untraceable) as error:
+            self._give_up(f"its first batch can't be traced ({first_line(error.__cause__ or error)})")
+        else:
+            self.hold_against(ModelView(self._tree, flow), "the first batch")
+
+    def _trace(self, example: Callable[[], Any]) -> Flow:
+        try:
+            return trace(self._tree, example)
+        except ConfigError:  # the batch's dtype may suit the model only under autocast, which has ended by now
+            with torch.autocast(self._tree.parameters[0].value.device.type, cache_enabled=False):
+                return trace(self._tree, example)
+
+    def _give_up(self, reason: str) -> None:
+        """No flow will come. Levels that the user or a timm model stated can do without, and guessed ones can't."""
+        self.status, self.detail = "unchecked", f"{reason}; pass example_inputs"
+        if any(entry.level and entry.level.source == BY_NAMES for entry in self._entries.values()):
+            self._object(
+                f"Layer decay guessed its levels from names, and can't check them: {reason}. Pass example_inputs. "
+                "Or read the plan, and set grouping.verify to off."
+            )
+
+    def _object(self, message: str) -> None:
+        if self._raises:
+            self._refusal = message
+            raise ConfigError(message)
+        warn(message)
+
+    def _read(self, view: ModelView) -> LevelReading | None:
+        try:
+            return self._source.read(view, self._select, set())
+        except ConfigError:  # the model has no blocks, so only its user can number it
+            return None
+
+    def _claims(self, reading: LevelReading | None) -> dict[NamedParameter, LevelClaim]:
+        """The levels to check. What `grouping.backbone` leaves out, or a recipe places, is skipped."""
+        tree = self._tree
+        numbered = [parameter for root in self._source.roots(self._select) for parameter in tree.parameters_of(root)]
+        traced = combine(tree, reading.numberings, ()) if reading else {}
+        claims = {}
+        for parameter in numbered:
+            entry = self._entries[parameter]
+            level = entry.level
+            if level and not level.by_convention:
+                claims[parameter] = LevelClaim(
+                    trunk=traced.get(parameter, level).trunk if level.depth else None,
+                    depth=level.depth,
+                    is_stem=level.level == STEM_LEVEL,
+                    is_frozen=bool(entry.frozen),
+                    from_timm=level.source == BY_MATCHER,
+                )
+        return claims
+
+    def _covers_trunks(self, flow: Flow) -> bool:
+        """Whether the pass met more than half of the levels of each trunk that trains. LayerDrop skips a few."""
+        levels: dict[str, set[int]] = defaultdict(set)
+        met: dict[str, set[int]] = defaultdict(set)
+        for parameter, entry in self._entries.items():
+            if entry.level and entry.level.depth and not entry.frozen:
+                levels[entry.level.trunk].add(entry.level.level)
+                if parameter in flow.uses:
+                    met[entry.level.trunk].add(entry.level.level)
+        return all(2 * len(met[trunk]) > len(levels[trunk]) for trunk in levels)
+
+    def _describe(self, contradictions: list[Contradiction]) -> str:
+        def with_level(parameter: NamedParameter) -> str:
+            level = self._entries[parameter].level
+            return f"{parameter.name} (level {level.level})" if level else parameter.name
+
+        fed_by = defaultdict(list)
+        for contradiction in contradictions:
+            fed_by[contradiction.feeder].append(with_level(contradiction.fed))
+        sentences = [f"{with_level(feeder)} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()]
+        shown = sentences[:_MAX_FEEDERS_SHOWN]
+        if len(sentences) > len(shown):
+            shown.append(f"and {len(sentences) - len(shown)} more")
+        return "; ".join(shown)
+
+    def _describe_stacked_towers(self, clues: FlowClues, reading: LevelReading) -> str:
+        """A sentence, if the levels put one trunk wholly below another that it doesn't feed."""
+        trunks = [numbering.trunk for numbering in reading.numberings if numbering.trunk]
+        for lower, upper in permutations(trunks, 2):
+            last, first = lower.blocks[-1], upper.blocks[0]
+            entries = (self._entries[self._tree.parameters_of(block)[0]] for block in (last, first))
+            last_depth, first_depth = (entry.place.depth for entry in entries)
+            both_ran = clues.reached(last) and clues.reached(first)
+            if last_depth > first_depth > 0 and both_ran and not clues.feeds(last, first):
+                return f"{lower} is listed below {upper}, but doesn't feed it"
+        return ""
+
+    def _fix(self, view: ModelView) -> str:
+        reading = self._read(view)
+        if reading is None:
+            return f"List grouping.layers in the order in which they run. {_IF_MEANT}"
+        example = "" if self._source.layers else "Or pass example_inputs, and the data flow decides. "
+        return f"To follow the data flow, add:\n  {self._source.line_for(view.tree, reading)}\n{example}{_IF_MEANT}"
