@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullLocator
 
-from hydra_optim.report.drawing import GREY, RED, as_png, is_wide, log_if_wide, shorten, side_by_side
+from hydra_optim.report.canvas import GREY, RED, as_png, is_wide, log_if_wide, shorten, side_by_side
 from hydra_optim.sweeps.ranking import Ranking, Setting
 from hydra_optim.sweeps.values import in_order, is_number, show_value, sort_key
 
@@ -56,7 +56,7 @@ def draw_metric(ranking: Ranking, key: str) -> Figure:
         axes.errorbar(x, y, spreads, fmt=line_format, color=f"C{position}", markersize=4, capsize=2, label=label)
 
     log_if_wide(axes, "y", means)
-    axes.set_ylabel(shorten(ranking.metric, 40))
+    axes.set_ylabel(shorten(ranking.goal.metric, 40))
     if lines and other_keys:
         figure.legend(loc="outside right upper", title=legend_title(other_keys))
     return figure
@@ -120,7 +120,7 @@ def draw_pair(ranking: Ranking, across: str, up: str) -> Figure:
         y_place = _lay_out(axes, "y", up, rows)
         _draw_points(axes, cells, x_place, y_place, colours)
     if len(ranking.ranked) > 1:
-        figure.colorbar(colours, ax=axes, label=shorten(ranking.metric, 40), extend=extend)
+        figure.colorbar(colours, ax=axes, label=shorten(ranking.goal.metric, 40), extend=extend)
     return figure
 
 
@@ -136,10 +136,10 @@ def _colour_scale(ranking: Ranking, means: list[float]) -> tuple[ScalarMappable,
     is_cut_off = poor != means[-1]
     if poor == best:  # halving may leave one setting, which should still be bright
         width = abs(best) or 1
-        poor = best + width if ranking.lowest_wins else best - width
+        poor = best + width if ranking.goal.lowest_wins else best - width
     norm = Normalize(min(best, poor), max(best, poor))
-    colours = matplotlib.colormaps["viridis_r" if ranking.lowest_wins else "viridis"]
-    bad_end = "max" if ranking.lowest_wins else "min"
+    colours = matplotlib.colormaps["viridis_r" if ranking.goal.lowest_wins else "viridis"]
+    bad_end = "max" if ranking.goal.lowest_wins else "min"
     extend = bad_end if is_cut_off else "neither"
     return ScalarMappable(norm, colours), extend
 

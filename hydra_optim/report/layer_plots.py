@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from hydra_optim.report.drawing import (
+from hydra_optim.report.canvas import (
     as_png,
     label_log_axis,
     label_rows,

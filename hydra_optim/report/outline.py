@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from hydra_optim.report.drawing import shorten
+from hydra_optim.report.canvas import shorten
 
 Parameters = dict[str, dict[str, Any]]  # a plan's `tensors`
 
@@ -18,7 +18,7 @@ _LARGE_BLOCK = 0.5  # for a numbered one, such as `blocks.3`
 
 
 @dataclass
-class Part:
+class ModelPart:
     """A level of the plan. Where it has none, a module."""
 
     label: str
@@ -31,17 +31,17 @@ def size_of(parameter: dict[str, Any]) -> int:
     return math.prod(parameter["shape"])
 
 
-def outline(parameters: Parameters) -> list[Part]:
+def outline(parameters: Parameters) -> list[ModelPart]:
     """The model's parts, from the stem to the head."""
     if any(parameter["level"] is None for parameter in parameters.values()):
         return [
-            Part(shorten(path, _LONGEST_LABEL), [parameters[name] for name in names])
+            ModelPart(shorten(path, _LONGEST_LABEL), [parameters[name] for name in names])
             for path, names in _split_by_module(parameters).items()
         ]
     return _split_by_level(parameters)
 
 
-def _split_by_level(parameters: Parameters) -> list[Part]:
+def _split_by_level(parameters: Parameters) -> list[ModelPart]:
     names_at = defaultdict(list)
     levels_under = defaultdict(set)
     for name, parameter in parameters.items():
@@ -59,7 +59,7 @@ def _split_by_level(parameters: Parameters) -> list[Part]:
             sizes[outermost] += size_of(parameters[name])
         modules = sorted(sizes, key=lambda path: -sizes[path])
         label = f"{_list_briefly(modules)}  ({level})"
-        parts.append(Part(label, [parameters[name] for name in names], trunk, level))
+        parts.append(ModelPart(label, [parameters[name] for name in names], trunk, level))
     return parts
 
 

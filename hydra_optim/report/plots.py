@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from hydra_optim.report.drawing import (
+from hydra_optim.report.canvas import (
     GREY,
     as_png,
     is_wide,
@@ -21,7 +21,7 @@ from hydra_optim.report.drawing import (
     use_log_scale,
     whole_ticks,
 )
-from hydra_optim.report.outline import Part, outline, size_of
+from hydra_optim.report.outline import ModelPart, outline, size_of
 
 _MOST_IN_LEGEND = 6
 _MOST_ANNOTATED_ROWS = 42
@@ -30,7 +30,7 @@ _FROZEN_FILL = "#e4ecf4"
 
 
 @dataclass
-class Curve:
+class GroupCurve:
     """The parameter groups whose learning rates are equal throughout."""
 
     groups: list[str]
@@ -63,7 +63,7 @@ def draw_plan(record: dict[str, Any]) -> Figure:
     return figure
 
 
-def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[Curve]:
+def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[GroupCurve]:
     """The distinct curves among the parameter groups' learning rates, from the highest peak to the lowest."""
     alike = defaultdict(list)
     for group, lrs in learning_rates.items():
@@ -75,11 +75,11 @@ def _distinct_curves(learning_rates: dict[str, list[float]]) -> list[Curve]:
     curves = []
     for position, values in enumerate(ordered):
         shade = darkest + (palest - darkest) * position / max(1, len(ordered) - 1)
-        curves.append(Curve(alike[values], values, shades(shade)))
+        curves.append(GroupCurve(alike[values], values, shades(shade)))
     return curves
 
 
-def _draw_peaks(axes: Axes, parts: list[Part], colours: dict[str, Any]) -> None:
+def _draw_peaks(axes: Axes, parts: list[ModelPart], colours: dict[str, Any]) -> None:
     """A row for each part, with a dot for each learning rate in it."""
     all_peaks = [parameter["lr"] for part in parts for parameter in part.parameters if parameter["lr"]]
     if is_wide(all_peaks):
@@ -111,7 +111,7 @@ def _draw_peaks(axes: Axes, parts: list[Part], colours: dict[str, Any]) -> None:
     axes.set_title("Peak learning rate by module" + (" (level)" if by_level else ""))
 
 
-def _note_on(part: Part) -> str:
+def _note_on(part: ModelPart) -> str:
     peaks = sorted({parameter["lr"] for parameter in part.parameters if not parameter["frozen"]})
     if not peaks:
         return "frozen"
@@ -123,7 +123,7 @@ def _note_on(part: Part) -> str:
     return ", ".join(notes)
 
 
-def _draw_stages(axes: Axes, parts: list[Part], schedule: dict[str, Any], colours: dict[str, Any]) -> None:
+def _draw_stages(axes: Axes, parts: list[ModelPart], schedule: dict[str, Any], colours: dict[str, Any]) -> None:
     """A bar from each part's start to its stop. Parameters that differ in these share the row."""
     end = schedule["total_steps"] or schedule["steps"][-1]
     for row, part in enumerate(parts):
@@ -144,7 +144,7 @@ def _draw_stages(axes: Axes, parts: list[Part], schedule: dict[str, Any], colour
     axes.xaxis.set_major_locator(whole_ticks(4))
 
 
-def _draw_schedules(figure: FigureBase, record: dict[str, Any], curves: list[Curve]) -> None:
+def _draw_schedules(figure: FigureBase, record: dict[str, Any], curves: list[GroupCurve]) -> None:
     schedule = record["schedule"]
     steps = schedule["steps"]
     peaks = [max(curve.values) for curve in curves if max(curve.values) > 0]
@@ -166,7 +166,7 @@ def _draw_schedules(figure: FigureBase, record: dict[str, Any], curves: list[Cur
     panels[-1].xaxis.set_major_locator(whole_ticks())
 
 
-def _draw_learning_rates(axes: Axes, steps: list[int], curves: list[Curve], peaks: list[float]) -> None:
+def _draw_learning_rates(axes: Axes, steps: list[int], curves: list[GroupCurve], peaks: list[float]) -> None:
     in_legend = range(0, len(curves), math.ceil(len(curves) / _MOST_IN_LEGEND))
     for position, curve in enumerate(curves):
         is_named = position in in_legend or position == len(curves) - 1

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from hydra_optim.report.drawing import GREY, as_png, side_by_side, tick_label, use_log_scale
+from hydra_optim.report.canvas import GREY, as_png, side_by_side, tick_label, use_log_scale
 
 
 @as_png

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from hydra_optim import files
 from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.report.drawing import GREY, as_png, log_if_wide, shorten, side_by_side, whole_ticks
+from hydra_optim.report.canvas import GREY, as_png, log_if_wide, shorten, side_by_side, whole_ticks
 from hydra_optim.report.key_plots import legend_title
 from hydra_optim.report.outline import size_of
 from hydra_optim.sweeps.ranking import Ranking, Setting
@@ -61,7 +61,7 @@ def curve_names(ranking: Ranking, lines: list[Line]) -> list[str]:
     logged = dict.fromkeys(name for row in rows for name in row if is_number(row[name]))
     losses = [name for name in logged if "loss" in name.lower() and not name.startswith(TEST_PREFIX)]
     losses.sort(key=lambda name: "train" not in name)  # training losses first
-    wanted = dict.fromkeys([ranking.metric, *losses])
+    wanted = dict.fromkeys([ranking.goal.metric, *losses])
     return [name for name in wanted if name in logged][:_MOST_CURVES]
 
 

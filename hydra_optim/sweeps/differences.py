@@ -1,6 +1,6 @@
 """The keys in which a sweep's jobs differ.
 
-These come from the resolved configs and not from the overrides alone, since a file can be edited between launches.
+These come from the configs and not from the overrides alone, since a file can be edited between launches.
 """
 
 from collections import defaultdict
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from hydra_optim.config import identity
 from hydra_optim.sweeps.known_keys import default_of
-from hydra_optim.sweeps.result import Job, as_cell
+from hydra_optim.sweeps.result import Result, key_of
+from hydra_optim.sweeps.values import as_cell
 
 
 @dataclass
@@ -24,31 +25,50 @@ class Differences:
         return [*self.swept, *self.edited]
 
 
-def find_differences(jobs: list[Job]) -> Differences:
-    jobs = [job for job in jobs if job.has_config]
+def find_differences(jobs: list[Result]) -> Differences:
     swept = _swept_keys(jobs)
-    config_groups = _unique_names(job.result.get("choices", {}) for job in jobs)
+    config_groups = _unique_names(job.choices for job in jobs)
     varied_groups = [group for group in config_groups if _varies(jobs, group)]
 
     # One option can choose others, as a recipe does. Those aren't edits.
-    same_swept_options = _split(jobs, [group for group in varied_groups if group in swept])
+    same_swept_options = split(jobs, [group for group in varied_groups if group in swept])
     edited_groups = [group for group in varied_groups if any(_varies(alike, group) for alike in same_swept_options)]
 
-    edited = _unique_names(_differing_keys(alike) for alike in _split(jobs, varied_groups))
+    edited = _unique_names(_keys_that_differ_among(alike) for alike in split(jobs, varied_groups))
     swept_values = [key for key in swept if key not in config_groups]
     edited = [key for key in edited if not identity.is_under(key, swept_values)]
 
     explained = [*swept, *edited, *map(_package, varied_groups)]
-    across_options = _differing_keys(jobs) if varied_groups else []
+    across_options = _keys_that_differ_among(jobs) if varied_groups else []
     side_effects = [key for key in across_options if not identity.is_under(key, explained)]
     return Differences(swept, [*edited_groups, *edited], side_effects)
 
 
-def _swept_keys(jobs: list[Job]) -> list[str]:
-    seed_keys = {job.seed_key for job in jobs}
-    ignored = _unique_names(job.result.get("ignored_keys", ()) for job in jobs)
+def differing_keys(one: Result, other: Result) -> list[str]:
+    """The keys in which two jobs differ. One of our keys that an earlier release didn't store has its default."""
+
+    def value_in(job: Result, key: str) -> object:
+        value = identity.value_at(job.config, key)
+        return as_cell(default_of(job.config, key) if value is None else value)
+
+    return [
+        key for key in identity.differing_keys(one.record, other.record) if value_in(one, key) != value_in(other, key)
+    ]
+
+
+def split(jobs: list[Result], keys: list[str]) -> list[list[Result]]:
+    """The jobs, in lists that agree on `keys`."""
+    alike = defaultdict(list)
+    for job in jobs:
+        alike[tuple(map(job.value, keys))].append(job)
+    return list(alike.values())
+
+
+def _swept_keys(jobs: list[Result]) -> list[str]:
+    seed_keys = _unique_names(job.seed_keys for job in jobs)
+    ignored = _unique_names(job.ignored_keys for job in jobs)
     swept = []
-    for key in _unique_names(job.overridden_keys for job in jobs):
+    for key in _unique_names(map(key_of, job.overrides) for job in jobs):
         if key in seed_keys or not _varies(jobs, key):
             continue
         # A key such as the device can differ between launches without making a new setting, unless it names jobs.
@@ -58,30 +78,14 @@ def _swept_keys(jobs: list[Job]) -> list[str]:
     return swept
 
 
-def _differing_keys(jobs: list[Job]) -> list[str]:
-    configs = [identity.comparable_config(job.result) for job in jobs]
-    seed_keys = {job.seed_key for job in jobs}
-    differing = []
-    for key in _unique_names(configs):
-        values = {as_cell(config[key]) for config in configs if key in config}
-        job_without_key = next((job for job, config in zip(jobs, configs, strict=True) if key not in config), None)
-        if job_without_key:
-            values.add(as_cell(default_of(job_without_key.result["config"], key)))
-        if len(values) > 1 and key not in seed_keys:
-            differing.append(key)
-    return differing
+def _keys_that_differ_among(jobs: list[Result]) -> list[str]:
+    seed_keys = _unique_names(job.seed_keys for job in jobs)
+    differing = _unique_names(differing_keys(jobs[0], job) for job in jobs[1:])
+    return [key for key in differing if key not in seed_keys]
 
 
-def _varies(jobs: list[Job], key: str) -> bool:
+def _varies(jobs: list[Result], key: str) -> bool:
     return len({job.value(key) for job in jobs}) > 1
-
-
-def _split(jobs: list[Job], keys: list[str]) -> list[list[Job]]:
-    """The jobs, in lists that agree on `keys`."""
-    alike = defaultdict(list)
-    for job in jobs:
-        alike[tuple(map(job.value, keys))].append(job)
-    return list(alike.values())
 
 
 def _package(config_group: str) -> str:

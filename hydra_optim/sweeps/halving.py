@@ -1,17 +1,37 @@
-"""Successive halving's rules: where a job pauses, and which settings go on."""
+"""`hydra/sweeper=halving`: Hydra's grid, launched one rung at a time."""
 
+import importlib
+import logging
 import math
-import statistics
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from hydra_optim.errors import ConfigError, some
-from hydra_optim.runs.app import App
-from hydra_optim.sweeps.values import without_noise
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from hydra_optim.config import checks, identity
+from hydra_optim.config.compat import BasicSweeper
+from hydra_optim.errors import ConfigError, RunError, some
+from hydra_optim.sweeps.folder import delete_checkpoints
+from hydra_optim.sweeps.ranking import END, Setting
+from hydra_optim.sweeps.result import Result, key_of, seed_keys
+
+log = logging.getLogger("hydra_optim")
 
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
+# Hydra 1.4 lets no job change the sweeper's keys, so these reach a job in `hydra.job.env_set`.
 _STOP_AT = "HYDRA_OPTIM_STOP_AT"
+_JOB_NUMBER = "HYDRA_OPTIM_JOB"
 
 
 class CannotHalve(ConfigError):
@@ -35,11 +55,6 @@ class Rungs:
             return None
         return cls(tuple(hydra.sweeper.rungs), float(hydra.job.env_set[_STOP_AT]))
 
-    @staticmethod
-    def override_to_stop_at(share: float) -> str:
-        """Hydra 1.4 lets no job change the sweeper's keys, so the share is passed in `hydra.job.env_set`."""
-        return f"++hydra.job.env_set.{_STOP_AT}={share}"
-
     def check_length(self, length: int) -> None:
         if _position(self.shares[0], length) >= length:
             raise CannotHalve(f"a run of length {length} is over at the first rung, {self.shares[0]:g}. Lengthen it.")
@@ -61,37 +76,213 @@ def _position(share: float, length: int) -> int:
     return max(1, math.floor(share * length + 0.5))
 
 
-def choose_survivors(settings: dict[Any, list[dict[str, Any]]], share: float, keep: float, app: App) -> list[Any]:
-    """The settings that go on after the rung `share`: the best `keep` of them, and those without a value there.
+@dataclass(frozen=True)
+class GridJob:
+    """A point of the grid. Its number and its folder stay the same at every rung, whichever jobs run beside it."""
 
-    `settings` has the results of each setting's seeds, none of which failed.
+    number: int
+    overrides: tuple[str, ...]
+    subdir: str
+
+    def overrides_until(self, rung: float) -> list[str]:
+        return [
+            *self.overrides,
+            f"hydra.sweep.subdir={QuotedString(self.subdir, Quote.single).with_quotes()}",
+            f"++hydra.job.env_set={{{_JOB_NUMBER}:{self.number},{_STOP_AT}:{rung}}}",
+        ]
+
+
+_Seeds = tuple[GridJob, ...]  # one setting's jobs
+
+
+def restore_job_number(config: DictConfig) -> None:
+    """A launcher numbers the jobs of each rung anew, but a seed or a path may be made of `${hydra:job.num}`."""
+    job = config.hydra.job
+    if _JOB_NUMBER not in job.env_set:
+        return
+    with read_write(job):
+        if job.id == str(job.num):  # and not a cluster's own id
+            job.id = job.env_set[_JOB_NUMBER]
+        job.num = int(job.env_set[_JOB_NUMBER])
+    HydraConfig.instance().set_config(config)
+
+
+class Race:
+    """Takes a grid through the rungs, with a Hydra `launcher`. It needs only what the jobs report, and stores nothing.
+
+    `keep` is the share of the settings that goes on from each rung, and `folder` is the sweep's.
     """
-    measured = {setting: [_rung_of(result, share) for result in results] for setting, results in settings.items()}
-    _check_comparable([rung for rungs in measured.values() for rung in rungs if rung])
 
-    badness, unmeasured = {}, []
-    for setting, rungs in measured.items():
-        if all(rungs):
-            badness[setting] = _badness(rungs, app)
-        else:  # it had passed this rung in a sweep without halving, or it stopped early before the rung
-            unmeasured.append(setting)
-    best_first = sorted(badness, key=lambda setting: badness[setting])
-    kept_count = max(1, round(len(badness) * keep))
-    return [*best_first[:kept_count], *unmeasured]
+    def __init__(self, launcher: Any, folder: Path, keep: float, *, deletes_losers: bool = False):
+        self._launcher, self._folder, self._keep, self._deletes_losers = launcher, folder, keep, deletes_losers
+        self._lost: set[GridJob] = set()  # those that failed, diverged or were killed
+        self.killed: list[str] = []
+
+    def run(self, grid: list[_Seeds], rungs: list[float]) -> None:
+        """Run the settings to the first of `rungs`, and the best of them on. If those are all lost, the next best."""
+        rung = rungs[0] if rungs else END
+        results = self._run_until(rung, [job for seeds in grid for job in seeds])
+        if rung == END:
+            return
+        waiting, unmeasured = self._judge(grid, results, rung)
+        while waiting or unmeasured:
+            survivors = [waiting.pop(setting) for setting in _best_of(list(waiting), self._keep)]
+            going_on, unmeasured = [*survivors, *unmeasured], []
+            log.info("Settings that go on from the rung at %g: %d of %d.", rung, len(going_on), len(grid))
+            if self._deletes_losers:
+                self._delete_checkpoints(list(waiting))
+            self.run(going_on, rungs[1:])
+            if not all(map(self._lost.intersection, survivors)):
+                return
+
+    def _judge(
+        self, grid: list[_Seeds], results: dict[GridJob, Result], rung: float
+    ) -> tuple[dict[Setting, _Seeds], list[_Seeds]]:
+        """The settings that can be compared at `rung`, and those with no value there. One with a lost seed is out."""
+        measured, unmeasured = {}, []
+        for seeds in grid:
+            if self._lost.intersection(seeds):
+                continue
+            jobs = [results[job] for job in seeds]
+            if jobs[0].goal and all(rung in job.rungs for job in jobs):
+                measured[Setting(jobs, jobs[0].goal, rung=rung)] = seeds
+            else:  # it had passed this rung in a sweep without halving, or it stopped early before the rung
+                unmeasured.append(seeds)
+        lengths = {score.length or 0 for setting in measured for score in setting.scores.values()}
+        if len(lengths) > 1:
+            raise CannotHalve(
+                f"the jobs have different lengths ({some(sorted(lengths))}). Sweep the length in a plain grid."
+            )
+        return measured, unmeasured
+
+    def _run_until(self, rung: float, jobs: list[GridJob]) -> dict[GridJob, Result]:
+        """The results of the jobs that weren't lost on the way."""
+        if not jobs:
+            return {}
+        try:
+            outcomes = self._launcher.launch([job.overrides_until(rung) for job in jobs], initial_job_idx=0)
+        except Exception as error:  # a launcher gives up all its jobs when one is killed
+            return self._run_apart_from_killed(rung, jobs, error)
+        results = {}
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            try:
+                record = outcome.return_value  # the same on every rank. Hydra raises a job's error here
+            except CannotHalve:
+                raise
+            except Exception:  # the job has reported it
+                self._lost.add(job)
+            else:
+                if record:  # there is none under --explain
+                    results[job] = Result(self._folder / job.subdir, record)
+        return results
+
+    def _run_apart_from_killed(self, rung: float, jobs: list[GridJob], error: Exception) -> dict[GridJob, Result]:
+        """A killed job may have taken its neighbours down. So each is tried alone, and loses if it is killed alone."""
+        found = {job: Result.read(self._folder / job.subdir) for job in jobs}
+        killed = [job for job in jobs if found[job].status == "killed" and found[job].goal]
+        if not killed:
+            raise error
+        if len(jobs) == 1:
+            self._lost.add(jobs[0])
+            self.killed.append(jobs[0].subdir)
+            return {}
+        results = {job: result for job, result in found.items() if _has_paused_or_finished(result, rung)}
+        others = [job for job in jobs if job not in results and job not in killed]
+        for batch in (others, *([job] for job in killed)):
+            results.update(self._run_until(rung, batch))
+        return results
+
+    def _delete_checkpoints(self, losers: list[Setting]) -> None:
+        for setting in losers:
+            for job in setting.jobs:
+                if job.status == "stopped":
+                    delete_checkpoints(self._folder, job)
 
 
-def _badness(rungs: list[dict[str, Any]], app: App) -> tuple[float, float]:
-    """Orders settings as the ranking does: by the metric's mean over the seeds, and then by the lower tie-break."""
-    mean = without_noise(statistics.fmean(rung["value"] for rung in rungs))
-    tie_breaks = [math.inf if rung.get("tie_break") is None else rung["tie_break"] for rung in rungs]
-    return app.sort_key(mean), statistics.fmean(tie_breaks)
+def _has_paused_or_finished(result: Result, rung: float) -> bool:
+    return result.status == "finished" or (result.status == "stopped" and rung in result.rungs)
 
 
-def _rung_of(result: dict[str, Any], share: float) -> dict[str, Any]:
-    return next((rung for rung in result.get("rungs", ()) if rung["rung"] == share), {})
+def _best_of(settings: list[Setting], keep: float) -> list[Setting]:
+    """The best `keep` of the settings: at least one, and all that tie with the last of those."""
+    best_first = sorted(settings, key=lambda setting: setting.standing)
+    standings = {setting.standing for setting in best_first[: max(1, round(len(settings) * keep))]}
+    return [setting for setting in best_first if setting.standing in standings]
 
 
-def _check_comparable(rungs: list[dict[str, Any]]) -> None:
-    lengths = sorted({rung["length"] for rung in rungs})
-    if len(lengths) > 1:
-        raise CannotHalve(f"the jobs have different lengths ({some(lengths)}). Sweep the length in a plain grid.")
+class HalvingSweeper(Sweeper):
+    """Launched again, the sweeper makes the same choices from what the jobs have stored."""
+
+    __module__ = "hydra_plugins.hydra_optim"  # see `register_halving_sweeper`
+
+    def __init__(self, rungs: Sequence[float], keep: float, params: Any = None):
+        self._params = params or {}
+        self._given = {"rungs": list(rungs), "keep": keep}
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self.hydra_context, self.config = hydra_context, config
+        self._config, self._loader = config, hydra_context.config_loader
+        self._folder = Path(config.hydra.runtime.cwd, config.hydra.sweep.dir)
+        self._app = config.hydra.callbacks.hydra_optim  # the arguments of `Setup`
+        self._launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=hydra_context, task_function=task_function, config=config
+        )
+
+    def sweep(self, arguments: list[str]) -> None:
+        rungs, keep = self._checked_rungs_and_keep()
+        grid = self._grid(arguments)
+        OmegaConf.save(self._config, self._folder / "multirun.yaml")
+        race = Race(self._launcher, self._folder, keep, deletes_losers=self._app.keep_checkpoints is not None)
+        race.run(grid, [] if self._app.explain else rungs)  # without training there is nothing to compare
+        if race.killed:
+            raise RunError(f"These jobs were killed, and so lost: {some(race.killed)}. Launch again to resume them.")
+
+    def _checked_rungs_and_keep(self) -> tuple[list[float], float]:
+        share = checks.number(0, 1, above=True, below=True)
+        rungs = checks.checked("hydra.sweeper.rungs", self._given["rungs"], checks.several(share))
+        if not rungs or any(later <= earlier for earlier, later in pairwise(rungs)):
+            raise ConfigError(f"hydra.sweeper.rungs={rungs} must be rising shares of the run, such as [0.2,0.4].")
+        return rungs, checks.checked("hydra.sweeper.keep", self._given["keep"], share)
+
+    def _grid(self, arguments: list[str]) -> list[_Seeds]:
+        from_config = [f"{key}={value}" for key, value in self._params.items()]
+        swept = OverridesParser.create(config_loader=self._loader).parse_overrides([*from_config, *arguments])
+        (points,) = BasicSweeper.split_arguments(swept, None)
+        written: Any = OmegaConf.to_container(self._config)
+        keys = seed_keys(self._app.seed_key, identity.flatten(written))
+
+        settings = defaultdict(list)
+        for number, overrides in enumerate(points):
+            without_seed = tuple(text for text in overrides if key_of(text) not in keys)
+            settings[without_seed].append(GridJob(number, tuple(overrides), self._subdir_of(number, overrides)))
+        return [tuple(jobs) for jobs in settings.values()]
+
+    def _subdir_of(self, number: int, overrides: list[str]) -> str:
+        """Composing the job's config also finds a wrong override before anything trains."""
+        config = self._loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = number
+        current = HydraConfig.instance()
+        before = current.cfg
+        current.set_config(config)  # for `${hydra:...}`
+        try:
+            return str(config.hydra.sweep.subdir)
+        finally:
+            current.cfg = before
+
+
+def register_halving_sweeper() -> None:
+    """Register the sweeper with Hydra.
+
+    Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
+    machine, so this module is aliased as `hydra_plugins.hydra_optim` in this process alone.
+    """
+    try:
+        package = importlib.import_module("hydra_plugins")
+    except ModuleNotFoundError:
+        package = sys.modules["hydra_plugins"] = ModuleType("hydra_plugins")
+        package.__path__ = []
+    this_module = sys.modules[__name__]
+    vars(package)["hydra_optim"] = this_module
+    sys.modules[HalvingSweeper.__module__] = this_module
+    Plugins.instance().register(HalvingSweeper)

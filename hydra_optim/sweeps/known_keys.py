@@ -20,9 +20,9 @@ class _OptionKey:
 
 
 def default_of(config: dict[str, Any], key: str) -> Any:
-    """The value that `key` has where `config` leaves it out, as one stored by an earlier release may."""
+    """Our default of a key that `config` leaves out, as one stored by an earlier release may. Otherwise None."""
     found = _find_key(config, key)
-    if found is None or len(found.path) != 1:
+    if found is None or len(found.path) != 1 or found.path[0] in found.node:
         return None
     name = found.path[0]
     return getattr(found.schema(), name) if name in keys_of(found.schema) else None

@@ -1,176 +1,174 @@
-"""A sweep's settings, and their order."""
+"""A sweep's settings, and their one order: halving, `--keep-checkpoints` and the report all use `Setting.standing`."""
 
 import math
-import shlex
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hydra_optim.sweeps.differences import find_differences
-from hydra_optim.sweeps.result import TEST_PREFIX, Job, Rung, read_jobs
-from hydra_optim.sweeps.values import is_number, show_number, show_value, sort_key, without_noise
+from hydra_optim.errors import ConfigError
+from hydra_optim.sweeps import folder as sweep_folder
+from hydra_optim.sweeps.differences import find_differences, split
+from hydra_optim.sweeps.result import Goal, Result, Score
+from hydra_optim.sweeps.values import show_value, sort_key, without_noise
+
+END = 1.0  # as a rung
+
+
+class Standing(NamedTuple):
+    """Sorts settings with the best first. Equal standings are a tie."""
+
+    share_left: float  # of the run, at the rung where the setting was judged
+    seeds_lost: float  # the share that diverged, failed or was killed. A mean without those would flatter
+    seeds_behind: float  # the share that halving stopped earlier
+    badness: float  # of the metric's mean
+    tie_break: float
 
 
 class Setting:
-    """The jobs that differ only in their seed.
+    """The jobs that differ only in their seed, judged at one `rung` or at the `END`.
 
-    `values` has its value of each key that tells settings apart, and `seeds` counts its seeds. `scores`, `mean` and
-    `spread` come from the finished jobs. If halving stopped them all, they come from the rung `stopped_at`.
+    Without a `rung`, that is the end if any seed has finished, and otherwise the last rung that all stopped seeds
+    reached. `values` has its value of each key that tells settings apart.
     """
 
-    def __init__(self, values: dict[str, Any], jobs: list[Job], tie_break: str | None):
-        self.values = values
+    def __init__(self, jobs: list[Result], goal: Goal, keys: Sequence[str] = (), rung: float | None = None):
+        self.values: dict[str, Any] = {key: jobs[0].value(key) for key in keys}
         self.jobs = sorted(jobs, key=lambda job: sort_key(job.seed))
-        self.seeds = len({job.seed for job in jobs})
-        self.finished = _one_per_seed([job for job in self.jobs if job.is_ranked])
-        self.stopped = _one_per_seed([job for job in self.jobs if job.status == "stopped"])
-        self.diverged = any(job.status == "diverged" for job in jobs)
+        self.seeds = _one_per_seed(self.jobs)
+        self.rung = _last_rung(self.seeds) if rung is None else rung
+        self.scores = {job: score for job in self.seeds if (score := _score_at(job, self.rung))}
 
-        self.stopped_at: Rung | None = None
-        scores = [job.score for job in self.finished]
-        if self.stopped and not self.finished:
-            rungs = _last_shared_rung(self.stopped)
-            self.stopped_at = rungs[0]
-            scores = [rung.value for rung in rungs]
-        self.scores: list[float] = [score for score in scores if score is not None and is_number(score)]
-        self.mean = statistics.fmean(self.scores) if self.scores else None
-        self.spread = statistics.stdev(self.scores) if len(self.scores) > 1 else None
-        self.tie_break = self.mean_of(tie_break) if tie_break else None
+        values = [score.value for score in self.scores.values()]
+        self.mean = statistics.fmean(values) if values else None
+        self.spread = statistics.stdev(values) if len(values) > 1 else None
+        self.tie_break = _mean([score.tie_break for score in self.scores.values()]) if goal.tie_break else None
+        self.standing = self._standing(goal)
+
+    def _standing(self, goal: Goal) -> Standing:
+        if self.mean is None:
+            return Standing(*[math.inf] * 5)
+        missing = [job for job in self.seeds if job not in self.scores]
+        return Standing(
+            share_left=END - self.rung,
+            seeds_lost=sum(job.is_lost for job in missing) / len(self.seeds),
+            seeds_behind=sum(job.status == "stopped" for job in missing) / len(self.seeds),
+            badness=without_noise(self.mean if goal.lowest_wins else -self.mean),
+            tie_break=math.inf if self.tie_break is None else without_noise(self.tie_break),
+        )
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={show_value(value)}" for key, value in self.values.items()) or "all jobs"
 
     @property
-    def measured_jobs(self) -> list[Job]:
+    def finished(self) -> list[Result]:
+        return [job for job in self.seeds if job.final]
+
+    @property
+    def diverged(self) -> bool:
+        return any(job.status == "diverged" for job in self.seeds)
+
+    @property
+    def stopped_at(self) -> Score | None:
+        """Where halving stopped it, if no seed has finished."""
+        return next(iter(self.scores.values()), None) if self.rung != END else None
+
+    @property
+    def measured_jobs(self) -> list[Result]:
         """The jobs that its numbers come from, or all if it has none."""
-        return self.finished or self.stopped or self.jobs
+        return list(self.scores) or self.jobs
 
     @property
     def weights(self) -> str:
         """Which weights were measured: `average`, `raw`, or nothing where no weight average was kept."""
-        kinds = {job.result.get("ranked_weights") for job in self.measured_jobs}
-        return " and ".join(sorted(filter(None, kinds)))
+        return " and ".join(sorted({job.weights for job in self.measured_jobs if job.weights}))
 
     def mean_of(self, name: str) -> float | None:
         """A logged number's mean over the finished seeds, if they all have it."""
-        numbers = [number for job in self.finished if (number := job.number(name)) is not None]
-        if not numbers or len(numbers) != len(self.finished):
-            return None
-        return statistics.fmean(numbers)
+        return _mean([job.number(name) for job in self.finished])
 
 
-def _one_per_seed(jobs: list[Job]) -> list[Job]:
-    return list({job.seed: job for job in jobs}.values())
-
-
-def _last_shared_rung(jobs: list[Job]) -> list[Rung]:
-    """The jobs' values at the last rung that all of them reached."""
-    histories = []
+def _one_per_seed(jobs: list[Result]) -> list[Result]:
+    """Job names of the app's own can run a seed twice. The job that came furthest counts."""
+    repeats = defaultdict(list)
     for job in jobs:
-        where_it_stands = Rung(job.number("share_done") or 0, job.result.get("epochs"), job.score)
-        # In a short run, two rungs can fall on one epoch.
-        histories.append({rung.share: rung for rung in job.rungs or [where_it_stands]})
-    share = min(max(history) for history in histories)
-    return [history[share] for history in histories if share in history]
+        repeats[job.seed].append(job)
+    return [max(alike, key=lambda job: (bool(job.final), not job.is_lost)) for alike in repeats.values()]
+
+
+def _last_rung(jobs: list[Result]) -> float:
+    if any(job.final for job in jobs):
+        return END
+    return min((max(job.rungs) for job in jobs if job.status == "stopped" and job.rungs), default=END)
+
+
+def _score_at(job: Result, rung: float) -> Score | None:
+    return job.final if rung == END else job.rungs.get(rung)
+
+
+def _mean(numbers: list[float | None]) -> float | None:
+    known = [number for number in numbers if number is not None]
+    return statistics.fmean(known) if known and len(known) == len(numbers) else None
 
 
 class Ranking:
-    """The settings that share a metric, by its mean over seeds. Those that halving stopped follow, without a rank."""
+    """The settings that share a goal, with the best first. Only those with a finished seed have a rank."""
 
-    def __init__(self, jobs: list[Job], keys: list[str]):
-        self.jobs = jobs
-        self.keys = keys
-        self.metric: str = jobs[0].result["metric"]
-        self.lowest_wins: bool = jobs[0].result["mode"] == "min"
-        self.seed_key = jobs[0].seed_key
-        tie_break = jobs[0].result.get("tie_break")
-        self.tie_break: str | None = None if str(tie_break).startswith(TEST_PREFIX) else tie_break
-
-        alike = defaultdict(list)
-        for job in jobs:
-            alike[tuple(map(job.value, keys))].append(job)
-        settings = [
-            Setting(dict(zip(keys, values, strict=True)), repeats, self.tie_break) for values, repeats in alike.items()
-        ]
-        self.settings = sorted(settings, key=self._sort_key)
+    def __init__(self, jobs: list[Result], goal: Goal, keys: list[str]):
+        self.jobs, self.goal, self.keys = jobs, goal, keys
+        self.seed_key = next(iter(reversed(jobs[0].seed_keys)), None)
+        settings = [Setting(repeats, goal, keys) for repeats in split(jobs, keys)]
+        self.settings = sorted(settings, key=lambda setting: setting.standing)
         self.ranked = [setting for setting in self.settings if setting.finished]
         self.stopped = [setting for setting in self.settings if setting.stopped_at]
 
-    def _sort_key(self, setting: Setting) -> tuple[float, ...]:
-        """Finished settings first, then those that ran longest, then by the metric and the tie-break."""
-        share_run = setting.stopped_at.share if setting.stopped_at else -1
-        badness = math.inf
-        if setting.mean is not None:
-            badness = without_noise(setting.mean if self.lowest_wins else -setting.mean)
-        tie_break = math.inf if setting.tie_break is None else setting.tie_break
-        return not setting.finished, -share_run, badness, tie_break
 
-    @property
-    def goal(self) -> str:
-        return f"{'lowest' if self.lowest_wins else 'highest'} {self.metric}"
-
-    def show(self, number: float | None) -> str:
-        """A value of the metric, or a difference of two."""
-        return show_number(number, typical=self.settings[0].mean)
-
-    def table(self) -> list[list[str]]:
-        """The heading, then a row for each setting."""
-        settings = self.settings
-        ranks = [str(rank) if setting.finished else "-" for rank, setting in enumerate(settings, 1)]
-        columns = [["rank", *ranks]]
-        for key in self.keys:
-            columns.append([key, *(show_value(setting.values[key]) for setting in settings)])
-        repeated = self.seed_key or any(setting.seeds > 1 for setting in settings)
-        columns.append([self.metric, *(self.show(setting.mean) for setting in settings)])
-        if repeated:
-            columns.append(["spread", *(self.show(setting.spread) for setting in settings)])
-        if self.tie_break:
-            typical = settings[0].tie_break
-            columns.append([self.tie_break, *(show_number(setting.tie_break, typical) for setting in settings)])
-        if repeated:
-            columns.append(["seeds", *map(_seeds_counted, settings)])
-        if any(setting.weights for setting in settings):
-            columns.append(["weights", *(setting.weights or "raw" for setting in settings)])
-        if self.stopped:
-            columns.append(["stopped at", *map(_where_it_stopped, settings)])
-        return [list(row) for row in zip(*columns, strict=True)]
-
-    def command(self) -> str:
-        """The command that repeats the best setting, with its first seed."""
-        return shlex.join(self.ranked[0].finished[0].result.get("command", ()))
-
-
-def _seeds_counted(setting: Setting) -> str:
-    counted = len(setting.scores)
-    return str(counted) if counted == setting.seeds else f"{counted} of {setting.seeds}"
-
-
-def _where_it_stopped(setting: Setting) -> str:
-    rung = setting.stopped_at
-    if rung is None:
-        return "the end" if setting.finished else "-"
-    return f"epoch {rung.epoch} ({rung.share:.0%})" if rung.epoch else f"{rung.share:.0%}"
-
-
-@dataclass
 class Sweep:
-    """Everything that the summary says about a folder."""
+    """Jobs, ranked. `folder` is where they were found."""
 
-    folder: Path
-    jobs: list[Job]
-
-    def __post_init__(self) -> None:
-        self.differences = find_differences(self.jobs)
-        by_goal = defaultdict(list)
-        for job in self.jobs:
-            if job.has_config:
-                by_goal[job.result["metric"], job.result["mode"]].append(job)
-        self.rankings = [Ranking(jobs, self.differences.keys) for jobs in by_goal.values()]
-        self.left_out = [job for job in self.jobs if not job.is_ranked and job.status != "stopped"]
+    def __init__(self, folder: Path, jobs: list[Result]):
+        self.folder, self.jobs = folder, jobs
+        by_goal: dict[str, list[Result]] = defaultdict(list)
+        goals: dict[str, Goal] = {}
+        for job in jobs:
+            if job.goal:
+                by_goal[str(job.goal)].append(job)
+                goals.setdefault(str(job.goal), job.goal)
+        self.differences = find_differences([job for job in jobs if job.goal])
+        self.rankings = [Ranking(by_goal[name], goal, self.differences.keys) for name, goal in goals.items()]
+        self.left_out = [job for job in jobs if not job.final and job.status != "stopped"]
 
     @classmethod
     def read(cls, folder: Path) -> "Sweep":
-        return cls(folder, read_jobs(folder))
+        """A sweep as it stands now, or a folder of runs."""
+        if not folder.is_dir():
+            raise ConfigError(f"{folder} is not a folder. Give the folder of a sweep, such as multirun/DATE/TIME.")
+        return cls(folder, [Result.read(job) for job in sweep_folder.job_folders(folder)])
+
+    def name_of(self, job: Result) -> str:
+        return job.folder.relative_to(self.folder).as_posix()
+
+    def keep_best_checkpoints(self, count: int, seeds: Collection[str]) -> None:
+        """Of the settings that have checkpoints, leave them to the `count` best.
+
+        A setting with a job under way, or that hasn't ended each of the launch's `seeds`, isn't judged yet.
+        """
+        for ranking in self.rankings:
+            judged = [setting for setting in ranking.ranked if _has_ended(setting, seeds)]
+            holders = [setting for setting in judged if any(map(self._has_own_checkpoints, setting.finished))]
+            for setting in holders[count:]:
+                for job in setting.jobs:
+                    if job.final:  # any other may still need its checkpoint
+                        sweep_folder.delete_checkpoints(self.folder, job)
+
+    def _has_own_checkpoints(self, job: Result) -> bool:
+        return sweep_folder.has_checkpoints(job.folder) and sweep_folder.may_delete_in(self.folder, job.folder)
+
+
+def _has_ended(setting: Setting, seeds: Collection[str]) -> bool:
+    if any(job.status in ("running", "interrupted", "killed") for job in setting.seeds):
+        return False
+    ended = {str(job.seed) for job in setting.seeds if job.status in ("finished", "diverged")}
+    return ended.issuperset(seeds)

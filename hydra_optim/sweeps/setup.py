@@ -1,28 +1,38 @@
 """Setting Hydra up for our runs, and naming a sweep's jobs the same way at every launch into one folder."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_optim import files
 from hydra_optim.config import identity
+from hydra_optim.sweeps import folder as sweep_folder
+from hydra_optim.sweeps.differences import differing_keys
+from hydra_optim.sweeps.halving import restore_job_number
+from hydra_optim.sweeps.ranking import Sweep
+from hydra_optim.sweeps.result import Result, key_of, seed_keys
 
 NAME_RESOLVER = "hydra_optim_job_name"
-SEED_COUNT = "HYDRA_OPTIM_SEEDS"  # in `hydra.job.env_set`, since a job sees only its own seed
+SEED_COUNT = "HYDRA_OPTIM_SEEDS"
 
-_SWEEP = "sweep.json"
 _LONGEST_NAME = 120
 _HYDRAS_DEFAULT_NAME = "${hydra.job.num}"
 
 
 class Setup(Callback):
-    """Hydra calls this with the composed config, before any job. It changes only what the app left at its default."""
+    """Hydra calls this before any job, and around each. It changes only what the app left at its default.
+
+    A launcher pickles it with each job, so `on_job_start` and `on_job_end` may run on another machine.
+    """
 
     sweep_folders: ClassVar[list[Path]] = []  # for the launch to report on, however the sweep ends
 
@@ -31,27 +41,27 @@ class Setup(Callback):
     ):
         self._mode, self._seed_key = mode, seed_key
         self._explain, self._keep_checkpoints = explain, keep_checkpoints
+        self._seeds: list[str] = []  # that this launch sweeps
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         # Hydra would rewrite .hydra/ before we know that the folder isn't another run's.
         config.hydra.output_subdir = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        hydra = config.hydra
-        with read_write(hydra):
-            self._set_for_all_jobs(hydra)
-        folder = Path(hydra.sweep.dir).absolute()
-        if folder not in self.sweep_folders:
-            self.sweep_folders.append(folder)
-        if not (folder / _SWEEP).exists():
-            _note_first_launch(folder, config)
+        with read_write(config.hydra):
+            self._set_for_all_jobs(config.hydra)
+        self._seeds = _swept_values(config.hydra, seed_keys(self._seed_key, identity.flatten(_as_written(config))))
+        sweep = _sweep_of(config)
+        if sweep not in self.sweep_folders:
+            self.sweep_folders.append(sweep)
+        given = _overrides_by_key(config)
+        fixed = _fixed_values(given)
+        sweep_folder.note_first_launch(sweep, fixed, swept=sorted(given.keys() - fixed))
 
     def _set_for_all_jobs(self, hydra: DictConfig) -> None:
         overrides = hydra.overrides.hydra  # each job's config is composed anew, with these
         written: Any = OmegaConf.to_container(overrides)
         overrides.append("hydra.output_subdir=null")
-        if (seeds := _count_values(hydra, self._seed_key)) > 1:
-            overrides.append(f"++hydra.job.env_set.{SEED_COUNT}={seeds}")
         sweep_keys: Any = OmegaConf.to_container(hydra.sweep)
         if sweep_keys["subdir"] == _HYDRAS_DEFAULT_NAME:
             overrides.append(f"hydra.sweep.subdir=${{{NAME_RESOLVER}:}}")
@@ -60,24 +70,49 @@ class Setup(Callback):
             hydra.sweeper.direction = direction = "minimize" if self._mode == "min" else "maximize"
             overrides.append(f"hydra.sweeper.direction={direction}")
 
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if not self._trains_in_a_sweep(config):
+            return
+        restore_job_number(config)
+        folder = Path(config.hydra.runtime.output_dir)
+        if not (folder / files.RESULT).exists():  # a run that is already there may turn out to be someone else's
+            sweep_folder.mark(_sweep_of(config), folder)
 
-def _count_values(hydra: DictConfig, key: str) -> int:
-    """How many values of `key` the sweep's grid has."""
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        if not self._trains_in_a_sweep(config):
+            return
+        sweep, folder = _sweep_of(config), Path(config.hydra.runtime.output_dir)
+        has_failed = job_return.status != JobStatus.COMPLETED
+        if not has_failed:
+            sweep_folder.mark(sweep, folder)
+        may_change_the_best = has_failed or sweep_folder.has_checkpoints(folder)  # a skipped loser doesn't
+        if self._keep_checkpoints is not None and may_change_the_best:
+            Sweep.read(sweep).keep_best_checkpoints(self._keep_checkpoints, self._seeds)
+
+    def _trains_in_a_sweep(self, config: DictConfig) -> bool:
+        return config.hydra.mode == RunMode.MULTIRUN and not self._explain
+
+
+def _sweep_of(config: DictConfig) -> Path:
+    return Path(config.hydra.runtime.cwd, config.hydra.sweep.dir)
+
+
+def _as_written(config: DictConfig) -> dict[str, Any]:
+    """The app's config, unresolved, with the types that it has in result.json."""
+    written: Any = OmegaConf.to_container(config)
+    del written["hydra"]
+    return dict(json.loads(json.dumps(written, default=str)))
+
+
+def _swept_values(hydra: DictConfig, keys: list[str]) -> list[str]:
+    """The values that the sweep's grid gives to one of `keys`."""
     from_config = [f"{name}={values}" for name, values in (hydra.sweeper.get("params") or {}).items()]
     from_command_line: Any = OmegaConf.to_container(hydra.overrides.task)
-    for_key = [text for text in (*from_config, *from_command_line) if text.partition("=")[0].lstrip("+") == key]
-    if not for_key:
-        return 1
-    override = OverridesParser.create().parse_override(for_key[-1])
-    return len(list(override.sweep_string_iterator())) if override.is_discrete_sweep() else 1
-
-
-def _note_first_launch(folder: Path, config: DictConfig) -> None:
-    """Write sweep.json, with the overrides that all jobs of this launch share. Job names leave those out."""
-    given = _overrides_by_key(config)
-    fixed = _fixed_values(given)
-    folder.mkdir(parents=True, exist_ok=True)
-    files.write_json(folder / _SWEEP, {"version": files.VERSION, "fixed": fixed, "swept": sorted(given.keys() - fixed)})
+    for_keys = [text for text in (*from_config, *from_command_line) if key_of(text) in keys]
+    if not for_keys:
+        return []
+    override = OverridesParser.create().parse_override(for_keys[-1])
+    return list(override.sweep_string_iterator()) if override.is_discrete_sweep() else []
 
 
 def _overrides_by_key(config: DictConfig) -> dict[str, Any]:
@@ -98,17 +133,50 @@ def _canonical_text(value: Any) -> str:
 
 
 def job_name(ignored_keys: Collection[str], *, _root_: DictConfig) -> str:
-    """The resolver behind `hydra.sweep.subdir`. It may run in another process than `Setup` did."""
-    hydra = _root_.hydra
-    path = Path(hydra.runtime.cwd, hydra.sweep.dir, _SWEEP)
-    first_launch = files.read_json(path) or {"fixed": {}, "swept": []}
+    """The resolver behind `hydra.sweep.subdir`. It may run in another process than `Setup` did.
+
+    A job is named by its overrides, less those that all jobs of the first launch shared. If the sweep already has
+    this job under another name, as `lr=0.1` is for `lr=0.1,seed=0`, it keeps that name.
+    """
+    sweep = _sweep_of(_root_)
+    first_launch = sweep_folder.read_first_launch(sweep) or {"fixed": {}, "swept": []}
+    ignored_keys = [key for key in ignored_keys if key not in first_launch["swept"]]
     pieces = []
     for key, value in sorted(_fixed_values(_overrides_by_key(_root_)).items()):
-        was_swept = key in first_launch["swept"]
         is_new_value = first_launch["fixed"].get(key) != value
-        if was_swept or (is_new_value and not identity.is_under(key, ignored_keys)):
+        if key in first_launch["swept"] or (is_new_value and not identity.is_under(key, ignored_keys)):
             pieces.append(f"{key}={value}")
-    return safe_name(",".join(pieces) or "job")
+    name = safe_name(",".join(pieces) or "job")
+    if (sweep / name / files.RESULT).exists():
+        return name
+    return _earlier_name(sweep, name, _root_, ignored_keys) or name
+
+
+def _earlier_name(sweep: Path, name: str, config: DictConfig, ignored_keys: Collection[str]) -> str | None:
+    # Names with the same keys differ in a value. Leaving those out spares a plain grid all reading.
+    folders = [path.parent for path in sweep.glob(f"*/{files.RESULT}") if _keys_in(path.parent.name) != _keys_in(name)]
+    if not folders:
+        return None
+    hydra: Any = config.hydra
+    facts = {"overrides": OmegaConf.to_container(hydra.overrides.task), "choices": dict(hydra.runtime.choices)}
+    new = Result(sweep / name, {"status": "running", "config": _as_written(config), **facts})
+    for folder in sorted(set(folders).intersection(sweep_folder.job_folders(sweep))):
+        earlier = Result.read(folder)
+        if earlier.goal and _is_same_job(new, earlier, ignored_keys):
+            return folder.name
+    return None
+
+
+def _keys_in(name: str) -> list[str]:
+    return re.findall(r"([^,=]+)=", name)
+
+
+def _is_same_job(new: Result, earlier: Result, ignored_keys: Collection[str]) -> bool:
+    """`new` is unresolved, so an interpolation counts only where it was typed. The run compares the others later."""
+    typed_keys = [key_of(text) for text in set(new.overrides) ^ set(earlier.overrides)]
+    if any(new.value(key) != earlier.value(key) for key in typed_keys if not identity.is_under(key, ignored_keys)):
+        return False
+    return all(identity.is_interpolation(new.value(key)) for key in differing_keys(new, earlier))
 
 
 def safe_name(wanted: str) -> str:

@@ -1,4 +1,4 @@
-"""Ordering and showing the values of keys and metrics."""
+"""Comparing, ordering and showing the values of keys and metrics."""
 
 import math
 from collections.abc import Iterable
@@ -17,6 +17,15 @@ def is_number(value: Any) -> bool:
 def without_noise(number: float) -> float:
     """Drop the last digits, which rounding decides: Hydra's ranges give 0.7999999999999999."""
     return float(f"{number:.12g}")
+
+
+def as_cell(value: Any) -> Any:
+    """A config's value as one number or text, which can be compared and hashed."""
+    if isinstance(value, float):
+        return without_noise(value) if is_number(value) else str(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    return str(value)
 
 
 def sort_key(value: Any) -> tuple[int, float, str]:

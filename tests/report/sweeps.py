@@ -5,6 +5,7 @@ import json
 
 from omegaconf import OmegaConf
 
+from hydra_optim import files
 from hydra_optim.report.summary import summarise
 
 
@@ -17,7 +18,7 @@ def write_job(sweep, score, typed, seed=0, *, config=None, rows=(), **fields):
         if key not in fields.get("choices", {}):
             OmegaConf.update(resolved, key, value)
     result = {
-        "version": 1,
+        "version": files.RESULT_VERSION,
         "status": "finished",
         "metric": "error",
         "mode": "min",
@@ -36,6 +37,10 @@ def write_job(sweep, score, typed, seed=0, *, config=None, rows=(), **fields):
     if rows:
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"kind": "epo')
     return folder
+
+
+def at_rung(share, value, epoch=None, tie_break=None):
+    return {"rung": share, "length": 9, "share": share, "epoch": epoch, "value": value, "tie_break": tie_break}
 
 
 def report(sweep, scores, key="x", **fields):

@@ -88,7 +88,7 @@ def test_without_levels_the_outline_names_modules():
 def test_lines_join_only_settings_that_differ_in_one_key(tmp_path):
     for x in (1, 2, 3):
         for y in (10, 20):
-            write_job(tmp_path, x + y, {"x": x, "y": y}, status="diverged" if x + y == 23 else "finished")
+            write_job(tmp_path, x + y, {"x": x, "y": y}, status="diverged" if x + y == 23 else "finished", reason="")
     ranking = ranking_of(tmp_path)
     (axes,) = figure_of(key_plots.draw_metric, ranking, "x").axes
     assert [list(bars.lines[0].get_ydata()) for bars in axes.containers] == [[11, 12, 13], [21, 22]]

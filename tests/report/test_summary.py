@@ -13,7 +13,7 @@ from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.ranking import Sweep
 from tests.commands import ROOT, python
 from tests.helpers import config
-from tests.report.sweeps import csv_rows, report, table, write_job
+from tests.report.sweeps import at_rung, csv_rows, report, table, write_job
 
 pytestmark = pytest.mark.quick
 
@@ -73,7 +73,8 @@ def test_the_first_releases_columns_and_ranking(tmp_path):
         ({1: [0.9, 0.9], 2: [0.5, 0.5], 3: [0.1, 0.1]}, "x=3 is at the upper edge"),
         ({"a": [0.1, 0.3], "b": [0.25, 0.25]}, "lead over x=b (0.0500) is within the spread over seeds (0.1414)"),
         ({"a": [0.7], "b": [0.75]}, "lead of 0.0500 rests on one seed. Sweep seed=0,1,2"),
-        ({"a": [0.1, None], "b": [0.5, 0.6]}, "Only 1 of its 2 seeds finished"),
+        ({"a": [0.1, None], "b": [0.5, None]}, "Only 1 of its 2 seeds finished"),
+        ({"a": [0.1, None], "b": [0.5, 0.6]}, "x=a has a better mean, but only 1 of its 2 seeds finished"),
     ],
 )
 def test_doubts_are_said(scores, words, tmp_path):
@@ -83,7 +84,7 @@ def test_doubts_are_said(scores, words, tmp_path):
 
 @pytest.mark.parametrize(("status", "at_the_edge"), [("interrupted", True), ("diverged", False), ("stopped", False)])
 def test_only_an_answer_extends_the_range(status, at_the_edge, tmp_path):
-    write_job(tmp_path, 0.0, {"x": 3}, status=status)
+    write_job(tmp_path, 0.0, {"x": 3}, status=status, reason="")
     assert ("upper edge" in report(tmp_path, {1: [0.5], 2: [0.1]})) == at_the_edge
 
 
@@ -162,8 +163,13 @@ def test_other_goals_are_never_ranked_together(tmp_path):
     write_job(tmp_path, 0.9, {"x": 2}, metric="bleu", bleu=30)
     write_job(tmp_path, 0.9, {"x": 3}, metric="test_error", test_error=0.1)
     said = report(tmp_path, {4: [0.5], 5: [0.6]})
-    assert re.findall(r"Best: x=(\d), with (\w+)", said) == [("1", "error"), ("2", "bleu"), ("4", "error")]
-    assert "different goals (highest error, lowest bleu" in said and "never ranked" in said
+    assert re.findall(r"Best: x=(\d), with (\w+)", said) == [
+        ("1", "error"),
+        ("2", "bleu"),
+        ("3", "test_error"),
+        ("4", "error"),
+    ]
+    assert "different goals (highest error, lowest bleu" in said and "didn't use" not in said
 
 
 def test_an_app_without_a_seed_key(tmp_path):
@@ -188,7 +194,7 @@ def test_halving(per_epoch, saving, tmp_path):
     for x, history in histories.items():
         epochs = max(history)
         for seed in (0, 1):
-            rungs = [{"share": epoch / 9, "epoch": epoch, "value": v + seed / 10} for epoch, v in history.items()]
+            rungs = [at_rung(epoch / 9, v + seed / 10, epoch) for epoch, v in history.items()]
             fields = {"rungs": rungs, "share_done": epochs / 9, "updates": per_epoch * epochs}
             write_job(
                 tmp_path, rungs[-1]["value"], {"x": x}, seed, status="stopped" if epochs < 9 else "finished", **fields
@@ -206,7 +212,7 @@ def test_halving(per_epoch, saving, tmp_path):
 
 
 def test_no_saving_is_claimed_while_halving_is_under_way(tmp_path):
-    rungs = [{"share": 0.2, "epoch": 1, "value": 0.5}]
+    rungs = [at_rung(0.2, 0.5, 1)]
     write_job(tmp_path, 0.5, {"x": 1}, 0, status="stopped", rungs=rungs, share_done=0.2, updates=10)
     assert "Halving hasn't finished" in summarise(tmp_path)
     write_job(tmp_path, 0.9, {"x": 2}, 0, updates=50)
@@ -216,7 +222,7 @@ def test_no_saving_is_claimed_while_halving_is_under_way(tmp_path):
 
 
 def test_stopped_seeds_are_averaged_at_one_rung(tmp_path):
-    first, second = {"share": 0.1, "epoch": None, "value": 0.8}, {"share": 0.3, "epoch": None, "value": 0.2}
+    first, second = at_rung(0.1, 0.8), at_rung(0.3, 0.2)
     write_job(tmp_path, 0.2, {"x": 1}, 0, status="stopped", rungs=[first, first, second])
     write_job(tmp_path, 0.6, {"x": 1}, 1, status="stopped", rungs=[{**first, "value": 0.6}])
     assert table(summarise(tmp_path))[1] == ["-", "0.7000", "0.1414", "2", "10%"]
@@ -225,12 +231,68 @@ def test_stopped_seeds_are_averaged_at_one_rung(tmp_path):
 def test_running_killed_and_unreadable_jobs_are_listed_but_not_ranked(tmp_path):
     running, _ = (write_job(tmp_path, 0.01, {"x": x}, status="running") for x in (1, 2))
     (write_job(tmp_path, 0.01, {"x": 3}) / "result.json").write_text("{")
-    (write_job(tmp_path, 0.01, {"x": 4}) / "result.json").write_text(json.dumps({"version": 1, "status": "failed"}))
+    write_job(tmp_path, None, {"x": 4}, status="failed")
     with FileLock(running / ".lock"):
         assert "No job has finished" in summarise(tmp_path)
         said = report(tmp_path, {5: [0.5]})
     assert re.findall(r"x=\d,seed=0: (\w+)", said) == ["running", "killed", "unreadable", "failed"]
     assert "Best: x=5" in said
+
+
+@pytest.mark.parametrize("damage", ["absent", None, 3, "text", [3], {"a": []}])
+def test_no_damage_to_a_key_of_a_result_costs_the_report(damage, tmp_path):
+    write_job(tmp_path, 0.5, {"x": 1})
+    fields = {"choices": {}, "interpolations": {}, "ignored_keys": [], "code": [], "updates": 3, "share_done": 1}
+    path = write_job(tmp_path, 0.9, {"x": 2}, rungs=[at_rung(0.5, 1)], **fields) / "result.json"
+    whole = json.loads(path.read_text())
+    for key in whole:
+        damaged = {**whole, key: damage}
+        if damage == "absent":
+            del damaged[key]
+        path.write_text(json.dumps(damaged))
+        said = summarise(tmp_path)
+        assert "with error 0.5000" in said
+        if damage == "absent" and key in ("status", "metric", "mode", "config", "overrides"):
+            assert f"unreadable. {path} is damaged: it has no {key}." in said
+
+
+@pytest.mark.parametrize("status", ["diverged", "failed", "running"])  # with no lock, the last was killed
+def test_a_setting_that_lost_seeds_follows_the_complete_ones(status, tmp_path):
+    for x, scores in {"a": [0.1, None, None], "b": [0.2, 0.2, None], "c": [0.9] * 3, "d": [0.8] * 3}.items():
+        for seed, score in enumerate(scores):
+            write_job(tmp_path, score, {"x": x}, seed, status="finished" if score else status, reason="")
+    said = summarise(tmp_path)
+    assert [row[1] for row in table(said)[1:]] == ["d", "c", "b", "a"] and "Best: x=d" in said
+
+
+def test_a_seed_that_is_still_running_costs_no_rank(tmp_path):
+    with FileLock(write_job(tmp_path, None, {"x": "a"}, 1, status="running") / ".lock"):
+        assert "Best: x=a" in report(tmp_path, {"a": [0.1], "b": [0.5, 0.5]})
+
+
+def test_a_setting_whose_further_seeds_halving_stopped_is_not_the_best(tmp_path):
+    write_job(tmp_path, 0.9, {"x": "a"}, 1, status="stopped", rungs=[at_rung(0.5, 0.9)])
+    assert "Best: x=b" in report(tmp_path, {"a": [0.1], "b": [0.5, 0.5]})
+
+
+def test_jobs_that_ran_other_code_are_shown(tmp_path):
+    old, new = "a" * 16, "b" * 16
+    for x, code in {1: [], 2: [old], 3: [old]}.items():
+        write_job(tmp_path, x, {"x": x}, code=code)
+    assert "code" not in summarise(tmp_path).replace(str(tmp_path), "")
+    write_job(tmp_path, 4, {"x": 4}, code=[old, new])
+    said = report(tmp_path, {5: [5]}, code=[new])
+    assert [row[-1] for row in table(said)] == ["code", "-", "aaaaaaa", "aaaaaaa", "aaaaaaa+bbbbbbb", "bbbbbbb"]
+    assert "ran other code than aaaaaaa: x=4,seed=0, x=5,seed=0." in said
+    assert [row[-2] for row in csv_rows(tmp_path)][-2:] == ["aaaaaaa+bbbbbbb", "bbbbbbb"]
+
+
+def test_a_folder_of_runs_and_sweeps_is_ranked_whole(tmp_path):
+    write_job(tmp_path / "monday", 0.5, {"x": 1}, name="09-00")
+    write_job(tmp_path / "tuesday", 0.1, {"x": 2})
+    (tmp_path / "tuesday" / "sweep.json").write_text('{"version": 2, "fixed": {}, "swept": []}')
+    assert "Best: x=2" in summarise(tmp_path)
+    assert [row[0] for row in csv_rows(tmp_path)[1:]] == ["monday/09-00", "tuesday/x=2,seed=0"]
 
 
 def test_users_text_stays_text(tmp_path):

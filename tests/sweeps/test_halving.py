@@ -4,19 +4,13 @@ import signal
 
 import pytest
 
-from tests.commands import die_at, python, result, start
+from tests.commands import die_at, python, start
 from tests.runs import apps
 from tests.runs.apps import assert_same_run, once, scripted, sweep
+from tests.sweeps.support import ends
 
 HALVING = "hydra/sweeper=halving", "hydra.sweeper.rungs=[0.25,0.5]", "hydra.sweeper.keep=0.5"
 GRID = *HALVING, "optimizer.lr=1e-4,1e-3,1e-2,3e-2"
-
-
-def ends(folder):
-    return {
-        job.parent.name: (result(job.parent)["status"], result(job.parent)["epochs"])
-        for job in folder.glob("*/result.json")
-    }
 
 
 EXPECTED = {
@@ -79,7 +73,7 @@ def judged_at_the_end(cfg, run):
     ("function", "overrides", "words"),
     [
         (apps.regression, "epochs=1 optimizer.lr=1,2", "is over at the first rung"),
-        (apps.regression, "epochs=4,8", "sweeps the run's length"),
+        (apps.regression, "epochs=4,8", "different lengths (4, 8)"),
         (own_length, "workers=0,4", "different lengths (4, 8)"),
         (lambda cfg: 0.5, "optimizer.lr=1,2", "main takes no `run`"),
         (lambda cfg, run: 0.5, "optimizer.lr=1,2", "doesn't loop with run.epochs"),

@@ -1,6 +1,5 @@
 """Sweeps of a user's app."""
 
-import csv
 import shlex
 import shutil
 
@@ -11,11 +10,7 @@ from hydra_optim.sweeps.setup import safe_name
 from tests.commands import call, contents, python, result
 from tests.runs import apps
 from tests.runs.apps import assert_same_run, launch, once, sweep
-
-
-def summary(folder):
-    with (folder / "summary.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+from tests.sweeps.support import summary
 
 
 def parabola(cfg):
@@ -85,7 +80,6 @@ SEARCH = "hydra/sweeper=search", "grouping=layer_decay", "hydra.sweeper.n_trials
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("mode", "best"), [("min", min), ("max", max)])
 def test_optuna_follows_the_apps_mode(mode, best, tmp_path):
-    pytest.importorskip("optuna")
     sweep(tmp_path, *SEARCH, function=parabola, mode=mode)
     found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert found["best_value"] == best(float(row["val_loss"]) for row in summary(tmp_path))
@@ -94,7 +88,6 @@ def test_optuna_follows_the_apps_mode(mode, best, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("values", [[1.0, "bad", 2.0], ["bad"] * 3])
 def test_failed_optuna_trials_fail_the_command_as_in_a_grid(values, tmp_path):
-    pytest.importorskip("optuna")
     returned = iter(values)
     outcome = sweep(tmp_path, *SEARCH, function=lambda cfg: next(returned), status=1)
     assert "must be one number" in outcome.err and "Traceback" not in outcome.err
