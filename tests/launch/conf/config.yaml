@@ -1,0 +1,6 @@
+defaults:
+  - hydra_optim
+  - _self_
+
+seed: 0
+epochs: 2

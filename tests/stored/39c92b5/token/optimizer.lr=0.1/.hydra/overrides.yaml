@@ -1,0 +1,2 @@
+- +typed=$\{oc.env\:API_TOKEN\}
+- optimizer.lr=0.1
