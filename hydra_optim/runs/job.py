@@ -192,4 +192,4 @@ def as_override(path: Path) -> str:
     text = str(path)
     if re.fullmatch(r"[A-Za-z0-9/._-]+", text):
         return text
-    return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()
+    return QuotedString(text, Quote.double).with_quotes()

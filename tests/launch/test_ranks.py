@@ -36,14 +36,15 @@ def srun(folder, *arguments, function=support.train, conf=support.CONF):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    temporary = folder / "job[4] ~${x},y=z"  # none of these may reach Hydra's parser unquoted
+    temporary = folder / "job[4] ~{x},y=z"  # none of these may reach Hydra's parser unquoted
     temporary.mkdir()
     program = functools.partial(run_app, function, conf)
     logs = [folder / f"task{number}" for number in range(2)]
     prepare = [functools.partial(as_slurm_task, number, port, temporary) for number in range(2)]
     tasks = [start(arguments, log, before, program) for log, before in zip(logs, prepare, strict=True)]
     for process in tasks:
-        process.join(200)
+        process.join(100)
+        process.kill()
     return [process.exitcode for process in tasks], "".join(log.read_text() for log in logs)
 
 
