@@ -138,10 +138,7 @@ class Section:
         value = _as_literal(self._values.get(key, default))
         if value is None and default is None:
             return None
-        try:
-            return check(value)
-        except checks.Invalid as problem:
-            self.refuse(key, str(problem))
+        return checks.checked(f"{self._prefix}{key}", value, check)
 
     def number(self, key: str, default: Any = REQUIRED) -> Any:
         return self.get(key, default, checks.NON_NEGATIVE)

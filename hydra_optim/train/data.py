@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ class Dataset:
     reader: Callable[[ModelInput, bool], Read]  # the bool says whether it reads for training, and so may augment
     workers: int = 0
     unverified: list[str] = field(default_factory=list)  # files to decode before training starts
+    gives_tensors: bool = False  # a user's own data that does its own preprocessing
 
     def fingerprint(self) -> str:
         """A hash of the classes, and the samples' names and labels. Moving their folder doesn't change it."""
@@ -70,8 +72,9 @@ class Dataset:
 
     def verify(self) -> None:
         if problems := images.find_unreadable(self.unverified, torch.get_num_threads()):
+            lines = [f"{path} ({cause})" for path, cause in problems.items()]
             raise ConfigError(
-                f"{len(problems)} image(s) can't be read: {some(problems.values(), 3)}. Fix or remove them, or set "
+                f"{len(problems)} image(s) can't be read: {some(lines, 3)}. Fix or remove them, or set "
                 "data.skip_unreadable=true."
             )
 
@@ -182,7 +185,9 @@ def folder_reader(keys: FolderKeys) -> Callable[[ModelInput, bool], Read]:
 def load_folder(keys: FolderKeys, decode: bool) -> Dataset:
     listings = images.list_splits(keys)
     if decode and keys.skip_unreadable:
-        listings = {split: images.only_readable(listing) for split, listing in listings.items()}
+        listings = {
+            split: images.only_readable(listing, Path(keys.root).expanduser()) for split, listing in listings.items()
+        }
     classes = list(listings["train"])  # labels come from the training folders alone, so they can't shift
     root = f"data.root={keys.root}"
     if len(classes) < 2:
@@ -209,7 +214,7 @@ def _labelled(listing: images.Listing, classes: list[str]) -> list[Sample]:
     return [(path, label) for label, name in enumerate(classes) for path in listing.get(name, ())]
 
 
-def load_own(splits: Any, keys: OwnData, path: str) -> Dataset:
+def load_own(splits: Any, keys: OwnData, path: str, decode: bool) -> Dataset:
     """`splits` is what the user's function gave, and `path` names that function in messages."""
     if not isinstance(splits, dict) or not {"train", "val"} <= splits.keys() <= {"train", "val", "test"}:
         raise ConfigError(f"{path} must give a dict of datasets: train, val, and perhaps test.")
@@ -220,12 +225,26 @@ def load_own(splits: Any, keys: OwnData, path: str) -> Dataset:
     classes = [str(name) for name in getattr(splits["train"], "classes", numbered_classes)]
     if len(classes) < 2:
         raise ConfigError(f"{path} has no `classes` on its train split. Add them, or set data.num_classes.")
+    for name, split in splits.items():
+        _refuse_shifted_labels(split, classes, f"The {name} split of {path}")
 
     def samples(name: str) -> list[Sample]:
         return [(name, index) for index in range(len(splits.get(name, ())))]
 
     reader = functools.partial(_own_reader, keys, splits, len(classes))
-    return Dataset(classes, samples("train"), samples("val"), samples("test"), reader, keys.workers)
+    data = Dataset(classes, samples("train"), samples("val"), samples("test"), reader, keys.workers)
+    data.gives_tensors = decode and isinstance(_item(splits, ("val", 0))[0], Tensor)
+    return data
+
+
+def _refuse_shifted_labels(split: Any, classes: list[str], where: str) -> None:
+    """An `ImageFolder` numbers the folders that it finds, so one that is missing moves the labels after it."""
+    for label, (theirs, ours) in enumerate(zip(getattr(split, "classes", ()), classes, strict=False)):
+        if str(theirs) != ours and str(theirs) in classes:
+            raise ConfigError(
+                f"{where} gives {theirs} the label {label}, and the train split gives it {classes.index(str(theirs))}. "
+                "Give every split the same classes, in the same order."
+            )
 
 
 def _own_reader(keys: OwnData, splits: dict[str, Any], classes: int, model_input: ModelInput, training: bool) -> Read:
@@ -235,14 +254,22 @@ def _own_reader(keys: OwnData, splits: dict[str, Any], classes: int, model_input
 def _read_own(
     splits: dict[str, Sequence[Any]], classes: int, transform: _Transform, sample: Sample
 ) -> tuple[Tensor, int]:
+    image, label = _item(splits, sample)
+    where = f"Item {sample[1]} of the {sample[0]} split"
+    if not (float(label).is_integer() and 0 <= int(label) < classes):
+        raise RunError(f"{where} has the label {label}, and the labels are the whole numbers below {classes}.")
+    if isinstance(image, Tensor):
+        return image, int(label)
+    try:
+        return transform(images.in_8_bits(image)), int(label)
+    except ValueError as error:
+        raise RunError(f"{where} can't be read ({error}).") from error
+
+
+def _item(splits: dict[str, Sequence[Any]], sample: Sample) -> tuple[Tensor | Image.Image, Any]:
     split, index = sample
     item = splits[split][index]
     is_pair = isinstance(item, tuple | list) and len(item) == 2
     if not is_pair or not isinstance(item[0], Tensor | Image.Image):
         raise RunError(f"Item {index} of the {split} split must be (image, label), with a tensor or a Pillow image.")
-    image, label = item[0], int(item[1])
-    if not 0 <= label < classes:
-        raise RunError(f"Item {index} of the {split} split has the label {label}, and there are {classes} classes.")
-    if isinstance(image, Tensor):
-        return image, label
-    return transform(image), label
+    return item[0], item[1]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim import environment
-from hydra_optim.distributed import has_process_group
+from hydra_optim.distributed import end_process_group, has_process_group
 from hydra_optim.errors import ConfigError
 from hydra_optim.structure.queries import blocks_to_shard
 
@@ -42,7 +42,7 @@ def start_process_group() -> None:
     """The default process group, for DDP and FSDP2. It stays up for all the jobs of a sweep."""
     if environment.is_launched_as_rank() and not has_process_group():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(end_process_group)
 
 
 def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -23,12 +22,12 @@ log = logging.getLogger(__name__)
 Listing = dict[str, list[str]]  # each class's files
 
 _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-_SOUNDS_LIKE_A_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db")
 
 MAX_PIXELS = 150_000_000
 
 _NEED_A_PLUGIN = {".heic", ".heif", ".avif"}  # listed even without one, to be reported and not skipped
+_OTHER_IMAGES = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jxl", ".nef", ".orf", ".raf", ".rw2", ".svg"}
 _NOT_DECODED = ("EPS", "MPEG")  # Pillow would start Ghostscript for one, and only identifies the other
 _FILES_AT_ONCE = 1024
 
@@ -42,19 +41,19 @@ def list_splits(keys: FolderKeys) -> dict[str, Listing]:
     train, val, test = folders.values()
     if train is None:
         _refuse_splits_without_train(keys, root, val, test)
-        _refuse_splits_as_classes(root)
-        return {"train": list_classes(root)}
+    if not keys.train_folder:  # a user who names the training split has said where the classes are
+        _refuse_splits_as_classes(root, train or root)
 
+    other_splits = [split for split in (val, test) if split is not None and train is not None]
+    listings = {"train": list_classes(train or root, other_splits, keys.skip_unreadable)}
+    if train is None:
+        return listings
     if train != root:
-        used = [folder for folder in folders.values() if folder is not None]
-        for folder in _subfolders(root):
-            if not any(split.is_relative_to(folder) for split in used):
-                log.warning("%s is not used. If it is a split, set data.val_folder or data.test_folder.", folder)
-    listings = {"train": list_classes(train, other_splits=[split for split in (val, test) if split is not None])}
+        _check_unused_folders(keys, root, [train, *other_splits], listings["train"].keys())
     if val is not None:
-        listings["val"] = list_classes(val)
-    if test is not None and any(_list_files(folder, Counter()) for folder in _subfolders(test)):
-        listings["test"] = list_classes(test)
+        listings["val"] = list_classes(val, skip_unreadable=keys.skip_unreadable)
+    if test is not None and any(_is_image(path) for folder in _subfolders(test) for path in _list_files(folder)):
+        listings["test"] = list_classes(test, skip_unreadable=keys.skip_unreadable)
     return listings
 
 
@@ -82,23 +81,24 @@ def _find_split(keys: FolderKeys, root: Path, split: str) -> Path | None:
 
 def _refuse_splits_without_train(keys: FolderKeys, root: Path, val: Path | None, test: Path | None) -> None:
     """Without a training folder, every folder in `root` is a class. A split among them would be trained on."""
-    classes = {folder.name for folder in _subfolders(root)}
-    if val is not None and (keys.val_folder or _subfolders(val)):
+    names = [folder.name.lower() for folder in _subfolders(root)]
+    tells_valid_from_invalid = "valid" in names and sum("valid" in name for name in names) > 1
+    if val is not None and (keys.val_folder or _subfolders(val) or not tells_valid_from_invalid):
         folder, override = val, f"data.val_folder={keys.val_folder or val.name}"
-    elif test is not None and (keys.test_folder or any(inner.name in classes for inner in _subfolders(test))):
+    elif test is not None:
         folder, override = test, f"data.test_folder={keys.test_folder or test.name}"
     else:
         return
     raise ConfigError(
         f"data.root={keys.root} has {folder.name}/ but no train/ with class folders beside it. If that has "
         "another name, set data.train_folder. If the classes lie in data.root itself, set "
-        f"data.train_folder=. {override}"
+        f"data.train_folder=. {override} (or data.train_folder=. alone, if {folder.name} is a class)."
     )
 
 
-def _refuse_splits_as_classes(root: Path) -> None:
-    """Folders that hold folders of the same names are probably splits, such as `training_set/` and `test_set/`."""
-    inner_names = {folder.name: {inner.name for inner in _subfolders(folder)} for folder in _subfolders(root)}
+def _refuse_splits_as_classes(root: Path, train: Path) -> None:
+    """Folders that hold folders of the same names may be splits, such as `fold_a/` and `fold_b/`."""
+    inner_names = {folder.name: _class_names(folder) for folder in _subfolders(train)}
     counts = Counter(name for names in inner_names.values() for name in names)
     repeated = sorted(name for name, count in counts.items() if count > 1)
     if len(repeated) < 2:  # splits would share at least two classes
@@ -106,56 +106,91 @@ def _refuse_splits_as_classes(root: Path) -> None:
     outer = [name for name, names in inner_names.items() if names.intersection(repeated)]
     first = next((name for name in outer if "train" in name.lower()), outer[0])
     second = next(name for name in outer if name != first)
-    message = (
-        f"In {root}, {some(outer)} each hold {some(repeated)}. If those are the classes, set "
-        f"data.train_folder={first} data.val_folder={second}. If {some(outer)} are, set data.train_folder=."
+    place = train.relative_to(root)
+    raise ConfigError(
+        f"In {train}, {some(outer)} each hold {some(repeated)}. If those are the classes, set "
+        f"data.train_folder={place / first} data.val_folder={place / second}. If {some(outer)} are, set "
+        f"data.train_folder={place}"
     )
-    if any(_SOUNDS_LIKE_A_SPLIT.search(name.lower()) for name in outer):
-        raise ConfigError(message)
-    log.warning(message)
 
 
-def list_classes(parent: Path, other_splits: Collection[Path] = ()) -> Listing:
+def _check_unused_folders(keys: FolderKeys, root: Path, splits: list[Path], classes: Collection[str]) -> None:
+    """A folder that holds the classes is a split. Passing over it would lose samples, or the user's own validation."""
+    folded_classes = {name.casefold() for name in classes}
+    for folder in _subfolders(root):
+        if any(split.is_relative_to(folder) for split in splits):
+            continue
+        if not keys.train_folder and _class_names(folder) & folded_classes:
+            raise ConfigError(
+                f"{folder} holds the classes too, and would not be used. Set data.val_folder={folder.name} or "
+                f"data.test_folder={folder.name}. To leave it out, set data.train_folder={splits[0].name}"
+            )
+        log.info("%s/ in data.root is not used.", folder.name)
+
+
+def _class_names(parent: Path) -> set[str]:
+    """The names of the folders in `parent`, in one spelling."""
+    return {_normalised(folder.name).casefold() for folder in _subfolders(parent)}
+
+
+def list_classes(parent: Path, other_splits: Collection[Path] = (), skip_unreadable: bool = False) -> Listing:
     """Each folder in `parent` is a class, unless it is one of `other_splits` or holds one."""
     if not parent.is_dir():
         raise ConfigError(f"{parent} is not a folder.")
     listing: Listing = {}
-    left_out: Counter[str] = Counter()
+    left_out = []
     for folder in _subfolders(parent):
         if any(split.resolve().is_relative_to(folder.resolve()) for split in other_splits):
             continue
-        if files := _list_files(folder, left_out):
-            listing.setdefault(_normalised(folder.name), []).extend(sorted(files, key=_normalised))
+        paths = _list_files(folder)
+        images = sorted(filter(_is_image, paths), key=_normalised)
+        if not skip_unreadable:
+            _refuse_images_in_other_formats(paths, images)
+        left_out += [path for path in paths if not _is_image(path)]
+        if images:
+            listing.setdefault(_normalised(folder.name), []).extend(images)
         else:
-            log.warning("%s has no images, and is not a class.", folder)
+            log.warning("%s/ has no images, and is not a class.", folder.name)
     if left_out:
-        kinds = some(f"{count} {suffix}" for suffix, count in left_out.most_common())
-        log.warning("%s: %d file(s) are left out, as Pillow doesn't read them (%s).", parent, left_out.total(), kinds)
+        counts = Counter(_suffix(path) or "without a suffix" for path in left_out)
+        kinds = some(f"{count} {suffix}" for suffix, count in counts.most_common())
+        log.warning("%d file(s) are left out, as Pillow doesn't read them (%s).", len(left_out), kinds)
 
     if loose := [path.name for path in parent.iterdir() if path.is_file() and _is_image(path.name)]:
         if not listing:
             raise ConfigError(f"{parent} has images but no classes. Put them in one folder a class.")
-        log.warning("%s: %s belong to no class, and are left out.", parent, some(sorted(loose)))
+        log.warning("%s belong to no class, and are left out.", some(sorted(loose)))
     if not listing:
         raise ConfigError(f"{parent} has no folders with images. It needs one folder a class.")
     return listing
 
 
-def _list_files(folder: Path, left_out: Counter[str]) -> list[str]:
-    """The images at any depth under `folder`. Other files are counted in `left_out`, by their suffix."""
+def _refuse_images_in_other_formats(paths: list[str], images: list[str]) -> None:
+    """A camera's raw file beside its JPEG is no loss."""
+    stems = {os.path.splitext(path)[0] for path in images}
+    if lost := [path for path in paths if _suffix(path) in _OTHER_IMAGES and os.path.splitext(path)[0] not in stems]:
+        raise ConfigError(
+            f"{len(lost)} image(s) are in a format that Pillow doesn't read: {some(sorted(lost), 2)}. Convert or "
+            "remove them, or train with data.skip_unreadable=true."
+        )
+
+
+def _list_files(folder: Path) -> list[str]:
+    """The files at any depth under `folder`."""
     files, visited = [], set()
-    for place, subfolders, names in os.walk(folder, followlinks=True):
+    for place, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
         if os.path.realpath(place) in visited:  # links may form a loop
             subfolders.clear()
             continue
         visited.add(os.path.realpath(place))
         subfolders[:] = filter(_is_content, subfolders)
-        for name in filter(_is_content, names):
-            if _is_image(name):
-                files.append(os.path.join(place, name))
-            else:
-                left_out[os.path.splitext(name)[1].lower() or "without a suffix"] += 1
+        files += [os.path.join(place, name) for name in filter(_is_content, names)]
     return files
+
+
+def _raise(error: OSError) -> None:
+    """By default, `os.walk` passes over a folder that it may not read."""
+    raise error
 
 
 def _subfolders(parent: Path) -> list[Path]:
@@ -175,8 +210,12 @@ def _is_content(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
-def _is_image(name: str) -> bool:
-    return _is_content(name) and os.path.splitext(name)[1].lower() in readable_suffixes()
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _is_image(path: str) -> bool:
+    return _is_content(os.path.basename(path)) and _suffix(path) in readable_suffixes()
 
 
 @functools.cache
@@ -213,13 +252,13 @@ def _decode(path: str, *, small: bool = False) -> Image.Image:
         for tag in exif.keys() - {ExifTags.Base.Orientation}:  # Pillow would write them again, and fail on odd ones
             del exif[tag]
         ImageOps.exif_transpose(stored, in_place=True)
-        image = _in_8_bits(stored.copy())
+        image = in_8_bits(stored.copy())
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
+def in_8_bits(image: Image.Image) -> Image.Image:
     """A file doesn't say what its white is. Values that would come out nearly black, or clipped, are refused."""
     if image.mode == "F":
         white = 255
@@ -244,12 +283,12 @@ def _problem_with(path: str) -> str | None:
     try:
         _decode(path, small=True)
     except Exception as error:
-        return f"{path} ({error})"
+        return str(error).replace(path, os.path.basename(path))
     return None
 
 
 def find_unreadable(paths: Sequence[str], threads: int) -> dict[str, str]:
-    """The files that don't decode, each with a line that names it and the cause."""
+    """The files that don't decode, each with the cause."""
     problems = {}
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), _FILES_AT_ONCE):
@@ -260,8 +299,8 @@ def find_unreadable(paths: Sequence[str], threads: int) -> dict[str, str]:
     return problems
 
 
-def only_readable(listing: dict[str, list[str]]) -> dict[str, list[str]]:
+def only_readable(listing: Listing, root: Path) -> Listing:
     problems = find_unreadable([path for paths in listing.values() for path in paths], torch.get_num_threads())
-    for problem in problems.values():
-        log.warning("Skipping %s", problem)
+    for path, problem in problems.items():
+        log.warning("Skipping %s (%s)", os.path.relpath(path, root), problem)
     return {name: [path for path in paths if path not in problems] for name, paths in listing.items()}

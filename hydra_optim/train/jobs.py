@@ -53,7 +53,7 @@ def train(cfg: DictConfig, run: "Run") -> None:
         data = _load_and_check_data(options, run)
         loop = _make_loop(options, run, data, device)
         run.keep(progress=loop.progress)
-        run.attach(classes=data.classes, steps_per_epoch=loop.per_epoch)
+        run.attach(classes=data.classes, steps_per_epoch=loop.per_epoch, gives_tensors=data.gives_tensors)
         run.restore(epochs=keys.epochs, patience=keys.patience)
         _log_run_summary(run, loop)
 
@@ -99,7 +99,8 @@ def _load_and_check_data(options: TrainerOptions, run: "Run") -> Dataset:
     run.check_data(data.fingerprint())
     if options.train.test and not data.test:
         raise ConfigError(
-            "train.test=true, but the data has no test split. Add a test/ folder, or set data.test_fraction."
+            "train.test=true, but the data has no test split. Add a test/ folder of the training classes, or "
+            "set data.test_fraction."
         )
     join_ranks().on_first(data.verify)
     return data

@@ -100,7 +100,7 @@ class DataTarget(TargetOption, group="data"):
 
         trainer_only_keys = keys_of(OwnData).keys() - self.node.parameters.keys()
         splits = self.node.without(*trainer_only_keys).instantiate(partial=False)
-        return load_own(splits, self._keys, f"data._target_={self.option}")
+        return load_own(splits, self._keys, f"data._target_={self.option}", decode)
 
     def input_of(self, model: "nn.Module") -> "ModelInput":
         from hydra_optim.train.models import input_of

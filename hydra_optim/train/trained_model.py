@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hydra_optim import checkpoint_files, files
+from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.train import images
 from hydra_optim.train.batches import Epoch, stream
@@ -18,6 +19,7 @@ from hydra_optim.train.devices import choose_device
 from hydra_optim.train.keys import FolderKeys
 from hydra_optim.train.models import Scores, score
 from hydra_optim.train.options import ModelTarget, TrainerOptions
+from hydra_optim.upgrades.trainer import upgrade_checkpoint
 
 WEIGHTS = "model.safetensors"
 
@@ -29,6 +31,8 @@ class TrainedModel:
     classes: list[str]
     averaged: bool  # whether the weights are the average, which the run ranked
     data_fingerprint: str
+    gives_tensors: bool  # the run's data did its own preprocessing, which we don't know
+    model_config: dict[str, Any]  # as it is stored, without text from the environment
 
     @classmethod
     def load(cls, path: Path) -> "TrainedModel":
@@ -37,11 +41,20 @@ class TrainedModel:
         checkpoint = checkpoint_files.read(path)
         if not checkpoint_files.is_ours(checkpoint) or "classes" not in checkpoint:
             raise ConfigError(f"{path} is no checkpoint of hydra-optim-train.")
-        options, classes = TrainerOptions.read(checkpoint["config"]), checkpoint["classes"]
+        checkpoint = upgrade_checkpoint(checkpoint)
+        options, classes = TrainerOptions.read(identity.with_environment(checkpoint)), checkpoint["classes"]
         model = options.make_model(classes, weights=False)
         averaged = "averaged_model" in checkpoint
         model.load_state_dict(checkpoint["averaged_model" if averaged else "model"])
-        return cls(options, model.eval(), classes, averaged, checkpoint["data"])
+        return cls(
+            options,
+            model.eval(),
+            classes,
+            averaged,
+            data_fingerprint=checkpoint["data"],
+            gives_tensors=checkpoint["gives_tensors"],
+            model_config=checkpoint["config"]["model"],
+        )
 
     def score(self, data: Dataset, device: torch.device) -> Scores:
         """On the test split, in this process alone."""
@@ -60,6 +73,11 @@ class TrainedModel:
 
     def folder_as_test_split(self, folder: Path) -> Dataset:
         """`folder` has one folder a class. Labels are the run's, so it may lack some of the classes."""
+        if self.gives_tensors:
+            raise ConfigError(
+                "The run's data gave tensors, so only your code knows how to prepare an image for this model. Export "
+                "it with --export, and score it there."
+            )
         listing = images.list_classes(folder)
         if unknown := sorted(listing.keys() - set(self.classes)):
             raise ConfigError(f"{folder} has the classes {some(unknown)}, and the run knows {some(self.classes, 8)}.")
@@ -78,6 +96,8 @@ class TrainedModel:
     def _describe(self) -> dict[str, Any]:
         model_input = self.options.data.input_of(self.model)
         preprocessing = model_input.preprocessing()
+        if self.gives_tensors:
+            preprocessing = {"description": "The training data did its own preprocessing, which isn't known here."}
         description = {
             "num_classes": len(self.classes),
             "label_names": self.classes,
@@ -85,10 +105,11 @@ class TrainedModel:
             "pretrained_cfg": preprocessing,
         }
         if isinstance(self.options.model, ModelTarget):
-            return {"model": self.options.model.node.without("checkpoint").config, **description}
+            own = {name: value for name, value in self.model_config.items() if name != "checkpoint"}
+            return {"model": own, **description}
 
         timm_cfg: Any = self.model.pretrained_cfg
-        arguments = dict(self.options.model.args)
+        arguments = dict(self.model_config["args"] or {})
         if timm_cfg.get("fixed_input_size"):
             arguments["img_size"] = list(model_input.size)
         preprocessing.update(

@@ -1,6 +1,7 @@
 """Starting a model from published weights, with a new head where the classes differ."""
 
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ Weights = dict[str, Tensor]
 _NESTING_KEYS = ("model", "state_dict", "model_state", "model_state_dict", "module")
 _PREFIX_DEPTHS = (1, 2, 3)  # the dotted parts that a prefix may have: `encoder.` has one
 _MOST_PREFIXES = 8  # only the commonest are tried, since each may cost a run of timm's filter
+_ONLY_FOR_PRETRAINING = re.compile(r"mask_token|pooler|aux", re.IGNORECASE)
 
 
 def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
@@ -48,12 +50,44 @@ def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
             f"model.checkpoint={file} leaves {len(unloaded)} of the trunk's tensors unloaded ({some(unloaded, 3)}); "
             f"{detail}. Check that model.name and model.args are those that it was made with."
         )
+    unused = [name for name in weights if name not in own]
+    if dropped := _in_trunk([name for name in unused if not name.startswith(optional)], weights, model):
+        raise ConfigError(
+            f"model.checkpoint={file} has {len(dropped)} tensors of the trunk that the model has no place for "
+            f"({some(dropped, 3)}). Check that model.name and model.args are those that it was made with. To drop "
+            "them on purpose, save the file without them."
+        )
     model.load_state_dict({name: weights[name] for name in own if _fits(weights, own, name)}, strict=False)
-    log.info("Loaded %s.%s", file, f" New: {some(fresh)}." if fresh else "")
+    log.info("Loaded model.checkpoint.%s", f" New: {some(fresh)}." if fresh else "")
     if checkpoint_files.is_ours(content) and "averaged_model" in content:
         log.info("These are the raw weights. To start from their average, load the run's exported model.safetensors.")
-    if unused := [name for name in weights if name not in own]:
-        log.warning("Not used from %s: %s.", file, some(unused))
+    if unused:
+        log.warning("Not used from model.checkpoint: %s.", some(unused))
+
+
+def _in_trunk(names: list[str], weights: Weights, model: nn.Module) -> list[str]:
+    """Those of the file's `names` that were part of the model's own forward pass, as a further block is.
+
+    They are the learnt tensors under a name that the model has too, whatever its number, and further tokens.
+    A decoder or a projector has a name of its own.
+    """
+    parts = {_top_name(name) for name in dir(model)} | {_top_name(name) for name, _ in model.named_children()}
+    if list(getattr(model, "fc_norm", nn.Identity()).parameters()):  # it takes the last norm's place, as in MAE
+        parts.discard("norm")
+    computed = {name for name, _ in model.named_buffers()}
+    return [
+        name
+        for name in names
+        if (_top_name(name) in parts or _top_name(name).endswith(("_token", "_tokens")))
+        and weights[name].is_floating_point()
+        and name not in computed
+        and not _ONLY_FOR_PRETRAINING.search(name)
+    ]
+
+
+def _top_name(name: str) -> str:
+    """`layer4.0.weight` gives `layer`."""
+    return name.partition(".")[0].rstrip("0123456789")
 
 
 def _fits(weights: Weights, own: Weights, name: str) -> bool:
