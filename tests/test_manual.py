@@ -1,4 +1,4 @@
-"""The manual is complete, and its commands run."""
+"""The manual is complete, and its commands run. Select one page with `-k training.md`."""
 
 import dataclasses
 import functools
@@ -13,9 +13,10 @@ import pytest
 import hydra_optim
 from hydra_optim.config.option import SCHEMAS
 from hydra_optim.grouping.options import Rule
-from hydra_optim.train.options import Explain, Train
+from hydra_optim.train.keys import Explain, Train
 from tests import manual
-from tests.commands import ROOT, call, call_function, write_images
+from tests.commands import ROOT, TRAIN, call, call_function, python, write_images
+from tests.train.test_distributed import on_loopback, torchrun  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -73,53 +74,86 @@ def shortened(words):
     return kept + short
 
 
-def check_command(program, *words):
+def is_slow(words):
+    """Whether only `make zoo` runs the command: it sweeps, starts processes, or needs pretrained weights."""
+    return words[0] in ("torchrun", "hydra-optim-evaluate") or bool({"-m", "model=resnet18", "digits"} & set(words))
+
+
+def trainers_arguments(program, *words):
+    """What a command passes to the trainer, or None if it starts something else."""
+    words = [word.replace("scripts/examples", f"{ROOT}/scripts/examples") for word in words]
+    if program == "hydra-optim-train":
+        return shortened(words)
+    if "scripts/train.py" in words:
+        return shortened(words[words.index("scripts/train.py") + 1 :])
+    return None
+
+
+def check_without_running(words):
+    if arguments := trainers_arguments(*words):
+        outcome = call("train", *(word for word in arguments if word != "-m"), "--cfg", "all")
+        assert outcome.status == 0, outcome.err
+
+
+def run_command(program, *words):
+    arguments = trainers_arguments(program, *words)
     if program == "make":
         assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.M)
     elif program == "pip":  # test_packaging.py installs in each way
         extras = re.findall(r"\w+", "".join(re.findall(r"\[(.*)\]", words[-1])))
         assert all(f"\n{name} = [" in (ROOT / "pyproject.toml").read_text() for name in extras)
-    elif program == "torchrun":  # test_distributed.py runs it
-        assert call("train", *words[3:], "--cfg", "job").status == 0
-    elif any("hydra/launcher" in word for word in words):  # test_launchers.py runs them; Slurm isn't here
-        assert call("train", *(word.split(",")[0] for word in words if word != "-m"), "--cfg", "hydra").status == 0
+    elif program == "srun" or "hydra/launcher=slurm" in words:  # they need a cluster
+        check_without_running([program, *words])
+    elif program == "torchrun":
+        script = next(at for at, word in enumerate(words) if word.endswith(".py"))
+        assert "Finished" in torchrun(*words[:script], *([TRAIN, *arguments] if arguments else words[script:])).stdout
+    elif arguments and any("hydra/launcher" in word for word in words):  # its workers must not outlive the test
+        assert "Best" in python(TRAIN, *arguments).stdout
     else:
-        outcome = run_command(program, *words)
+        outcome = call("train", *arguments) if arguments else call_other(program, *words)
         assert outcome.status == 0, outcome.out + outcome.err
 
 
-def run_command(program, *words):
-    if words[0] == "app.py":
-        return call_function(functools.partial(runpy.run_path, "app.py", run_name="__main__"), *words)
+def call_other(program, *words):
+    if program == "python":
+        return call_function(functools.partial(runpy.run_path, words[0], run_name="__main__"), *words)
     if program == "hydra-optim-evaluate":
         (only_job,) = Path("sweep").glob("*/best.pt")
         return call("evaluate", only_job.parent, *words[1:])
-    if program in ("python", "hydra-optim-train"):
-        words = [word.replace("scripts/examples", f"{ROOT}/scripts/examples") for word in words]
-        words = words[1:] if program == "python" else words
-        if "dinov2_digits" in words:  # the benchmark's part `halving` runs it
-            return call("train", *(word for word in shortened(words) if word != "-m"), "--cfg", "job")
-        return call("train", *shortened(words))
     return call(program.removeprefix("hydra-optim-"), *words)
 
 
+def cases():
+    """Each page with commands; and once more, for `make zoo`, if some of them are slow."""
+    for page in filter(commands_of, PAGES):
+        yield pytest.param(page, False, id=page.name)
+        if any(map(is_slow, commands_of(page))):
+            yield pytest.param(page, True, id=f"{page.name}-slow", marks=pytest.mark.zoo)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
-def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "with_slow"), list(cases()))
+def test_the_commands_of_a_page_run(page, with_slow, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("HYDRA_OPTIM_ALLOW", "my_data.*,torchvision.*")
+    monkeypatch.setenv("HYDRA_OPTIM_ALLOW", "my_data.*,torchvision.*,transformers.*")
+    if not with_slow:
+        monkeypatch.setattr("hydra_optim.report.plots.draw_plan", lambda *_: b"")  # it takes longer than the command
     write_images(tmp_path / "photos", count=30)
     for name in ("your-app.md", page):
         manual.write_files(name, tmp_path)
     for words in commands_of(page):
-        check_command(*words)
-    if page.name == "tutorial.md":
+        if with_slow or not is_slow(words):
+            run_command(*words)
+        else:
+            check_without_running(words)
+    if with_slow and page.name == "tutorial.md":
         assert manual.run(page, "load")["model"].pretrained_cfg["label_names"] == list("0123456789")
 
 
-def test_the_grouping_file(tmp_path):
-    manual.write_files("groupings.md", tmp_path)
+@pytest.mark.parametrize("page", ["groupings.md"])
+def test_the_grouping_file(page, tmp_path):
+    manual.write_files(page, tmp_path)
     words = "grouping=mine", "explain.tensors=[head.fc.weight,norm.bias]", "explain.plot=false"
     said = call("explain", "--config-dir", tmp_path / "conf", *words, f"hydra.run.dir={tmp_path}").out
     assert "rate 0.01, weight decay 0.05" in said and "betas [0.9, 0.95] by rule norms" in said

@@ -1,6 +1,7 @@
 """Installed in each way, the commands work from an empty folder."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, python
+from tests.commands import ROOT, call, python
 
 
 def run(*command, status=0, env=None, **keys):
@@ -54,6 +55,14 @@ def install(folder, *what):
     return folder / "bin"
 
 
+def test_every_package_is_listed():
+    """`make zoo` installs for real. This finds its commonest failure at once."""
+    packages = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "hydra_optim").rglob("*.py")}
+    listed = re.search(r"^packages = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
+    assert set(re.findall(r'"(.*?)"', listed)) == {*packages, "hydra_optim.conf"}
+
+
+@pytest.mark.zoo
 @pytest.mark.parametrize("way", ["wheel", "git", "editable"])
 def test_an_install_works_from_an_empty_folder(way, source, tmp_path):
     what = {"git": [f"git+file://{source}"], "editable": ["-e", source]}.get(way)
@@ -92,25 +101,26 @@ def test_an_install_works_from_an_empty_folder(way, source, tmp_path):
     assert "Best:" in run(commands / "hydra-optim-report", "sweep", cwd=empty)
 
 
-HIDE = "import sys; sys.modules.update(dict.fromkeys(['rich', 'sklearn'])); "
+HIDE = "import sys; sys.modules.update(dict.fromkeys(['sklearn'])); "
 
 
-def test_without_the_extra_the_library_works_and_the_commands_say_so(tmp_path):
+@pytest.mark.zoo
+def test_without_the_extra_the_library_works():
     library = "import hydra_optim as h, torch; h.build(h.compose(), torch.nn.Linear(1, 1), total_steps=1)"
-    library += "; print('timm' in sys.modules)"
-    assert python("-c", HIDE + library).stdout.strip() == "False"
-    for command, *arguments in (["explain"], ["evaluate", "."]):
-        done = python(
-            "-c",
-            f"{HIDE}from hydra_optim.cli import {command}; {command}()",
-            *arguments,
-            cwd=tmp_path,
-            status=1,
-        )
-        assert "needs hydra-optim's extra `train`" in done.stderr and "Traceback" not in done.stderr
+    assert python("-c", f"{HIDE}{library}; print('timm' in sys.modules)").stdout.strip() == "False"
 
 
-@pytest.mark.parametrize("program", ["hydra-optim-train", "python scripts/train.py"])
+@pytest.mark.parametrize("command", ["explain", "evaluate"])
+def test_without_the_extra_the_commands_say_so(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    outcome = call(command, *(["."] if command == "evaluate" else []))
+    assert outcome.status == 1 and "needs hydra-optim's extra `train`" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "program", ["hydra-optim-train", pytest.param("python scripts/train.py", marks=pytest.mark.zoo)]
+)
 def test_shell_completion(program):
     line = f"{program} grouping=sw"
     script = (

@@ -1,7 +1,8 @@
-"""Two gloo ranks on loopback, under the real torchrun."""
+"""Two gloo ranks on loopback, forked or under the real torchrun."""
 
 import functools
 import json
+import os
 import signal
 import socket
 from pathlib import Path
@@ -10,22 +11,25 @@ import pytest
 import torch
 
 from tests.commands import TRAIN, checkpoint, python, result, rows, start, train
-from tests.train.test_resume import signal_group_at
+from tests.train.support import FEW_DIGITS, signal_group_at
 
 # 359 validation samples, and batches of 145: nothing divides evenly between two ranks.
 JOB = "model=vit_mini model.args.depth=2 +model.args.qkv_bias=false grouping=layer_decay optimizer=lamb clip=global_norm train.device=cpu train.batch_size=145 train.accumulate=2 train.mixup=0.3 train.epochs=2".split()  # noqa: E501, SIM905
 
 
-def torchrun(*arguments, **keys):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, **keys):
     launch = (
         "-m",
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     )
     return python(*launch, *arguments, **keys)
 
@@ -43,10 +47,29 @@ def assert_close_runs(one, other):
     assert json.loads((one / "plan.json").read_text()) == json.loads((other / "plan.json").read_text())
 
 
+def become_rank(rank, port):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), CUDA_VISIBLE_DEVICES="")
+
+
+def test_two_sharded_ranks_train_as_one(tmp_path):
+    job = [*JOB, "model.args.depth=1", *FEW_DIGITS, "train.batch_size=45", "train.epochs=1"]
+    arguments, port = [*job, "train.strategy=fsdp2", f"hydra.run.dir={tmp_path}/ranks"], free_port()
+    ranks = [start(arguments, tmp_path / f"{rank}.log", functools.partial(become_rank, rank, port)) for rank in (0, 1)]
+    train(tmp_path / "alone", *job)
+    for rank, process in enumerate(ranks):
+        process.join()
+        assert process.exitcode == 0, (tmp_path / f"{rank}.log").read_text()
+    assert_close_runs(tmp_path / "ranks", tmp_path / "alone")
+
+
+@pytest.mark.zoo
 def test_the_library_on_shards(tmp_path):
     assert torchrun(Path(__file__).with_name("two_ranks.py"), tmp_path).stdout.count("agrees") == 2
 
 
+@pytest.mark.zoo
 def test_two_ranks_train_as_one_in_one_folder_and_checkpoints_move_between_one_and_two(tmp_path):
     train(tmp_path / "alone", *JOB)
     stop = functools.partial(signal_group_at, signal.SIGTERM, 2)

@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy
 import pytest
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from hydra_optim import ConfigError
+from hydra_optim.errors import RunError
 from hydra_optim.train import data, images
-from tests.commands import TINY, result, train, write_images
+from hydra_optim.train.keys import OwnData
+from tests.commands import TINY, train, write_images
 
 
 def labelled(samples):
@@ -53,6 +56,12 @@ def test_labels_hold_when_validation_lacks_a_class_or_spells_it_otherwise(name, 
         ({"train": "ab", "val": "ac"}, "validates on c"),
         ({"train": "ab", "val": "ab", "valid": "ab"}, "both val and valid"),
         ({"val": "ab"}, "no train/"),
+        ({"fold_a": "ab", "fold_b": "AB"}, "fold_a, fold_b each hold a, b"),
+        ({"train/day": "ab", "train/night": "ab"}, "data.train_folder=train/day data.val_folder=train/night"),
+        ({"train": "ab", "dev": "ab"}, "dev holds the classes too"),
+        ({"train": "ab", "val": "ab", "train2": "b"}, "train2 holds the classes too"),
+        ({".": ["train", "test"]}, "has test/ but no train/ with class folders"),
+        ({".": ["cat", "dog", "valid"]}, "has valid/ but no train/"),
         ({".": "a"}, "only the class a"),
         ({}, "no folders with images"),
     ],
@@ -93,16 +102,17 @@ def test_a_huge_image_is_refused_from_its_header(side, tmp_path):
         data.folder(root=str(tmp_path)).verify()
 
 
-def test_an_unreadable_image_is_named_and_can_be_skipped(tmp_path):
+def test_an_unreadable_image_is_named_and_can_be_skipped(tmp_path, caplog):
     bad = write_images(tmp_path / "images") / "dog" / "cut.jpg"
     Image.effect_noise((200, 200), 50).save(bad)
     bad.write_bytes(bad.read_bytes()[:-4000])
-    job = *TINY, "data=folder", f"data.root={tmp_path}/images"
-    said = train(tmp_path / "run", *job, status=1).err
-    assert str(bad) in said and "data.skip_unreadable=true" in said
-    assert str(bad) in train(tmp_path / "late", *job, "data.verify=false", status=1).err
-    assert f"Skipping {bad}" in train(tmp_path / "run", *job, "data.skip_unreadable=true").out
-    assert result(tmp_path / "run")["status"] == "finished"
+    root = str(tmp_path / "images")
+    with pytest.raises(ConfigError, match=r"dog/cut\.jpg.*data\.skip_unreadable=true"):
+        data.folder(root=root).verify()
+    late = train(tmp_path / "run", *TINY, "data=folder", f"data.root={root}", "data.verify=false", status=1)
+    assert str(bad) in late.err
+    found = data.folder(root=root, skip_unreadable=True)
+    assert len(found.train + found.val) == 30 and "Skipping dog/cut.jpg" in caplog.text
 
 
 def test_validation_uses_timms_transform_for_the_model(tmp_path):
@@ -129,16 +139,64 @@ def test_splits_under_other_names_are_not_taken_for_classes(tmp_path):
     assert data.folder(root=str(tmp_path), train_folder=".").classes == ["test_set", "training_set"]
 
 
-def test_what_is_passed_over_is_named(tmp_path, caplog):
-    for split in ("train", "dev"):
-        write_images(tmp_path / split, count=2)
+@pytest.mark.parametrize(
+    ("layout", "keys", "classes"),
+    [
+        ({".": ["invalid", "valid"]}, {}, ["invalid", "valid"]),
+        ({".": ["car", "train"]}, {}, ["car", "train"]),
+        ({".": ["control", "test"]}, {"train_folder": "."}, ["control", "test"]),
+        ({"train/a": ["images"], "train/b": ["images"]}, {}, ["a", "b"]),
+        ({"train/a": ["day", "night"], "train/b": ["day", "night"]}, {"train_folder": "train"}, ["a", "b"]),
+        ({"train": "ab", "dev": "ab"}, {"train_folder": "train"}, ["a", "b"]),
+        ({"train": "ab", "plots": ["loss"]}, {}, ["a", "b"]),
+    ],
+)
+def test_layouts_that_only_look_wrong(layout, keys, classes, tmp_path):
+    for split, names in layout.items():
+        write_images(tmp_path / split, names, count=2)
+    assert data.folder(root=str(tmp_path), **keys).classes == classes
+
+
+def test_what_is_passed_over_is_named_and_is_no_image(tmp_path, caplog):
+    write_images(tmp_path, count=2)
     for suffix in ("jp2", "jpe", "tga"):
-        Image.new("RGB", (8, 8)).save(tmp_path / "train" / "cat" / f"more.{suffix}")
-    (tmp_path / "train" / "cat" / "raw.cr2").touch()
+        Image.new("RGB", (8, 8)).save(tmp_path / "cat" / f"more.{suffix}")
+    for name in ("0.CR2", "notes.txt"):  # the first is the raw file of 0.png
+        (tmp_path / "cat" / name).touch()
     found = data.folder(root=str(tmp_path))
     found.verify()
-    assert len(found.train + found.val) == 9
-    assert "dev is not used" in caplog.text and "1 file(s) are left out" in caplog.text and "1 .cr2" in caplog.text
+    assert len(found.train + found.val) == 9 and "2 file(s) are left out" in caplog.text and "1 .txt" in caplog.text
+
+    (tmp_path / "dog" / "scan.dcm").touch()
+    with pytest.raises(ConfigError, match=r"scan\.dcm\. Convert"):
+        data.folder(root=str(tmp_path))
+    assert data.folder(root=str(tmp_path), skip_unreadable=True).fingerprint() == found.fingerprint()
+
+
+def own(train, val, **keys):
+    return data.load_own({"train": train, "val": val}, OwnData(augment=False, **keys), "mine", decode=True)
+
+
+def test_own_splits_that_number_their_classes_differently(tmp_path):
+    folders = {names: ImageFolder(write_images(tmp_path / names, names, count=1)) for names in ("abc", "ab", "ac")}
+    assert own(folders["abc"], folders["ab"]).classes == list("abc")
+    with pytest.raises(ConfigError, match="gives c the label 1, and the train split gives it 2"):
+        own(folders["abc"], folders["ac"])
+
+
+def test_own_items():
+    def read(image, label):
+        found = own([(image, label)], [(image, label)], num_classes=3)
+        return found.reader(data.ModelInput((4, 4), 1, mean=(0,), std=(1,)), False)(found.val[0])
+
+    deep = Image.fromarray(numpy.full((4, 4), 51 * 257, "uint16"))
+    image, label = read(deep, 2.0)
+    assert label == 2 and image.unique().tolist() == pytest.approx([0.2])
+    for wrong in (3, -1, 0.7):
+        with pytest.raises(RunError, match=f"has the label {wrong}"):
+            read(deep, wrong)
+    with pytest.raises(ConfigError, match=r"set data\.num_classes"):
+        own([(deep, 0)], [(deep, 0)])
 
 
 @pytest.mark.parametrize("link", ["val", "train/fox"])

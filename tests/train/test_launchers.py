@@ -29,6 +29,7 @@ from tests.commands import (
 from tests.sweeps.support import summary
 
 
+@pytest.mark.zoo
 def test_joblib_shares_out_the_cores_under_halving_and_survives_a_failure(tmp_path):
     swept = "hydra/launcher=parallel", "hydra/sweeper=halving", "optimizer.lr=-1,0.01,0.001", "hydra.sweep.dir=sweep"
     done = python(TRAIN, "-m", *TINY, *swept, cwd=tmp_path, status=1)
@@ -52,6 +53,7 @@ def test_parallel_jobs_take_different_gpus(tmp_path, monkeypatch):
     assert [device.index for device in devices] == [0, 1, 0, 0] and current == devices
 
 
+@pytest.mark.zoo
 def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path):
     job = *TINY, "train.epochs=15", "train.checkpoint_every=100%"
     command = [sys.executable, TRAIN, "-m", *job, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
@@ -73,6 +75,7 @@ def test_the_slurm_config_composes():
     assert launcher["_target_"].endswith("SlurmLauncher") and launcher["max_num_timeout"] > 0
 
 
+@pytest.mark.zoo
 @pytest.mark.filterwarnings("ignore")
 def test_optuna_searches_decay_and_rate(tmp_path):
     job = "grouping=layer_decay", "train.epochs=1", "data.test_fraction=0.75", "data.val_fraction=0.1"

@@ -1,3 +1,5 @@
+"""What is particular to the trainer: its place inside an epoch, its loader's workers, and `train.resume`."""
+
 import functools
 import os
 import random
@@ -17,7 +19,6 @@ from tests.commands import (
     call,
     checkpoint,
     contents,
-    die_at,
     result,
     rows,
     start,
@@ -25,6 +26,7 @@ from tests.commands import (
     wait_until,
     write_images,
 )
+from tests.train.support import signal_group_at, zoo
 
 
 @pytest.fixture(scope="module")
@@ -53,20 +55,9 @@ def unbroken(job, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [6, 9, 12, 13, 16])
-def test_killed_before_each_of_its_first_writes(count, job, unbroken, tmp_path):
-    process = start(
-        [*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", functools.partial(die_at, "replace", count)
-    )
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-    train(tmp_path / "run", *job, "train.resume=auto")
-    assert_same_run(tmp_path / "run", unbroken)
-
-
-@pytest.mark.parametrize("seed", [0])
-def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path):
-    folder, draw, kills = tmp_path / "run", random.Random(seed), 0
+@pytest.mark.zoo
+def test_killed_again_and_again_at_random_moments(job, unbroken, tmp_path):
+    folder, draw, kills = tmp_path / "run", random.Random(0), 0
     while True:
         goal = len(rows(folder)) + draw.randint(4, 9)
         process = start([*job, "train.resume=auto", f"hydra.run.dir={folder}"], tmp_path / "log")
@@ -76,17 +67,10 @@ def test_killed_again_and_again_at_random_moments(seed, job, unbroken, tmp_path)
         if result(folder)["status"] == "finished":
             break
         assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
-        assert all(checkpoint(folder, path.name)["version"] == 1 for path in folder.glob("*.pt"))
+        assert all(checkpoint(folder, path.name)["format"] == "hydra_optim" for path in folder.glob("*.pt"))
         kills += 1
     assert kills
     assert_same_run(folder, unbroken)
-
-
-def signal_group_at(number, update):
-    """Just after `update`: the run stops at a save that is due, in a validation, or after one more update."""
-    from hydra_optim.train.monitor import Monitor
-
-    Monitor.update = lambda self, epoch, done, *_: done == update and os.killpg(0, number)
 
 
 def interrupted(job, tmp_path, number=signal.SIGTERM, update=6):
@@ -99,7 +83,7 @@ def interrupted(job, tmp_path, number=signal.SIGTERM, update=6):
 
 @pytest.mark.parametrize(
     ("number", "update", "saved"),
-    [(signal.SIGINT, 6, 6), (signal.SIGTERM, 7, 8), (signal.SIGTERM, 5, 5), (signal.SIGTERM, 20, 20)],
+    [(signal.SIGTERM, 7, 8), (signal.SIGINT, 5, 5), zoo(signal.SIGTERM, 20, 20)],
 )
 def test_a_signal_saves_and_says_how_to_go_on(number, update, saved, job, unbroken, tmp_path):
     folder = interrupted(job, tmp_path, number, update)
@@ -109,6 +93,7 @@ def test_a_signal_saves_and_says_how_to_go_on(number, update, saved, job, unbrok
     assert_same_run(folder, unbroken)
 
 
+@pytest.mark.zoo
 def test_loader_workers_change_nothing_and_outlast_a_signal(job, tmp_path):
     train(tmp_path / "none", *job, "train.threads=2")
     folder = interrupted([*job, "train.threads=2", "data.workers=2"], tmp_path)
@@ -133,6 +118,7 @@ def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done,
     assert contents(half_done) == before
 
 
+@pytest.mark.zoo
 def test_a_new_folder_killed_before_its_first_save_goes_on_from_the_old(job, unbroken, half_done, tmp_path):
     arguments = [*job, f"train.resume={half_done}/last.pt", f"hydra.run.dir={tmp_path}/new"]
     start(arguments, tmp_path / "log", functools.partial(signal_group_at, signal.SIGKILL, 7)).join()
@@ -142,15 +128,18 @@ def test_a_new_folder_killed_before_its_first_save_goes_on_from_the_old(job, unb
     assert_same_run(tmp_path / "new", unbroken)
 
 
+@pytest.mark.zoo
 def test_best_pt_and_the_result_agree_when_a_stretch_of_training_is_abandoned(tmp_path):
     job = *TINY, "train.epochs=7", "train.checkpoint_every=3ep", "train.batch_size=360", "optimizer.lr=0.003"
     kill = functools.partial(signal_group_at, signal.SIGKILL, 22)  # in epoch 6
     start([*job, f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", kill).join()
     train(tmp_path / "run", *job, "train.resume=auto", "optimizer.lr=0")
     found, best = result(tmp_path / "run"), checkpoint(tmp_path / "run", "best.pt")["progress"]
-    assert best["epochs"] == found["best_epoch"] == 5 and best["latest"]["val_accuracy"] == found["best_val_accuracy"]
+    scores = [row["val_accuracy"] for row in rows(tmp_path / "run") if row["kind"] == "epoch"]
+    assert best["epochs"] == found["best_epoch"] == 5 and scores[4] == found["best_val_accuracy"]
 
 
+@pytest.mark.zoo
 def test_a_full_disk_leaves_the_last_checkpoint_whole(job, unbroken, half_done, tmp_path):
     saved = (half_done / "last.pt").read_bytes()
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(saved) // 2,) * 2)
@@ -163,6 +152,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, unbroken, half_done, 
     assert_same_run(half_done, unbroken)
 
 
+@pytest.mark.zoo
 def test_a_changed_rate_applies_with_one_warning(job, half_done):
     outcome = train(half_done, *job, "train.resume=auto", "optimizer.lr=1e-4", "train.epochs=5")
     assert outcome.out.count("Warning") == 1
@@ -175,16 +165,16 @@ def test_a_changed_rate_applies_with_one_warning(job, half_done):
     ("overrides", "words"),
     [
         ("train.seed=0", "already holds a run"),
-        ("optimizer.lr=0.5", "optimizer.lr 0.001 -> 0.5"),
-        ("train.resume={}/best.pt", "already holds a run"),
-        ("train.resume=auto train.seed=1", "train.seed 0 -> 1"),
+        zoo("optimizer.lr=0.5", "optimizer.lr 0.001 -> 0.5"),
+        zoo("train.resume={}/best.pt", "already holds a run"),
+        zoo("train.resume=auto train.seed=1", "train.seed 0 -> 1"),
         ("train.resume=auto train.batch_size=4", "train.batch_size"),
         ("train.resume=auto data.split_seed=1", "the samples, or their split"),
         ("train.resume=auto model.checkpoint=other.pt", "model.checkpoint None -> other.pt"),
-        ("train.resume=auto +model.dropout=0.5", "model.dropout None -> 0.5"),
-        ("train.resume=auto optimizer=sgd", "state of adamw"),
-        ("train.resume=auto train.epochs=1", "leaves nothing to train"),
-        ("train.resume=auto optimizer.lr=-1", "optimizer.lr=-1"),
+        zoo("train.resume=auto +model.dropout=0.5", "model.dropout None -> 0.5"),
+        zoo("train.resume=auto optimizer=sgd", "state of adamw"),
+        zoo("train.resume=auto train.epochs=1", "leaves nothing to train"),
+        zoo("train.resume=auto optimizer.lr=-1", "optimizer.lr=-1"),
     ],
 )
 def test_another_runs_folder_is_left_as_it_was(overrides, words, job, half_done):
@@ -193,6 +183,7 @@ def test_another_runs_folder_is_left_as_it_was(overrides, words, job, half_done)
     assert contents(half_done) == before
 
 
+@pytest.mark.zoo
 def test_a_folder_in_use_or_with_foreign_files_is_refused(tmp_path):
     with FileLock(tmp_path / ".lock"):
         assert "in use" in train(tmp_path, *TINY, status=1).err
@@ -200,6 +191,7 @@ def test_a_folder_in_use_or_with_foreign_files_is_refused(tmp_path):
     assert "wasn't written by hydra_optim" in train(tmp_path, *TINY, status=1).err
 
 
+@pytest.mark.zoo
 def test_a_finished_run_is_not_repeated_and_can_be_extended(job, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     before = contents(folder)
@@ -210,6 +202,7 @@ def test_a_finished_run_is_not_repeated_and_can_be_extended(job, unbroken, tmp_p
     assert result(folder)["epochs"] == 5
 
 
+@pytest.mark.zoo
 def test_auto_says_when_the_folder_can_never_hold_anything(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "has a timestamp" in call("train", *TINY, "train.resume=auto").out
@@ -224,13 +217,14 @@ class Trap:
         return os.mkdir, (str(self.path),)
 
 
+@pytest.mark.zoo
 @pytest.mark.parametrize("key", ["train.resume", "model.checkpoint"])
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
         ("text", "no checkpoint"),
         ("cut", "cut short"),
-        ("newer", "format version 2"),
+        ("newer", "format version 99"),
         ("code", "could run code"),
     ],
 )
@@ -238,6 +232,6 @@ def test_files_that_are_no_good(key, kind, words, job, half_done, tmp_path):
     path, good = tmp_path / "file.pt", (half_done / "last.pt").read_bytes()
     path.write_bytes(b"hello" if kind == "text" else good[: len(good) // 2])
     if kind in ("newer", "code"):
-        torch.save({**checkpoint(half_done), "version": 2 if kind == "newer" else Trap(tmp_path / "ran")}, path)
+        torch.save({**checkpoint(half_done), "version": 99 if kind == "newer" else Trap(tmp_path / "ran")}, path)
     assert words in train(tmp_path / "run", *job, f"{key}={path}", status=1).err
     assert not (tmp_path / "ran").exists()

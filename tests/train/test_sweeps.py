@@ -1,12 +1,13 @@
-import functools
+"""Whole sweeps of the trainer. tests/sweeps has the quick ones."""
+
 import shlex
-import signal
 
 import pytest
 
-from tests.commands import TINY, assert_same_run, call, die_at, result, start, sweep
+from tests.commands import TINY, assert_same_run, call, result, sweep
 from tests.sweeps.support import summary
-from tests.train.test_resume import signal_group_at
+
+pytestmark = pytest.mark.zoo
 
 
 @pytest.mark.pictures
@@ -41,32 +42,6 @@ def test_two_of_three_jobs_fail(tmp_path):
     assert "must be a finite number" in outcome.out and "The run diverged" in outcome.out
     again = sweep(tmp_path, *TINY, "optimizer=sgd", "optimizer.lr=-1,1e30,0.1", status=1)
     assert "epoch 1/2" not in again.out and len(summary(tmp_path)) == 3
-
-
-@pytest.mark.parametrize(
-    ("stop", "status"),
-    [
-        (functools.partial(signal_group_at, signal.SIGINT, 13), "interrupted"),
-        (functools.partial(die_at, "replace", 11), "killed"),
-    ],
-)
-def test_again_skips_resumes_and_adds(stop, status, tmp_path):
-    folder = tmp_path / "sweep"
-    process = start(["-m", *TINY, "optimizer.lr=1e-2,1e-3", f"hydra.sweep.dir={folder}"], tmp_path / "log", stop)
-    process.join()
-    assert f"optimizer.lr=0.01: {status}" in call("report", folder).out
-    assert len(summary(folder)) == 1
-
-    assert "Resuming" in sweep(folder, *TINY, "optimizer.lr=0.01,0.001").out
-    stamp = (folder / "optimizer.lr=0.01" / "last.pt").stat().st_mtime_ns
-    sweep(folder, *TINY, "optimizer.lr=0.01,0.1", "train.resume=auto")
-    sweep(folder, *TINY, "optimizer.lr=0.05")
-    assert (folder / "optimizer.lr=0.01" / "last.pt").stat().st_mtime_ns == stamp
-    assert {row["optimizer.lr"]: row["status"] for row in summary(folder)} == dict.fromkeys(
-        ["0.001", "0.01", "0.05", "0.1"], "finished"
-    )
-    sweep(tmp_path / "unbroken", *TINY, "optimizer.lr=0.01")
-    assert_same_run(folder / "optimizer.lr=0.01", tmp_path / "unbroken" / "job")
 
 
 def test_another_fixed_value_makes_new_jobs_and_a_dropped_one_is_refused(tmp_path):

@@ -5,11 +5,13 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
 
 from hydra_optim import ConfigError
 from hydra_optim.train.weights import load_weights
-from tests.commands import TINY, checkpoint, train, write_images
-from tests.helpers import EXACT, assert_same_weights, small_swin, small_vit
+from tests.commands import checkpoint, train
+from tests.helpers import EXACT, Tiny, assert_same_weights, small_swin, small_vit
+from tests.train.support import SMALL
 
 CLASSES = list("abcd")
 
@@ -75,22 +77,44 @@ def test_a_head_for_other_classes_is_new(tmp_path):
         ),
         (lambda w: {**w, "norm.weight": torch.ones(3)}, r"norm.weight is \(3,\) there"),
         (lambda w: {**prefixed("student.", w), **prefixed("teacher.", w)}, "twice"),
+        (lambda w: {**w, "blocks.2.norm1.weight": torch.ones(16)}, r"no place for \(blocks.2.norm1.weight"),
+        (lambda w: {**w, "blocks.0.ls1.gamma": torch.ones(16)}, "no place for"),
+        (lambda w: {**w, "norm_pre.weight": torch.ones(16)}, "no place for"),
+        (lambda w: {**w, "register_tokens": torch.ones(1, 4, 16)}, "no place for"),
         (lambda w: {"epoch": 3}, "holds no weights"),
     ],
 )
-def test_a_trunk_left_unloaded_is_an_error(change, message, tmp_path):
+def test_a_trunk_that_differs_is_an_error(change, message, tmp_path):
     torch.save(change(small_vit().state_dict()), tmp_path / "w.pt")
     with pytest.raises(ConfigError, match=message):
         load_weights(small_vit(), str(tmp_path / "w.pt"), CLASSES)
 
 
+def test_further_layers_of_a_sequential_are_not_dropped(tmp_path):
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+
+    torch.save(layers(4).state_dict(), tmp_path / "w.pt")
+    with pytest.raises(ConfigError, match=r"no place for \(3.weight"):
+        load_weights(layers(3), str(tmp_path / "w.pt"), CLASSES)
+
+
+def test_what_only_pretraining_used_is_left_out(tmp_path):
+    """As from MAE: fine-tuning pools the tokens, and has a new norm after that."""
+    source, model = small_vit(1), small_vit(2)
+    model.norm, model.fc_norm = nn.Identity(), nn.LayerNorm(16)
+    others = ("mask_token", "patch_embed.mask_token", "decoder_blocks.0.weight", "head.mlp.weight", "aux_head.weight")
+    index = {"blocks.0.attn.relative_position_index": torch.arange(4)}
+    torch.save({**source.state_dict(), **dict.fromkeys(others, torch.ones(1)), **index}, tmp_path / "w.pt")
+    load_weights(model, str(tmp_path / "w.pt"), CLASSES)
+    assert_same_weights(model.blocks, source.blocks, **EXACT)
+
+
 def test_our_own_checkpoint_keeps_its_head_only_for_the_same_classes(tmp_path):
-    write_images(tmp_path / "ten", "abcdefghij", count=2)
-    train(tmp_path / "first", *TINY)
-    still = *TINY, f"model.checkpoint={tmp_path}/first/best.pt", "optimizer.lr=0"
-    train(tmp_path / "same", *still)
-    train(tmp_path / "other", *still, "data=folder", f"data.root={tmp_path}/ten")
-    first, same, other = (checkpoint(tmp_path / name, "best.pt")["model"] for name in ("first", "same", "other"))
-    torch.testing.assert_close(same, first, **EXACT)
-    assert torch.equal(other["encoder.0.weight"], first["encoder.0.weight"])
-    assert not torch.equal(other["fc.weight"], first["fc.weight"])
+    train(tmp_path, *SMALL)
+    saved, same, other = checkpoint(tmp_path, "best.pt")["model"], Tiny(10), Tiny(10)
+    load_weights(same, str(tmp_path / "best.pt"), list("0123456789"))
+    load_weights(other, str(tmp_path / "best.pt"), list("abcdefghij"))
+    torch.testing.assert_close(same.state_dict(), saved, **EXACT)
+    assert torch.equal(other.encoder[0].weight, saved["encoder.0.weight"])
+    assert not torch.equal(other.fc.weight, saved["fc.weight"])
