@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hydra_optim.structure.flow import Flow
 from hydra_optim.structure.tree import NamedParameter
+from hydra_optim.structure.vocabulary import PROMPT, has_word
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,12 @@ class _Highest:
 
     depth: int
     parameter: NamedParameter
-    is_frozen: bool
 
 
 def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim]) -> list[Contradiction]:
     """The places where the data flows from a higher level into a lower one.
 
-    A parameter is judged by its first use, so a tied output layer is no contradiction.
+    A parameter is judged by its first use, so a block that runs again is no contradiction.
     """
     met: list[dict[Hashable, _Highest]] = []  # for each step, by trunk
     found = []
@@ -49,11 +49,19 @@ def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim])
             claim = claims.get(parameter)
             if claim is None or flow.uses[parameter][0] != at:
                 continue
-            if feeder := _contradicting_feeder(before, claim, step.is_linear_map):
+            # A frozen parameter's level sets no learning rate, and a shared one has the lowest of its places.
+            is_judged = not claim.is_frozen and len(parameter.locations) == 1
+            if is_judged and (feeder := _contradicting_feeder(before, claim, step.is_linear_map)):
                 found.append(Contradiction(feeder.parameter, parameter))
-            _update_highest(after, claim, parameter)
+            if not _is_new_prompt(parameter, claim):
+                _update_highest(after, claim, parameter)
         met.append(after)
     return found
+
+
+def _is_new_prompt(parameter: NamedParameter, claim: LevelClaim) -> bool:
+    """A learned prompt or prefix feeds the blocks, but is new, so the head's level is right for it."""
+    return claim.trunk is None and has_word(parameter.name, PROMPT)
 
 
 def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
@@ -68,14 +76,11 @@ def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
 
 def _contradicting_feeder(met: dict[Hashable, _Highest], claim: LevelClaim, is_linear_map: bool) -> _Highest | None:
     """A parameter that the data has already `met`, and whose level is too high to feed that of `claim`."""
-    if claim.is_frozen and claim.is_stem:  # a frozen stem's level is only a guess, and sets no learning rate
-        return None
     # A norm, a table or a stem that the first block uses may be one level lower than what feeds it.
     is_strict = is_linear_map and not claim.is_stem and not claim.from_timm
     allowed_fall = 0 if is_strict else 1
     for highest in filter(None, (met.get(claim.trunk), met.get(None))):
-        both_frozen = highest.is_frozen and claim.is_frozen
-        if claim.depth - highest.depth > allowed_fall and not both_frozen:
+        if claim.depth - highest.depth > allowed_fall:
             return highest
     return None
 
@@ -94,4 +99,4 @@ def _update_highest(met: dict[Hashable, _Highest], claim: LevelClaim, parameter:
         return
     for trunk in trunks:
         if trunk not in met or claim.depth < met[trunk].depth:
-            met[trunk] = _Highest(claim.depth, parameter, claim.is_frozen)
+            met[trunk] = _Highest(claim.depth, parameter)

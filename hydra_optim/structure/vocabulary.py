@@ -24,6 +24,7 @@ TRANSITION = _words(r"downsampl\w*|subsampl\w*|merg\w*|trans|transition|reduc\w*
 OPERATION = _words(r"conv|fc|linear|proj")
 PARALLEL = _words(r"expert|head|branch|branche")
 POSITION = _words(f"{_POSITION}|rel|relative")
+PROMPT = _words(r"prompt|prefix|prefixe")
 QUERY = _words(r"query|queries")
 
 
