@@ -8,68 +8,28 @@ from typing import Any
 
 from hydra_optim.config import checks
 from hydra_optim.config.durations import Duration, duration
-from hydra_optim.config.option import Settings, TargetOption, key, options_in, targets_in
-from hydra_optim.errors import ConfigError, warn
+from hydra_optim.config.option import TargetOption, key, options_in, targets_in
+from hydra_optim.errors import ConfigError
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.keys import ScheduleKeys
 from hydra_optim.schedules.timeline import Curve, Timeline, half_cosine
-from hydra_optim.schedules.timing import TimedGroup
+from hydra_optim.schedules.timing import TimedGroup, stages_of
+from hydra_optim.upgrades.old_classes import old_classes_in
 
 option = options_in("schedule", __name__)
-__getattr__ = targets_in(__name__)
+_find_target, _find_old_class = targets_in(__name__), old_classes_in(__name__)
 
 _DEFAULT_TIMESCALE = 10_000  # updates, for `inverse_sqrt` without a warm-up
+_STEEP_DROP = 0.5  # a `gamma` up to this is meant for a few drops, and a larger one may be for many
+
+
+def __getattr__(name: str) -> Any:
+    return _find_target(name) if name.islower() else _find_old_class(name)
 
 
 @dataclass
-class Schedule(Settings):
-    """The keys that every schedule has. An option adds its own keys, and its `curve`."""
-
-    warmup: Duration = key(0, duration, "The length of the warm-up.")
-    warmup_lr: float | None = key(
-        None,
-        checks.optional(checks.NON_NEGATIVE),
-        "The learning rate that warm-up starts from; null for `warmup_factor` times the peak.",
-        is_lr=True,
-    )
-    warmup_factor: float = key(0.01, checks.UNIT, "The warm-up's start as a share of the peak, if `warmup_lr` is null.")
-    warmup_end_lr: float | None = key(
-        None,
-        checks.optional(checks.NON_NEGATIVE),
-        "The learning rate that warm-up aims at; null to follow `warmup_mode`.",
-        is_lr=True,
-    )
-    warmup_mode: str = key(
-        "before",
-        checks.choice("before", "inside", "jump", "multiply"),
-        "`before`: the curve begins after the warm-up. Otherwise it begins at update 0, and the warm-up rises to "
-        "meet it (`inside`), rises to the peak and then drops onto it (`jump`), or scales it (`multiply`).",
-    )
-    warmup_shape: str = key(
-        "linear", checks.choice("linear", "constant"), "`linear`, or `constant` to stay at `warmup_lr`."
-    )
-    warmup_interval: str | None = key(
-        None, checks.optional(checks.choice("step", "epoch")), "`interval` for the warm-up alone; null for the same."
-    )
-    min_lr: float = key(0.0, checks.NON_NEGATIVE, "The floor, after warm-up.", is_lr=True)
-    shared_limits: bool = key(
-        False, checks.flag, "Give every group the same `warmup_lr` and `min_lr`, instead of scaling them with its peak."
-    )
-    interval: str = key(
-        "step", checks.choice("step", "epoch"), "`step`, or `epoch` to hold the learning rate for an epoch."
-    )
-    final_weight_decay: float | None = key(
-        None, checks.optional(checks.NON_NEGATIVE), "Moves weight decay to this along a cosine over the run."
-    )
-
-    def check(self, where: str) -> None:
-        if self.warmup_end_lr is not None and (self.warmup_mode == "multiply" or self.warmup_shape == "constant"):
-            raise ConfigError(
-                f"{where}.warmup_end_lr has no effect with warmup_mode=multiply or warmup_shape=constant. Remove it."
-            )
-
-    def curve(self, timeline: Timeline) -> Curve:
-        """The option's own shape, before the warm-up and the floor are added."""
-        raise NotImplementedError
+class Schedule(ScheduleKeys):
+    """One of our schedules, which builds its scheduler."""
 
     def build(self, optimizer: Any, total_steps: int | None = None, steps_per_epoch: int | None = None) -> Any:
         return self.scheduler(optimizer, total_steps, steps_per_epoch, [])
@@ -78,8 +38,6 @@ class Schedule(Settings):
         self, optimizer: Any, total_steps: int | None, steps_per_epoch: int | None, timed: list[TimedGroup]
     ) -> Any:
         """The scheduler alone. It knows the stages in `timed`, but never touches the model."""
-        from hydra_optim.schedules.resolving import stages_of
-
         clock = Clock(total_steps, steps_per_epoch)
         return self.scheduler_class()(optimizer, self, clock, stages_of(timed, optimizer, clock))
 
@@ -110,6 +68,9 @@ class MomentumCycle(Schedule):
     cycle_momentum: bool = key(False, checks.flag, "Cycle momentum (or the first beta) against the learning rate.")
     base_momentum: float = key(0.8, checks.BELOW_ONE, "The momentum at the highest learning rate.")
     max_momentum: float = key(0.9, checks.BELOW_ONE, "The momentum at the lowest learning rate.")
+
+    def momentum_range(self) -> tuple[float, float] | None:
+        return (self.max_momentum, self.base_momentum) if self.cycle_momentum else None
 
 
 @option("constant")
@@ -187,11 +148,11 @@ class Linear(Decaying):
             return self._decay_along(timeline, lambda progress: 1 - progress)
         slope = self.alpha / timeline.hold
         end = None if self.duration is None else timeline.curve_start + timeline.span(self.duration)
-        return Curve(lambda t: slope * t + self.beta, end=end)
+        return Curve(lambda t: slope * t + self.beta, end=end, has_own_levels=True)
 
 
 @option("step")
-class Step(Schedule):
+class StepDecay(Schedule):
     """Times `gamma` after each `every`."""
 
     every: Duration = key("30%", duration, "The time between two drops.")
@@ -199,6 +160,8 @@ class Step(Schedule):
 
     def curve(self, timeline: Timeline) -> Curve:
         every = timeline.clock.length("schedule.every", self.every)
+        if self.gamma <= _STEEP_DROP:
+            timeline.refuse_epochs_without_unit("schedule.every", self.every)
         return Curve(lambda t: self.gamma ** (t // every))
 
 
@@ -231,7 +194,7 @@ class Piecewise(Schedule):
         if len(set(marks)) < len(marks):
             raise ConfigError(f"schedule.steps={self.steps} gives two learning rates for one update. Keep one.")
         factors = [1.0, *(timeline.share("schedule.steps", lr) for _, lr in self.steps)]
-        return Curve(lambda t: factors[bisect_right(marks, t)])
+        return Curve(lambda t: factors[bisect_right(marks, t)], has_own_levels=True)
 
     def with_lr_times(self, factor: float) -> "Piecewise":
         scaled = super().with_lr_times(factor)
@@ -240,7 +203,7 @@ class Piecewise(Schedule):
 
 
 @option("exponential", every="1ep", gamma=0.9)
-class Exponential(Step):
+class Exponential(StepDecay):
     """`gamma ** (t / every)`."""
 
     def curve(self, timeline: Timeline) -> Curve:
@@ -366,13 +329,15 @@ class Plateau(Schedule):
         return PlateauScheduler
 
 
-class Target(TargetOption, group="schedule"):
+class OwnSchedule(TargetOption, group="schedule"):
     """A user's own scheduler."""
 
     def scheduler(
         self, optimizer: Any, total_steps: int | None, steps_per_epoch: int | None, timed: list[TimedGroup]
     ) -> Any:
         from torch.optim.lr_scheduler import LRScheduler
+
+        from hydra_optim.schedules.pace import watch_own_scheduler
 
         if timed:
             raise ConfigError(
@@ -387,12 +352,19 @@ class Target(TargetOption, group="schedule"):
             scheduler = make(optimizer=optimizer, **lengths)
         if not isinstance(scheduler, LRScheduler):
             raise ConfigError(f"schedule._target_ gave a {type(scheduler).__name__}, not a torch LRScheduler.")
-        base_lrs = {
-            (float(group.get("initial_lr", group["lr"])), group.get("max_lr")) for group in optimizer.param_groups
-        }
-        if len(planned_lrs) > 1 and len(base_lrs) == 1:
-            warn(
-                f"{node.config['_target_']} gives every parameter group the same learning rate, which undoes the "
-                "grouping's. Give it one value for each group, or use schedule=one_cycle or schedule=cyclic."
+        if len(planned_lrs) > 1 and len(set(_peak_lrs(scheduler))) == 1:
+            raise ConfigError(
+                f"{self.option} gives every parameter group the same learning rate, which undoes the grouping's. "
+                "Use schedule=one_cycle or schedule=cyclic, or give it one value for each group."
             )
+        # torch's schedulers have no unit. One that was told the run's length in updates must count updates.
+        counts_updates = bool(lengths) or (total_steps is not None and total_steps in node.keys.values())
+        watch_own_scheduler(scheduler, Clock(total_steps, steps_per_epoch), counts_updates=counts_updates)
         return scheduler
+
+
+def _peak_lrs(scheduler: Any) -> list[float]:
+    """Each group's peak under one of torch's schedulers. `CyclicLR` and `OneCycleLR` each keep it their own way."""
+    groups = scheduler.optimizer.param_groups
+    in_groups = [group.get("max_lr", group.get("initial_lr", group["lr"])) for group in groups]
+    return [float(lr) for lr in getattr(scheduler, "max_lrs", in_groups)]

@@ -1,382 +1,323 @@
-"""The one adapter from a timeline to torch."""
+"""torch's interface to a schedule."""
 
-import weakref
-from collections.abc import Callable, Sequence
+import copy
+import importlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 
-from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.schedules import fitting, old_pickles
+from hydra_optim.config.option import SCHEMAS, parse, values_of
+from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules.clock import Clock
-from hydra_optim.schedules.epoch_stepping import EpochStepping
-from hydra_optim.schedules.group_lrs import WrittenLrs, set_lr
-from hydra_optim.schedules.options import MomentumCycle, Schedule
-from hydra_optim.schedules.saving import SavedSchedule, describe
-from hydra_optim.schedules.stage import THROUGHOUT, Stage
+from hydra_optim.schedules.keys import ScheduleKeys
+from hydra_optim.schedules.pace import Pace
+from hydra_optim.schedules.stages import StageSwitch, updates_made
+from hydra_optim.schedules.state import ConfigChange, SchedulerState, describe
 from hydra_optim.schedules.timeline import Timeline
-from hydra_optim.schedules.uncounted import UncountedUpdates
+from hydra_optim.schedules.timing import Stage
+from hydra_optim.schedules.writer import GroupWriter, set_lr
 from hydra_optim.torch_private import never_compiled
-
-SwitchStages = Callable[[torch.optim.Optimizer, int], None]  # makes the right groups train after that many updates
+from hydra_optim.upgrades import schedulers as upgrades
 
 
 class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     """Sets each group's learning rate to its base value times a factor, a function of the finished updates.
 
-    Base values live in the groups (`initial_lr` and the like) and never in this object's state, so a resumed run
-    follows its config. `stages` says when each group trains, and `has_stages` whether any group starts late, stops
-    early or has a warm-up of its own. `last_epoch`, torch's name, is the number of finished updates.
+    `stages` says when each group trains, and `has_stages` whether any group starts late, stops early or has a warm-up
+    of its own. `last_epoch`, torch's name, is the number of finished updates.
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, settings: Schedule, clock: Clock, stages: Sequence[Stage] = ()
+        self, optimizer: torch.optim.Optimizer, settings: ScheduleKeys, clock: Clock, stages: Sequence[Stage] = ()
     ):
+        timeline = Timeline(settings, clock, peak=float(optimizer.defaults["lr"]))
+        timeline.check_nears_peak()
+        self._set_up(optimizer, timeline, stages)
+
+    def _set_up(self, optimizer: Any, timeline: Timeline, stages: Sequence[Stage]) -> None:
         # torch's constructor isn't called: it wraps `optimizer.step` only to warn of a call order that
         # fused optimizers and skipped updates trip.
-        self.optimizer, self._settings, self._clock = optimizer, settings, clock
-        self.stages = list(stages)
-        self._switch_stages: SwitchStages | None = None
-        self.has_stages = any(stage != THROUGHOUT for stage in stages)
-        self.last_epoch, self._step_count = 0, 1
-        self.base_lrs: list[Any] = []
-        self._timeline = self._make_timeline()
-        self._moves_decay = settings.final_weight_decay is not None
-        self._momentum_key = None
-        self._moved_keys = ["weight_decay"] if self._moves_decay else []  # a group's keys that we write, besides `lr`
-        if isinstance(settings, MomentumCycle) and settings.cycle_momentum:
-            self._momentum_key = "momentum" if "momentum" in optimizer.defaults else "betas"
-            self._moved_keys.append(self._momentum_key)
-        fitting.check_fit(optimizer, settings, self._momentum_key)
-        self._timeline.warn_if_never_near_peak()
+        self.optimizer, self._timeline, self._planned_stages = optimizer, timeline, list(stages)
+        self._writer = _HookedWriter(optimizer, timeline, stages)
+        self._pace = Pace(optimizer, self._writer, timeline.clock)
+        self._switch: StageSwitch | None = None
+        self._loaded: SchedulerState | None = None
+        self._writer.write(optimizer.param_groups)
 
-        # `build` always returns a scheduler, but the user may step their own instead. So until ours is in use, it
-        # doesn't rewrite the groups when the optimizer loads a checkpoint.
-        self._in_use = self.has_stages
-        self._rewrites_after_load = False
-        self._bases_are_stale = False  # the optimizer was loaded, and we haven't read its groups since
-        self._saved_by_hand: dict[int, list[float]] = {}  # a loaded state's `lrs_by_hand`, until the next update
-        self._uncounted = self._watch_for_uncounted_updates()
-        self._epoch_stepping = EpochStepping(clock)
-        self._register_hooks()
-        self._read_bases()
-        self._write_groups()
-
-    def drive(self, switch_stages: SwitchStages) -> None:
-        """Have `switch_stages` called now and after every move. Without it, stages act on learning rates alone."""
-        self._switch_stages = switch_stages
-        switch_stages(self.optimizer, self.last_epoch)
+    def drive(self, switch: StageSwitch) -> None:
+        """Have `switch` follow the schedule from now on. Without one, stages act on learning rates alone."""
+        self._switch = switch
+        switch.attach(self.optimizer, self._writer)
 
     # Reading the schedule. These methods change nothing.
 
+    @property
+    def last_epoch(self) -> int:
+        return self._writer.position
+
+    @last_epoch.setter
+    def last_epoch(self, updates: int) -> None:
+        self.seek(max(0, updates))
+        self._writer.position = updates  # torch's way to start again is to set -1, and then to step
+
+    @property
+    def base_lrs(self) -> list[Any]:
+        return self._writer.bases
+
+    @base_lrs.setter
+    def base_lrs(self, lrs: list[Any]) -> None:
+        self._writer.bases = list(lrs)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self._writer.stages
+
+    @property
+    def has_stages(self) -> bool:
+        return self._writer.has_stages
+
     def factor(self, t: int) -> float:
         """The factor after `t` updates, for a group that peaks at `optimizer.lr` and trains throughout."""
-        return self._factor(t, 1.0)
+        return self._writer.factor(t)
 
     def lrs_at(self, t: int) -> list[float]:
         """Each group's learning rate after `t` updates. It is 0 for a group that isn't training then."""
-        by_hand = self._written.overwritten(self.optimizer.param_groups)
-        return self._lrs(self._bases_with(by_hand), t)
+        bases, _ = self._writer.bases_through(self._writer.set_by_others(self.optimizer.param_groups))
+        return self._writer.lrs_at(t, bases)
 
     def weight_decays_at(self, t: int) -> list[float]:
         """Each group's weight decay after `t` updates. It is 0 for a group that isn't training then."""
-        if self._moves_decay:
-            key, scale = "initial_weight_decay", self._decay_scale(t)
-        else:
-            key, scale = "weight_decay", 1.0
         return [
-            float(group.get(key, 0.0)) * scale if stage.trains_at(t) else 0.0
+            self._writer.weight_decay_at(t, group) if stage.trains_at(t) else 0.0
             for group, stage in zip(self.optimizer.param_groups, self.stages, strict=False)
         ]
 
     def get_lr(self) -> list[Any]:
-        return self._lrs(self.base_lrs, self.last_epoch)
+        return self._writer.lrs_at(self.last_epoch, self.base_lrs)
 
     def get_last_lr(self) -> list[Any]:
-        return list(self._written.lrs)
+        return list(self._writer.lrs)
 
-    @property
-    def _last_lr(self) -> list[Any]:  # type: ignore[override]  # torch's name, which frameworks read
-        return self.get_last_lr()
-
-    def _factor(self, t: int, limit_scale: float) -> float:
-        return self._timeline.factor(t, limit_scale)
-
-    def _curve_lr(self, base: float, t: int) -> float:
-        """A group's learning rate, leaving its stage aside."""
-        shares_limits = self._settings.shared_limits and base > 0
-        limit_scale = self._timeline.peak / base if shares_limits else 1.0
-        return base * self._factor(t, limit_scale)
-
-    def _lrs(self, bases: list[float], t: int) -> list[float]:
-        if self._settings.shared_limits:
-            lrs = [self._curve_lr(base, t) for base in bases]
-        else:
-            factor = self._factor(t, 1.0)
-            lrs = [base * factor for base in bases]
-        if self.has_stages:
-            return [lr * stage.factor(t) for lr, stage in zip(lrs, self.stages, strict=True)]
-        return lrs
-
-    def _decay_scale(self, t: int) -> float:
-        """The factor on each group's initial weight decay, under `final_weight_decay`."""
-        final = self._settings.final_weight_decay / self.optimizer.defaults["weight_decay"]
-        return 1 + (final - 1) * self._timeline.weight_decay_progress(t)
+    # torch's names, which frameworks read. Accelerate also adds to the count for batches that only accumulate.
+    _last_lr: Any = property(get_last_lr)
+    _step_count: Any = property(lambda self: self.last_epoch + 1, lambda self, count: None)
 
     # Moving.
 
     def step(self, *, metric: float | torch.Tensor | None = None) -> None:  # type: ignore[override]
         """Count one finished update. Or, with `metric`, report one to `plateau` and count nothing."""
-        if metric is None:
-            self._move_to(self.last_epoch + 1, by_step=True)
+        if metric is not None:
+            return
+        self._read_groups()
+        self._writer.position += 1
+        self._writer.write(self.optimizer.param_groups)
+        if self._switch:
+            self._switch.step(self.optimizer)
 
     def seek(self, updates: int) -> None:
         """Go to where the schedule and its stages are after `updates` updates."""
         if isinstance(updates, bool) or not isinstance(updates, int) or updates < 0:
             raise ConfigError(f"scheduler.seek({updates!r}) needs a whole number of updates, at least 0.")
-        if self._bases_are_stale:  # the groups come from a checkpoint, which was taken at the new position
-            self.last_epoch = updates
-        self._move_to(updates, by_step=False)
+        self._read_groups_for(updates)
+        self._jump_to(updates, {}, started=[])
 
-    def _move_to(self, t: int, *, by_step: bool) -> None:
-        groups = self.optimizer.param_groups
-        just_loaded = self._bases_are_stale or self._saved_by_hand
-        if not just_loaded and self._written.rewrite_untouched(groups, self._lrs(self.base_lrs, t)):
-            self.last_epoch = t
-            if self._moved_keys:
-                self._write_decay_and_momentum()
-        else:
-            self._catch_up_with_groups()
-            self.last_epoch = t
-            self._write_groups()
-        self._step_count, self._in_use = t + 1, True
-        if self._uncounted:  # always set if there are stages to switch
-            self._announce_position(by_step=by_step)
+    def _read_groups(self) -> None:
+        """Take up what others did to the groups. Every move starts with this."""
+        self._writer.lrs_after_load = self._loaded = None
+        # Whoever set a learning rate may set the next one too, so a refusal waits for the update that would use ours.
+        refusal = self._writer.read(self.optimizer.param_groups)
+        self._pace.objection = (lambda _: refusal) if refusal else None
 
-    def _announce_position(self, *, by_step: bool) -> None:
-        if self._uncounted:
-            self._uncounted.scheduler_moved(self.last_epoch, by_step=by_step)
-        if self._switch_stages:
-            self._switch_stages(self.optimizer, self.last_epoch)
+    def _read_groups_for(self, position: int) -> None:
+        if self._writer.lrs != self.get_lr():  # the groups come from a checkpoint, which was taken at `position`
+            self._writer.position = position
+        self._read_groups()
 
-    # Writing the groups.
-
-    def _write_groups(self) -> None:
-        groups, lrs = self.optimizer.param_groups, self.get_lr()
-        for group, lr in zip(groups, lrs, strict=True):
-            set_lr(group, lr)
-        self._written = WrittenLrs(groups, lrs)
-        for index, (scheduled, by_hand) in self._saved_by_hand.items():
-            if index < len(lrs) and lrs[index] == scheduled:  # otherwise the config has changed, and wins
-                set_lr(groups[index], by_hand)
-        self._write_decay_and_momentum()
-
-    def _write_decay_and_momentum(self) -> None:
-        if self._moves_decay:
-            scale = self._decay_scale(self.last_epoch)
-            for group in self.optimizer.param_groups:
-                group["weight_decay"] = group["initial_weight_decay"] * scale
-        if key := self._momentum_key:
-            settings: Any = self._settings
-            swing = settings.max_momentum - settings.base_momentum
-            momentum = settings.max_momentum - swing * self._timeline.cycle_height(self.last_epoch)
-            for group in self.optimizer.param_groups:
-                group[key] = momentum if key == "momentum" else (momentum, *group[key][1:])
-
-    # Following what others do to the groups.
-
-    def _read_bases(self) -> None:
-        """Note each group's base values. Reset a weight decay or momentum that only an earlier schedule moved."""
-        groups = self.optimizer.param_groups
-        for group in groups:
-            if "initial_lr" not in group:
-                group["initial_lr"] = float(group["lr"])
-            for key in ("weight_decay", "momentum", "betas"):
-                if key in self._moved_keys:
-                    group.setdefault(f"initial_{key}", group[key])
-                elif f"initial_{key}" in group:
-                    group[key] = group.pop(f"initial_{key}")
-        self.base_lrs = [float(group["initial_lr"]) for group in groups]
-        added_groups = len(groups) - len(self.stages)
-        self.stages = self.stages[: len(groups)] + [THROUGHOUT] * added_groups
-        self._bases_are_stale = False
-
-    def _catch_up_with_groups(self) -> None:
-        """Read loaded and added groups. Where a learning rate was set by hand, the curve goes on from that value."""
-        groups = self.optimizer.param_groups
-        by_hand = self._written.overwritten(groups)
-        if self._bases_are_stale or len(groups) != len(self.base_lrs):
-            self._read_bases()
-        bases = self._bases_with(by_hand)
-        self._warn_of_surprising_peak(by_hand, bases)
-        self._warn_of_groups_left_out(by_hand)
-        self.base_lrs = bases
-        for index in by_hand:
-            groups[index]["initial_lr"] = self.base_lrs[index]
-        self._saved_by_hand = {}
-
-    def _warn_of_surprising_peak(self, by_hand: dict[int, float], new_bases: list[float]) -> None:
-        t = self.last_epoch
-        for index, lr in by_hand.items():
-            warming_up = t < self._timeline.warmup or 0 < self.stages[index].factor(t) < 1
-            if not self._lr_per_base(index):
-                effect = f"The schedule doesn't depend on the peak there, so {lr:g} is taken as the new peak."
-            elif warming_up and new_bases[index] > self.base_lrs[index]:
-                old_peak, new_peak = self.base_lrs[index], new_bases[index]
-                effect = f"The warm-up goes on from there, to a peak of {new_peak:g} in place of {old_peak:g}."
-            else:
-                continue
-            group = self.optimizer.param_groups[index].get("name", index)
-            warn(f"The learning rate of group {group} was set to {lr:g} by hand at update {t}. {effect}")
-            return
-
-    def _warn_of_groups_left_out(self, by_hand: dict[int, float]) -> None:
-        """A loop that scales every group's learning rate has no effect on those that still wait at 0."""
-        t, groups = self.last_epoch, self.optimizer.param_groups
-        training = {index for index, stage in enumerate(self.stages) if stage.trains_at(t)}
-        waiting = [index for index, stage in enumerate(self.stages) if t < stage.start and index not in by_hand]
-        if by_hand and waiting and training <= by_hand.keys():
-            names = some(groups[index].get("name", index) for index in waiting)
-            warn(f"The learning rates were set by hand at update {t}. Groups that start later keep theirs: {names}.")
-
-    def _bases_with(self, by_hand: dict[int, float]) -> list[float]:
-        """The base values with which the curve passes through the learning rates `by_hand` now."""
-        bases = list(self.base_lrs)
-        for index, lr in by_hand.items():
-            curve_lr = lr / (self.stages[index].factor(self.last_epoch) or 1.0)
-            slope = self._lr_per_base(index)
-            if not slope:
-                bases[index] = lr
-            elif self._settings.shared_limits:  # the floor's part doesn't scale
-                lr_change = curve_lr - self._curve_lr(bases[index], self.last_epoch)
-                bases[index] = max(0.0, bases[index] + lr_change / slope)
-            else:
-                bases[index] = curve_lr / slope
-        return bases
-
-    def _lr_per_base(self, index: int) -> float:
-        """The slope of a group's current learning rate against its base value."""
-        base, t = self.base_lrs[index], self.last_epoch
-        if self._settings.shared_limits and base:
-            return (self._curve_lr(2 * base, t) - self._curve_lr(base, t)) / base
-        return self.factor(t)
-
-    def _before_optimizer_loads(self) -> None:
-        overwritten = self._written.overwritten(self.optimizer.param_groups)
-        someone_else_writes = bool(overwritten) and not self._saved_by_hand  # we wrote the saved ones ourselves
-        self._rewrites_after_load = self._in_use and not someone_else_writes
-
-    def _after_optimizer_loads(self) -> None:
-        if self._rewrites_after_load:
-            self._read_bases()
-            self._write_groups()
-            self._announce_position(by_step=False)
-        else:
-            groups = self.optimizer.param_groups
-            self._written = WrittenLrs(groups, [float(group["lr"]) for group in groups])
-            self._bases_are_stale = True
-
-    def _start_new_groups(self) -> None:
-        """Put added groups on the curve, and leave the others as they are."""
-        groups, known = self.optimizer.param_groups, len(self.base_lrs)
-        if len(groups) <= known:
-            return
-        fitting.refuse_lr_scale(groups[known:])
-        by_hand = self._written.overwritten(groups)
-        lrs = list(self._written.lrs)
-        for group in groups[known:]:
-            self.base_lrs.append(float(group.setdefault("initial_lr", float(group["lr"]))))
-            self.stages.append(THROUGHOUT)
-            lrs.append(self._curve_lr(self.base_lrs[-1], self.last_epoch))
-            set_lr(group, lrs[-1])
-            for key in self._moved_keys:
-                group.setdefault(f"initial_{key}", group[key])
-        self._written = WrittenLrs(groups, lrs, overwritten=by_hand)
-        self._write_decay_and_momentum()
-
-    # Setting up.
-
-    def _make_timeline(self) -> Timeline:
-        return Timeline(self._settings, self._clock, peak=float(self.optimizer.defaults["lr"]))
-
-    def _watch_for_uncounted_updates(self) -> UncountedUpdates | None:
-        if not self.has_stages:
-            return None
-        return UncountedUpdates(
-            (time for stage in self.stages for time in stage.changes()),
-            "the grouping's stages won't start or stop on time. Call step() on the scheduler that build returned, "
-            "after every update. Under Lightning, use hydra_optim.configure_optimizers.",
-        )
-
-    def _register_hooks(self) -> None:
-        optimizer = self.optimizer
-        optimizer.register_load_state_dict_pre_hook(weak_hook(self._before_optimizer_loads))
-        optimizer.register_load_state_dict_post_hook(weak_hook(self._after_optimizer_loads))
-        # A plain torch optimizer has no hook for added groups, so they are found before its next step.
-        on_new_group = getattr(optimizer, "register_add_param_group_hook", optimizer.register_step_pre_hook)
-        on_new_group(weak_hook(self._start_new_groups))
-        if self._uncounted:
-            optimizer.register_step_pre_hook(self._uncounted)
-        else:
-            optimizer.register_step_pre_hook(weak_hook(self._before_update))
-
-    @never_compiled  # its counts would cause a recompilation in every step
-    def _before_update(self) -> None:
-        self._epoch_stepping.before_update(self.last_epoch, self.factor)
+    def _jump_to(self, position: int, lrs_by_hand: dict[int, list[float]], started: list[int]) -> None:
+        """`started` are the groups that have trained since a late start, and so must have optimizer state."""
+        self._writer.position, self._writer.lrs_after_load = position, lrs_by_hand
+        self._writer.write_after_load(self.optimizer.param_groups)
+        self._pace.restart()
+        if self._switch:
+            self._switch.jump(self.optimizer, started)
 
     # Saving and loading.
 
-    def _saved(self) -> SavedSchedule:
-        groups = self.optimizer.param_groups
-        by_hand = {index: [self._written.lrs[index], lr] for index, lr in self._written.overwritten(groups).items()}
-        names = [group.get("name", index) for index, group in enumerate(groups)]
-        config = describe(self._settings, self._clock, dict(zip(names, self.stages, strict=False)))
-        return SavedSchedule(self.last_epoch, config, by_hand)
-
-    def _restore(self, saved: SavedSchedule) -> None:
-        self.seek(saved.position)
-        self._saved_by_hand = saved.lrs_by_hand
-        self._write_groups()
-
     def state_dict(self) -> dict[str, Any]:
-        return self._saved().to_state_dict()
+        return self._state().to_state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the position from `state_dict`, and keep this config's curve."""
-        saved = SavedSchedule.from_state_dict(state_dict)
-        changes = saved.changes_to(self._saved(), self._settings)
-        self._restore(saved)
-        if not changes:
+        saved = self._parse(state_dict)
+        change = ConfigChange(saved, self._config())
+        self._restore(saved, change.position(counts_epochs=self._timeline.clock.epoch_is_used))
+        if changes := change.in_words():
+            differs = f"The schedule differs from the checkpoint's, and the config wins: {'; '.join(changes)}."
+            warn(differs + self._describe_move(saved))
+
+    def go_on_from_share(self, share: float, tolerance: float) -> None:
+        """For a run, which knows what `share` of it is done. Go there, if a state of other lengths was just loaded."""
+        saved, clock = self._loaded, self._timeline.clock
+        if saved is None or not clock.total_steps or not (clock.total_is_used or clock.epoch_is_used):
             return
-        message = f"The schedule differs from the checkpoint's, and the config wins: {'; '.join(changes)}."
-        end = self._timeline.end
-        if end is not None and self.last_epoch >= end:
-            message += (
-                f" The schedule is now over: the checkpoint is at update {self.last_epoch}, and it ends at {end}, so "
-                f"the learning rate stays at {self._timeline.peak * self.factor(end):.3g}. Lengthen the run, or "
-                "move to another update with scheduler.seek."
+        position = round(share * clock.total_steps)
+        is_off = abs(position - self.last_epoch) > 1 + tolerance * position
+        if is_off and ConfigChange(saved, self._config()).has_other_lengths:
+            self._restore(saved, position)
+            warn(f"The run has done {share:.0%} of its length.{self._describe_move(saved)}")
+
+    def _config(self) -> dict[str, Any]:
+        stages = dict(zip(self._group_names(), self._planned_stages, strict=False))
+        return describe(self._timeline.settings, self._timeline.clock, stages)
+
+    def _group_names(self) -> list[str]:
+        return [str(group.get("name", index)) for index, group in enumerate(self.optimizer.param_groups)]
+
+    def _lr(self) -> float:
+        return self._timeline.peak * self.factor(self.last_epoch)
+
+    def _state(self) -> SchedulerState:
+        writer = self._writer
+        by_hand = writer.set_by_others(self.optimizer.param_groups)
+        stages = zip(self._group_names(), self.stages, self._planned_stages, strict=False)
+        return SchedulerState(
+            self.last_epoch,
+            self._config(),
+            self._lr(),
+            lrs_by_hand={index: [writer.lrs[index], lr] for index, lr in by_hand.items()},
+            past_warmup=None if writer.timeline is self._timeline else writer.timeline.warmup,
+            past_stages={name: stage for name, stage, planned in stages if stage != planned},
+        )
+
+    def _parse(self, state_dict: dict[str, Any]) -> SchedulerState:
+        return SchedulerState.from_state_dict(state_dict)
+
+    def _restore(self, saved: SchedulerState, position: int) -> None:
+        change, names, writer = ConfigChange(saved, self._config()), self._group_names(), self._writer
+        self._read_groups_for(position)
+        writer.timeline = self._timeline_with(change.past_warmup(position))
+        if self.has_stages:
+            writer.stages = [change.stage(name, position) for name in names]
+        started = [index for index, name in enumerate(names) if change.had_started(name)]
+        self._jump_to(position, saved.lrs_by_hand, started)
+        self._loaded = saved
+
+        total, old_total = self._timeline.clock.total_steps, change.old_clock.total_steps
+        if saved.config is None and writer.changes_after(position):
+            self._pace.objection = partial(_if_it_counted_epochs, position)
+        elif total and old_total and total <= position < old_total and writer.changes_after(writer.timeline.warmup):
+            self._pace.objection = lambda _: (
+                f"The checkpoint is at update {position} of {old_total}, and with total_steps={total} the schedule is "
+                f"over. To go on from the same share of the run, call scheduler.seek({position * total // old_total})."
             )
-        warn(message)
+
+    def _timeline_with(self, warmup: int | None) -> Timeline:
+        planned = self._timeline
+        if warmup is None:
+            return planned
+        settings = copy.copy(planned.settings)
+        settings.warmup = warmup
+        return Timeline(settings, planned.clock, planned.peak)
+
+    def _describe_move(self, saved: SchedulerState) -> str:
+        words = ""
+        if self.last_epoch != saved.position:
+            words += (
+                f" The schedule goes on from update {self.last_epoch}, which stands for the saved {saved.position}."
+            )
+        if self._writer.timeline is not self._timeline:
+            words += " The finished warm-up stays finished."
+        if saved.lr is not None and saved.lr != self._lr():
+            words += f" The learning rate was {saved.lr:.3g}, and is now {self._lr():.3g}."
+        return words
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_timeline"}
+        settings: Any = self._timeline.settings
+        return {
+            "optimizer": self.optimizer,
+            "_target_": settings._target_,
+            "keys": values_of(settings),
+            "lengths": self._timeline.clock.lengths(),
+            "stages": [asdict(stage) for stage in self._planned_stages],
+            "switch": self._switch and self._switch.arguments(),
+            "state_dict": self.state_dict(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if old_pickles.is_old(state):
-            old_pickles.rebuild(self, state)
-            return
-        vars(self).update(state)
-        self._timeline = self._make_timeline()
-        self._register_hooks()  # a copied optimizer has none
-        self._announce_position(by_step=False)
+        state = upgrades.pickled(state)
+        importlib.import_module(state["_target_"].rpartition(".")[0])  # which declares the option
+        settings: Any = parse(SCHEMAS[state["_target_"]], state["keys"])
+        self.__class__ = settings.scheduler_class()  # the option decides it, and not the path in the pickle
+        optimizer, clock = state["optimizer"], Clock(**state["lengths"])
+        timeline = Timeline(settings, clock, peak=float(optimizer.defaults["lr"]))
+        self._set_up(optimizer, timeline, [Stage(**stage) for stage in state["stages"]])
+        saved = self._parse(state["state_dict"])
+        self._restore(saved, saved.position)
+        if state["switch"]:
+            self.drive(StageSwitch(**state["switch"]))
 
 
-def weak_hook(method: Callable[[], None]) -> Callable[..., None]:
-    """A hook that doesn't keep the scheduler alive, so that one that was replaced stops writing."""
-    reference = weakref.WeakMethod(method)
+class _HookedWriter(GroupWriter):
+    """A writer that hears when its optimizer is loaded or gets a group, and that answers the pace check.
 
-    def hook(*_: Any) -> None:
-        if (alive := reference()) is not None:
-            alive()
+    `lrs_after_load` has the state's `lrs_by_hand` from a load or a `seek` until the next move. Otherwise it is None.
+    """
 
-    return hook
+    def __init__(self, optimizer: Any, timeline: Timeline, stages: Sequence[Stage]):
+        super().__init__(optimizer, timeline, stages)
+        self.lrs_after_load: dict[int, list[float]] | None = None
+        optimizer.register_load_state_dict_post_hook(self._after_optimizer_loads)
+        # A plain torch optimizer has no hook for added groups, so they are found before its next step.
+        on_new_group = getattr(optimizer, "register_add_param_group_hook", optimizer.register_step_pre_hook)
+        on_new_group(self._after_group_is_added)
+
+    def write_after_load(self, groups: list[dict[str, Any]]) -> None:
+        self.write(groups)
+        for index, (scheduled, by_hand) in (self.lrs_after_load or {}).items():
+            if index < len(groups) and self.lrs[index] == scheduled:  # otherwise the config has changed, and wins
+                set_lr(groups[index], by_hand)
+
+    def _after_optimizer_loads(self, optimizer: torch.optim.Optimizer) -> None:
+        """The loaded learning rates stand, as in torch, unless the scheduler was loaded first."""
+        self.read_anew(optimizer.param_groups)
+        if self.lrs_after_load is not None:
+            self.write_after_load(optimizer.param_groups)
+
+    @never_compiled
+    def _after_group_is_added(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if len(optimizer.param_groups) > len(self.bases) and not _has_torch_scheduler(optimizer):
+            self.start_new_groups(optimizer.param_groups)
+
+    @property
+    def end(self) -> int | None:
+        return self.timeline.end
+
+    def changes_after(self, t: int) -> bool:
+        return any(time > t for stage in self.stages for time in stage.changes()) or self.timeline.changes_after(t)
+
+    def is_overridden(self, optimizer: torch.optim.Optimizer) -> bool:
+        if self.set_by_others(optimizer.param_groups):
+            return True
+        # torch's schedulers may write only once an epoch. Many scale what they find, which must not be a warm-up.
+        return _has_torch_scheduler(optimizer) and (self.position > 0 or self.factor(0) == 1)
+
+    def is_below(self, share: float) -> bool:
+        return self.factor(self.position) < share
+
+
+def _has_torch_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def _if_it_counted_epochs(steps: int, optimizer: torch.optim.Optimizer) -> str | None:
+    """The objection to another scheduler's state whose `steps` are far fewer than the optimizer's updates."""
+    updates = updates_made(optimizer, optimizer.param_groups)
+    if updates < 2 * (steps + 1):
+        return None
+    return (
+        f"The scheduler's state is another library's and has {steps} steps, but the optimizer has made {updates} "
+        f"updates, so it counted epochs. Ours counts updates: call scheduler.seek({updates})."
+    )

@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from hydra_optim.config.durations import Duration
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.schedules.keys import ScheduleKeys
 
-if TYPE_CHECKING:
-    from hydra_optim.schedules.options import Schedule
-
-_NEAR_PEAK = 0.5  # a schedule that stays below this share of its peak is most likely a mistake
-_MOST_SAMPLES = 2000  # of a long run, when looking for its highest learning rate
+_NEAR_PEAK = 0.5  # a schedule that stays below this share of its peak is surprising
+_FAR_FROM_PEAK = 0.1  # and one that stays below this is a mistake
+_SMOKE_TEST = 10  # a run of at most this many updates isn't meant to learn
+_START_OF_RUN = 0.05  # the share of a run in which nobody means the last drop to come
+_ENDLESS = 10**7  # how far ahead to look, in updates, in a run of unknown length
+_SAMPLES = 200  # of a long run, when looking over its curve
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # spreads those samples evenly, and out of step with any cyclic schedule
 
 
@@ -26,6 +27,7 @@ class Curve:
     rests_on_floor: bool = False  # if so, the value 0 stands for `min_lr`; otherwise `min_lr` only clamps
     cycle_height: Callable[[int], float] | None = None  # from 0 to 1, for momentum to move against
     end: int | None = None  # from the start of the run; None for the run's end
+    has_own_levels: bool = False  # the config gives its values, so it needn't come near the peak
 
 
 def half_cosine(progress: float) -> float:
@@ -39,7 +41,7 @@ class Timeline:
     `hold` is the number of updates that share one learning rate: an epoch's with `interval=epoch`, and otherwise 1.
     """
 
-    def __init__(self, settings: "Schedule", clock: Clock, peak: float):
+    def __init__(self, settings: ScheduleKeys, clock: Clock, peak: float):
         self.settings, self.clock, self.peak = settings, clock, peak
         self.warmup = clock.updates("schedule.warmup", settings.warmup)
         if self.warmup > (clock.total_steps or math.inf):
@@ -97,24 +99,37 @@ class Timeline:
         total = self.clock.total("schedule.final_weight_decay")
         return 1.0 if t >= total else 1 - half_cosine((t - t % self.hold) / total)
 
-    def warn_if_never_near_peak(self) -> None:
+    def times_from(self, start: int) -> Sequence[int]:
+        """The updates from `start` to the end of the run. If they are many, a sample with the first and the last."""
+        count = max(1, (self.clock.total_steps or self.end or start + _ENDLESS) - start)
+        if count <= _SAMPLES:
+            return range(start, start + count)
+        spread = (start + int(count * (sample * _GOLDEN_RATIO % 1)) for sample in range(_SAMPLES))
+        last = start + count - 1
+        return [*spread, min(max(start, self.warmup), last), last]
+
+    def changes_after(self, t: int) -> bool:
+        """Whether anything that the schedule sets is different at some later update."""
+        if self.settings.final_weight_decay is not None and self.weight_decay_progress(t) < 1:
+            return True
+        now = self.factor(t)
+        return any(self.factor(later) != now for later in self.times_from(t))
+
+    def check_nears_peak(self) -> None:
         total = self.clock.total_steps
-        if total is None or not self.peak:
+        if total is None or not self.peak or any(self.factor(t) >= _NEAR_PEAK for t in self.times_from(0)):
             return
-        times: Sequence[int] = range(total)
-        if total > _MOST_SAMPLES:
-            spread = (int(total * (sample * _GOLDEN_RATIO % 1)) for sample in range(_MOST_SAMPLES))
-            times = [min(self.warmup, total - 1), *spread]
-        if any(self.factor(t) >= _NEAR_PEAK for t in times):
-            return
-        highest = self.peak * max(map(self.factor, times))
-        cause = "Check the schedule's lengths and learning rates."
+        highest = max(map(self.factor, self.times_from(0)))
+        fix = "Check the schedule's lengths and learning rates."
         if self.hold > 1:
-            cause = "With schedule.interval=epoch, the curve is read only where an epoch starts."
-        warn(
+            fix = "With schedule.interval=epoch, the curve is read only where an epoch starts: try interval=step."
+        message = (
             f"schedule={self.settings.option} never nears optimizer.lr={self.peak:g}: its highest learning rate "
-            f"in the run's {total} updates is {highest:.3g}. {cause}"
+            f"in the run's {total} updates is {self.peak * highest:.3g}. {fix}"
         )
+        if highest < _FAR_FROM_PEAK and total > _SMOKE_TEST and not self._curve.has_own_levels:
+            raise ConfigError(message)
+        warn(message)
 
     def _curve_factor(self, t: int, floor: float) -> float:
         value = self._curve.value(t - self.curve_start if t > self.curve_start else 0)
@@ -162,13 +177,22 @@ class Timeline:
         if any(later < earlier for earlier, later in pairwise(marks)):
             raise ConfigError(f"{described}, which are out of order. List them from first to last.")
         if any(0 < mark < self.warmup for mark in marks):
-            message = (
+            raise ConfigError(
                 f"{described}, and the warm-up lasts until update {self.warmup}. They count from the start of the "
                 "run: move them later. For epochs, write 30ep."
             )
-            if self.curve_start:  # the curve hasn't begun by then
-                raise ConfigError(message)
-            warn(message)
+        self.refuse_epochs_without_unit(key, durations[-1])
         if marks[-1] > (self.clock.total_steps or math.inf):
             warn(f"{described}, but the run ends at update {self.clock.total_steps}.")
         return [mark - self.curve_start for mark in marks]
+
+    def refuse_epochs_without_unit(self, key: str, time: Duration) -> None:
+        """Refuse a bare number for the time of a drop that fits the run as epochs, and hardly as updates."""
+        total, per_epoch = self.clock.total_steps, self.clock.steps_per_epoch
+        if total is None or per_epoch is None or not str(time).isdecimal():
+            return
+        if 0 < int(time) < min(total / per_epoch, _START_OF_RUN * total):
+            raise ConfigError(
+                f"{key} has {time}, which means update {time} of {total}, so nearly all of the run would come after "
+                f"it. For epochs, write {time}ep. If you do mean updates, write {time}steps."
+            )

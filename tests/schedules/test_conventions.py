@@ -1,6 +1,5 @@
 """The ways in which other projects join a warm-up, a curve and a floor."""
 
-import json
 import math
 
 import pytest
@@ -78,25 +77,9 @@ def test_shared_limits_leave_a_learning_rate_of_zero_alone():
     assert scheduler_of("cosine", 1.0, 0.0, warmup=5, warmup_lr=0.1, shared_limits=True).get_last_lr() == [0.1, 0]
 
 
-def test_a_milestone_inside_an_overlapping_warmup_counts_and_warns():
-    with pytest.warns(ConfigWarning, match="the warm-up lasts until update 20"):
-        scheduler = scheduler_of("multistep", warmup=20, warmup_lr=0, warmup_mode="inside", milestones=[10], gamma=0.8)
-    assert (scheduler.factor(10), scheduler.factor(20)) == pytest.approx((0.4, 0.8))
-
-
 def test_an_end_of_warmup_that_nothing_aims_at_is_refused():
     with pytest.raises(ConfigError, match="warmup_end_lr has no effect"):
         scheduler_of("linear", warmup_shape="constant", warmup_end_lr=1)
-
-
-def test_a_state_from_before_these_keys_warns_only_where_they_are_set():
-    state = scheduler_of("cosine", warmup=20).state_dict()
-    added = ("warmup_factor", "warmup_end_lr", "warmup_mode", "warmup_shape", "warmup_interval", "shared_limits")
-    config = {key: value for key, value in json.loads(state["config"]).items() if not key.endswith(added)}
-    state["config"] = json.dumps(config)
-    scheduler_of("cosine", warmup=20).load_state_dict(state)
-    with pytest.warns(ConfigWarning, match="warmup_mode before -> jump"):
-        scheduler_of("cosine", warmup=20, warmup_mode="jump").load_state_dict(state)
 
 
 def test_a_period_grows_by_less_than_an_update_a_cycle():
@@ -104,15 +87,45 @@ def test_a_period_grows_by_less_than_an_update_a_cycle():
     assert [t for t in range(45) if scheduler.factor(t) == 1] == [0, 4, 8, 13, 18, 24, 30, 37]
 
 
+@pytest.mark.parametrize("mode", ["before", "inside", "jump", "multiply"])
+@pytest.mark.parametrize(("option", "keys"), [("multistep", {"milestones": [10]}), ("piecewise", {"steps": [[10, 1]]})])
+def test_a_milestone_inside_the_warmup_is_refused(option, keys, mode):
+    with pytest.raises(ConfigError, match=r"the warm-up lasts until update 20.*write 30ep"):
+        scheduler_of(option, warmup=20, warmup_mode=mode, **keys)
+
+
+@pytest.mark.parametrize(
+    ("option", "key", "value"),
+    [
+        ("multistep", "milestones", lambda time: [30, time]),
+        ("piecewise", "steps", lambda time: [[time, 0.9]]),
+        ("step", "every", lambda time: time),
+    ],
+)
+def test_epochs_without_their_unit_are_refused(option, key, value):
+    lengths = {"total": 90 * 500, "per_epoch": 500}
+    with pytest.raises(ConfigError, match="write 60ep. If you do mean updates, write 60steps"):
+        scheduler_of(option, **lengths, **{key: value(60)})
+    for meant in ("60steps", "60ep", 6000):
+        assert scheduler_of(option, **lengths, **{key: value(meant)}).factor(0) == 1
+
+
 @pytest.mark.parametrize(
     ("option", "keys"),
     [
         ("cyclic", {"interval": "epoch", "total": 50}),
         ("cyclic", {"interval": "epoch", "total": 5 * 10**8, "per_epoch": 10**8}),
-        ("cyclic", {"up": "300%"}),
         ("constant", {"warmup": "100%", "warmup_shape": "constant"}),
     ],
 )
-def test_a_schedule_that_never_nears_its_peak_warns(option, keys):
+def test_a_schedule_that_stays_far_from_its_peak_is_refused(option, keys):
+    with pytest.raises(ConfigError, match="never nears optimizer.lr=1"):
+        scheduler_of(option, **keys)
+
+
+@pytest.mark.parametrize(
+    ("option", "keys"), [("cyclic", {"up": "300%"}), ("piecewise", {"steps": [[0, 0.01]]}), ("one_cycle", {"total": 1})]
+)
+def test_one_that_is_low_on_purpose_or_in_a_smoke_test_only_warns(option, keys):
     with pytest.warns(ConfigWarning, match="never nears optimizer.lr=1"):
         scheduler_of(option, **keys)

@@ -127,11 +127,6 @@ def test_plateau_against_torch(mode, seed):
     assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-3)
 
 
-def test_plateau_without_a_metric_warns():
-    with pytest.warns(ConfigWarning, match="never given a metric"):
-        rates("plateau", 100)
-
-
 @pytest.mark.parametrize(
     "spelling", [50, "50", 0.5, "50%", "50 %", "5ep", "5 epochs", "5EP", "50 steps", 5e1, "4.95ep"]
 )

@@ -3,17 +3,19 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as torchs
 
+import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options
 from tests import manual
-from tests.helpers import build, net
+from tests.helpers import build, config, net
 
 pytestmark = pytest.mark.quick
 
@@ -113,23 +115,6 @@ def test_a_learning_rate_set_by_hand_keeps_a_shared_floor():
     assert (lr(optimizer), scheduler.lrs_at(10)[0]) == pytest.approx((0.26, 0.1))
 
 
-def test_a_learning_rate_set_where_the_curve_is_zero_warns():
-    scheduler = options.constant(optimizer := sgd(), warmup=4, warmup_lr=0)
-    optimizer.param_groups[0]["lr"] = 0.4
-    with pytest.warns(ConfigWarning, match="0.4 is taken as the new peak"):
-        scheduler.step()
-    assert lr(optimizer) == pytest.approx(0.1)
-
-
-def test_a_learning_rate_set_during_warmup_warns_if_it_raises_the_peak():
-    scheduler = options.constant(optimizer := sgd(), warmup=4)
-    optimizer.param_groups[0]["lr"] = 0.005
-    scheduler.step()
-    optimizer.param_groups[0]["lr"] *= 100
-    with pytest.warns(ConfigWarning, match=r"to a peak of 50 in place of 0.5"):
-        scheduler.step()
-
-
 def test_questions_change_nothing_and_agree_with_stepping():
     optimizer, scheduler = build(net(), "schedule.warmup=10", "schedule.final_weight_decay=0.4")
     answers = [(scheduler.lrs_at(t), scheduler.weight_decays_at(t)) for t in range(110)]
@@ -142,13 +127,6 @@ def test_questions_change_nothing_and_agree_with_stepping():
     assert scheduler.get_last_lr() == answers[7][0]
     with pytest.raises(ConfigError, match="whole number"):
         scheduler.seek(2.5)
-
-
-def test_resuming_past_the_end_says_that_the_schedule_is_over():
-    first = build(net())
-    go(*first, 50)
-    with pytest.warns(ConfigWarning, match=r"total_steps 100 -> 50.*schedule is now over.* stays at 0"):
-        build(net(), total=50, per_epoch=5)[1].load_state_dict(first[1].state_dict())
 
 
 def test_a_pickled_scheduler_goes_on():
@@ -164,20 +142,6 @@ def test_plateau_takes_a_positional_metric_and_other_schedules_do_not():
     assert lr(optimizer) == pytest.approx(0.1)
     with pytest.raises(TypeError):  # torch's old `step(epoch)` must not pass for a metric
         options.constant(sgd()).step(3)
-
-
-def test_plateau_refuses_a_warmup_that_nobody_counts():
-    options.plateau(optimizer := sgd(), warmup=500)
-    with pytest.raises(ConfigError, match=r"10 updates without a scheduler.step"):
-        for _ in range(11):
-            optimizer.step()
-
-
-def test_plateau_that_is_never_stepped_warns_at_the_end():
-    _scheduler = options.plateau(optimizer := sgd(), total_steps=2)
-    optimizer.step()
-    with pytest.warns(ConfigWarning, match="never given a metric"):
-        optimizer.step()
 
 
 def test_the_manuals_example():
@@ -200,12 +164,6 @@ def test_plateau_goes_on_from_the_state_of_torchs():
         assert lr(optimizer) == lr(theirs.optimizer)
 
 
-def test_a_cycle_that_overwrites_a_groups_own_momentum_says_so():
-    groups = [{"params": [nn.Parameter(torch.ones(1))], "momentum": momentum} for momentum in (0.0, 0.9)]
-    with pytest.warns(ConfigWarning, match="gives all groups one momentum"):
-        options.one_cycle(torch.optim.SGD(groups, lr=1.0), total_steps=9, cycle_momentum=True)
-
-
 def test_an_lr_scale_in_a_group_that_is_added_to_a_plain_optimizer_is_refused():
     optimizer = sgd()
     scheduler = options.constant(optimizer)
@@ -214,10 +172,105 @@ def test_an_lr_scale_in_a_group_that_is_added_to_a_plain_optimizer_is_refused():
         go(optimizer, scheduler, 1)
 
 
-def test_scaling_every_group_by_hand_names_those_that_have_not_started():
-    optimizer, scheduler = build(net(), "+grouping.rules.late.match='0'", "+grouping.rules.late.start=5")
+def test_a_cycle_that_would_overwrite_a_groups_own_momentum_is_refused():
+    groups = [{"params": [nn.Parameter(torch.ones(1))], "momentum": momentum} for momentum in (0.0, 0.9)]
+    with pytest.raises(ConfigError, match="gives all groups one momentum"):
+        options.one_cycle(torch.optim.SGD(groups, lr=1.0), total_steps=9, cycle_momentum=True)
+
+
+def test_a_learning_rate_set_where_the_warmup_is_zero_is_the_peak():
+    scheduler = options.constant(optimizer := sgd(), warmup=4, warmup_lr=0)
+    optimizer.param_groups[0]["lr"] = 0.4
     go(optimizer, scheduler, 2)
-    for group in optimizer.param_groups:
-        group["lr"] *= 0.1
-    with pytest.warns(ConfigWarning, match="start later keep theirs: all[+]late"):
-        go(optimizer, scheduler, 1)
+    assert (lr(optimizer), scheduler.lrs_at(4)) == (0.2, [0.4])
+
+
+def test_the_warmup_may_be_lowered_by_hand_and_raised_back():
+    scheduler = options.constant(optimizer := sgd(), warmup=4)
+    for factor, peak in ((0.5, 0.5), (2, 1)):
+        optimizer.param_groups[0]["lr"] *= factor
+        go(optimizer, scheduler, 2)
+        assert scheduler.lrs_at(4) == pytest.approx([peak])
+
+
+@pytest.mark.parametrize(
+    ("option", "keys", "at", "message"),
+    [
+        ("cosine", {"warmup": 20}, 0, "rise to 50, where the planned peak is 1"),
+        ("one_cycle", {}, 0, "rise to 12.5"),
+        ("cosine_restarts", {}, 23, "rise to"),
+        ("cyclic", {}, 19, "rise to 5"),
+        ("linear", {"duration": 50}, 60, "fall back to 0"),
+    ],
+)
+def test_a_learning_rate_by_hand_that_the_curve_cannot_follow_is_refused_before_it_does_harm(option, keys, at, message):
+    scheduler = getattr(options, option)(optimizer := sgd(), total_steps=100, **keys)
+    scheduler.seek(at)
+    optimizer.param_groups[0]["lr"] = 0.5
+    go(optimizer, scheduler, 1)
+    assert max(scheduler.lrs_at(t)[0] for t in range(100)) <= 1
+    with pytest.raises(ConfigError, match=f"set to 0.5 by hand at update {at}.*{message}"):
+        optimizer.step()
+
+
+def test_a_learning_rate_may_be_raised_by_hand_where_the_curve_only_falls():
+    scheduler = options.linear(optimizer := sgd(), total_steps=10, warmup=2)
+    go(optimizer, scheduler, 6)
+    optimizer.param_groups[0]["lr"] = 2.0
+    go(optimizer, scheduler, 2)
+    assert lr(optimizer) == pytest.approx(1)
+
+
+def test_a_learning_rate_set_between_the_two_loads_belongs_to_the_checkpoints_position():
+    first, second = (build(net(), "schedule=linear", "schedule.warmup=20") for _ in range(2))
+    go(*first, 60)
+    second[0].load_state_dict(first[0].state_dict())
+    second[0].param_groups[0]["lr"] = 1e-4
+    second[1].load_state_dict(first[1].state_dict())
+    go(*second, 20)
+    assert (lr(second[0]), lr(second[0], 1)) == pytest.approx((5e-5, 2.5e-4))
+
+
+@pytest.mark.parametrize(("scaled", "late_factor"), [("every group", 0.1), ("those that train", 1)])
+def test_scaling_by_hand_reaches_groups_that_have_not_started(scaled, late_factor):
+    overrides = "schedule=constant", "+grouping.rules.late.match='0'", "+grouping.rules.late.start=5"
+    go(*(first := build(net(), *overrides)), 2)
+    for group in first[0].param_groups:
+        if group["lr"] or scaled == "every group":
+            group["lr"] *= 0.1
+    for optimizer, scheduler in (copy.deepcopy(first), first):
+        go(optimizer, scheduler, 3)
+        for group in optimizer.param_groups:
+            assert group["lr"] == pytest.approx(1e-3 * (late_factor if "late" in group["name"] else 0.1))
+
+
+def test_torchs_ways_to_move_a_scheduler_work():
+    scheduler = options.linear(optimizer := sgd(), total_steps=10)
+    for last_epoch, expected in ((4, 0.5), (-1, 1)):
+        scheduler.last_epoch = last_epoch
+        scheduler.step()
+        assert lr(optimizer) == expected
+    scheduler.base_lrs = [2.0]
+    scheduler.step()
+    assert lr(optimizer) == 1.8
+
+
+def test_the_schedulers_hooks_do_not_keep_the_optimizer_alive():
+    scheduler = options.cosine(optimizer := sgd(), total_steps=10)
+    go(optimizer, scheduler, 2)
+    alive = weakref.ref(optimizer)
+    del optimizer, scheduler
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"), [("OneCycleLR", {}), ("CyclicLR", {"base_lr": 0.0, "step_size_up": 29})], ids=["one", "cyclic"]
+)
+def test_a_users_scheduler_must_keep_the_groupings_ratios(name, keys):
+    cfg = config("grouping=none", "+grouping.rules={slow:{match:'0',lr_mult:0.125}}")
+    cfg["schedule"] = {"_target_": f"torch.optim.lr_scheduler.{name}", "max_lr": 1e-3, **keys}
+    with pytest.raises(ConfigError, match="gives every parameter group the same learning rate"):
+        hydra_optim.build(cfg, net(), total_steps=100)
+    cfg["schedule"]["max_lr"] = [1e-3, 1.25e-4]
+    go(*(built := hydra_optim.build(cfg, net(), total_steps=100)), 29)
+    assert built[1].get_last_lr() == pytest.approx([1e-3, 1.25e-4])

@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 import random
 
@@ -8,12 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import hydra_optim
 from hydra_optim import ConfigError, api
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigWarning
-from hydra_optim.schedules.stage import Stage
+from hydra_optim.schedules.timing import Stage
 from tests import manual
 from tests.helpers import EXACT, assert_same_weights, config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, batch, loss_of, train, train_by_hand
@@ -168,14 +168,6 @@ def test_a_copy_of_a_run_goes_on_alone(unbroken):
     assert not run[0].stem.weight.requires_grad and not moves_its_statistics(run[0], run[0].blocks[0].norm)
 
 
-def test_resuming_without_the_schedulers_state_warns():
-    first, second = start(), start()
-    train(*first, range(TOTAL - 1))
-    second[1].load_state_dict(first[1].state_dict())
-    with pytest.warns(ConfigWarning, match="load the scheduler's state too"):
-        train(*second, range(1))
-
-
 def test_resuming_with_another_start_says_so():
     first, second = (start(staged({"late": {"match": "stem", "start": time}})) for time in (4, 6))
     train(*first, range(5))
@@ -227,7 +219,7 @@ def test_frozen_norm_layers_keep_their_statistics_under_any_scheduler():
 
 def test_a_compiled_model_follows_the_stages(unbroken):
     model, optimizer, scheduler = start()
-    train(torch.compile(model, backend="eager", fullgraph=True), optimizer, scheduler, range(TOTAL))
+    train(torch.compile(model, backend="aot_eager", fullgraph=True), optimizer, scheduler, range(TOTAL))
     assert_same_weights(model, unbroken, **CLOSE)
 
 
@@ -239,6 +231,7 @@ def test_a_compiled_model_follows_the_stages(unbroken):
         ({"a": {"match": "stem", "start": "2ep", "stop": 5}}, 12, "stop=5 is update 5, and .*start=2ep is update 8"),
         ({"a": {"match": "stem", "stop": 0}}, 12, "would never train"),
         ({"a": {"match": "stem", "start": 2}, "b": {"match": "*.weight", "start": 3}}, 12, "stem.weight"),
+        ({"a": {"match": "stem", "start": 8, "warmup": 5}}, 12, "never reaches its learning rate"),
         ({"a": {"match": "*", "start": 2}}, 12, "Nothing trains from update 0 until update 2"),
         (
             {"a": {"match": "*.bias", "stop": 3}, "b": {"match": "*.weight", "start": 5}},
@@ -260,43 +253,11 @@ def test_bad_stages_are_named_and_leave_the_model_as_it_was(rules, total, messag
     assert flags(model) == waiting and not moves_its_statistics(model, model.blocks[0].norm)
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"), [({"stop": 20}, "the run ends at update 12"), ({"start": 8, "warmup": 5}, "never reaches")]
-)
-def test_doubtful_stages_warn(keys, message):
-    with pytest.warns(ConfigWarning, match=message):
-        start(staged({"a": {"match": "stem", **keys}}))
-
-
 def test_stages_refuse_a_users_own_scheduler():
     cfg = staged()
     cfg["schedule"] = {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 1}
     with pytest.raises(ConfigError, match="only our schedules carry out"):
         start(cfg)
-
-
-def test_a_scheduler_that_is_never_stepped_is_an_error_even_if_it_is_thrown_away():
-    model, optimizer = start()[:2]
-    gc.collect()
-    with pytest.raises(ConfigError, match=r"4 updates without a scheduler.step\(\)"):
-        for t in range(5):
-            loss_of(model, t).backward()
-            optimizer.step()
-
-
-def test_a_scheduler_that_is_no_longer_stepped_warns_once():
-    train(*(run := start()), range(1))
-    with pytest.warns(ConfigWarning, match="without a scheduler.step") as caught:
-        for _ in range(20):
-            run[1].step()
-    assert len(caught) == 1
-
-
-def test_a_scheduler_that_is_stepped_once_an_epoch_warns():
-    _, optimizer, scheduler = start()
-    with pytest.warns(ConfigWarning, match="after every update"):
-        for _ in range(3):
-            optimizer.step(), optimizer.step(), scheduler.step()
 
 
 def test_skipped_updates_need_no_scheduler_step(unbroken):
@@ -326,3 +287,80 @@ def test_a_second_build_under_ddp_gives_gradients_back(one_rank):
     start(staged({}), wrapped)
     loss_of(wrapped, 0).backward()
     assert model.stem.weight.grad.any()
+
+
+def test_a_stop_after_the_end_warns():
+    with pytest.warns(ConfigWarning, match="the run ends at update 12"):
+        start(staged({"a": {"match": "stem", "stop": 20}}))
+
+
+def test_resuming_without_the_schedulers_state_is_refused_until_the_user_seeks():
+    first, second = start(), start()
+    train(*first, range(TOTAL - 1))
+    second[1].load_state_dict(first[1].state_dict())
+    with pytest.raises(ConfigError, match="load the scheduler's state too"):
+        train(*second, range(1))
+    second[2].seek(0)
+    train(*second, range(1))
+    assert torch.equal(second[0].stem.weight, Net().stem.weight)
+
+
+def test_a_start_that_was_moved_before_the_checkpoint_begins_with_fresh_state():
+    first, second = (start(staged({"late": {"match": "stem", "start": time}})) for time in (8, 2))
+    train(*first, range(5))
+    second[1].load_state_dict(first[1].state_dict())
+    with pytest.warns(ConfigWarning, match="start 8 -> 2"):
+        second[2].load_state_dict(first[2].state_dict())
+    train(*second, [5])
+    assert second[1].state[second[0].stem.weight]["step"] == 1
+
+
+class Checkpointed(Net):
+    def __init__(self, reentrant):
+        super().__init__(batch_norm=False)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        return self.head(checkpoint(self.blocks, self.stem(x), use_reentrant=self.reentrant))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    ("rules", "spans"),
+    [
+        (
+            {"a": {"match": "blocks", "start": 2}, "b": {"match": "stem", "start": 9}},
+            {"stem": (9, TOTAL, 0), "blocks": (2, TOTAL, 0)},
+        ),
+        ({"a": {"match": "stem", "start": 6}}, {"stem": (6, TOTAL, 0), "blocks": (0, TOTAL, 0)}),
+        ({"a": {"match": "stem", "stop": 6}}, {"stem": (0, 6, 0), "blocks": (0, TOTAL, 0)}),
+    ],
+    ids=["the blocks start first", "their input waits", "their input stops"],
+)
+def test_blocks_that_reentrant_checkpointing_cuts_off_are_named(rules, spans):
+    with pytest.raises(ConfigError, match=r"blocks.0.fc.weight.* get no gradients.*use_reentrant=False"):
+        train(*start(staged(rules), Checkpointed(reentrant=True)), range(TOTAL))
+    train(*(run := start(staged(rules), Checkpointed(reentrant=False))), range(TOTAL))
+    assert_same_weights(run[0], train_by_hand(Net(batch_norm=False), {**spans, "head": (0, TOTAL, 0)}), **CLOSE)
+
+
+def test_a_stage_that_a_stale_compiled_graph_leaves_out_is_named():
+    """torch 2.9 keeps running the graph that it compiled while the stage waited."""
+    model = Net()
+    model.blocks[0].register_forward_hook(lambda _module, _inputs, output: output.detach())
+    with pytest.raises(ConfigError, match=r"stem.weight.* get no gradients.*torch.compile"):
+        train(*start(staged({"a": {"match": ["stem", "blocks.0"], "start": 4}}), model), range(TOTAL))
+
+
+def test_a_small_unused_layer_in_a_stage_is_no_error():
+    model = Net()
+    model.pooler = nn.Linear(2, 2)
+    train(*start(staged({"a": {"match": ["stem", "pooler"], "start": 1}}), model), range(TOTAL))
+    assert not torch.equal(model.stem.weight, Net().stem.weight)
+
+
+def test_a_second_build_leaves_no_mark_on_the_model():
+    model = start()[0]
+    start(staged({}, freeze_norm_stats=False), model)
+    for module, twin in zip(model.modules(), Net().modules(), strict=True):
+        assert vars(module).keys() == vars(twin).keys() and not module._forward_hooks

@@ -44,6 +44,6 @@ def test_two_ranks(ranks):
 
     for case in (case for case in first if isinstance(case, tuple)):
         torch.testing.assert_close({case: first[case]["weights"]}, {case: first[case[0]]["weights"]}, **EXACT)
-        assert first[case]["warnings"] == []
+        assert first[case]["error"] is None
     if torch.__version__ >= "2.14":
-        assert "load the scheduler before" in first["scheduler_last"]["warnings"][0]
+        assert "load the scheduler before" in first["scheduler_last"]["error"]

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim import api
 from hydra_optim.config.reader import Options
-from hydra_optim.errors import ConfigWarning
+from hydra_optim.errors import ConfigError, ConfigWarning
 from tests.helpers import config
 from tests.stages.models import OVERRIDES, PER_EPOCH, TOTAL, Net, loss_of, train
 
@@ -92,11 +92,12 @@ def resumed(wrapper, stop, folder, *, scheduler_first=True):
     )
     if not scheduler_first:
         dcp.load({"scheduler": scheduler}, checkpoint_id=folder)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ConfigWarning)
+    error = None
+    try:
         train(model, optimizer, scheduler, range(stop, TOTAL), my_rows())
-    messages = [str(warning.message) for warning in caught if warning.category is ConfigWarning]
-    return {"weights": weights_of(model), "warnings": messages}
+    except ConfigError as raised:
+        error = str(raised)
+    return {"weights": weights_of(model), "error": error}
 
 
 def under_accelerate():
@@ -135,6 +136,7 @@ def main(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), MASTER_ADDR="127.0.0.1")
     os.environ["MASTER_PORT"] = "0"  # never used: the frameworks find the process group started
+    warnings.simplefilter("error", ConfigWarning)
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     results = {wrapper: unbroken(wrapper) for wrapper in WRAPPERS}
     if torch.__version__ >= "2.14":  # torch 2.9's set_state_dict demands state for every parameter
