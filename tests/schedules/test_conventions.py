@@ -104,7 +104,7 @@ def test_a_milestone_inside_the_warmup_is_refused(option, keys, mode):
 )
 def test_epochs_without_their_unit_are_refused(option, key, value):
     lengths = {"total": 90 * 500, "per_epoch": 500}
-    with pytest.raises(ConfigError, match="write 60ep. If you do mean updates, write 60steps"):
+    with pytest.raises(ConfigError, match=r"write 60ep. If you do mean updates, write 60steps"):
         scheduler_of(option, **lengths, **{key: value(60)})
     for meant in ("60steps", "60ep", 6000):
         assert scheduler_of(option, **lengths, **{key: value(meant)}).factor(0) == 1
@@ -119,7 +119,7 @@ def test_epochs_without_their_unit_are_refused(option, key, value):
     ],
 )
 def test_a_schedule_that_stays_far_from_its_peak_is_refused(option, keys):
-    with pytest.raises(ConfigError, match="never nears optimizer.lr=1"):
+    with pytest.raises(ConfigError, match=r"never nears optimizer.lr=1"):
         scheduler_of(option, **keys)
 
 
@@ -127,5 +127,5 @@ def test_a_schedule_that_stays_far_from_its_peak_is_refused(option, keys):
     ("option", "keys"), [("cyclic", {"up": "300%"}), ("piecewise", {"steps": [[0, 0.01]]}), ("one_cycle", {"total": 1})]
 )
 def test_one_that_is_low_on_purpose_or_in_a_smoke_test_only_warns(option, keys):
-    with pytest.warns(ConfigWarning, match="never nears optimizer.lr=1"):
+    with pytest.warns(ConfigWarning, match=r"never nears optimizer.lr=1"):
         scheduler_of(option, **keys)

@@ -16,7 +16,7 @@ from tests.helpers import advance, build
 
 pytestmark = pytest.mark.quick
 
-STAGES = "+grouping.rules={late:{match:bias,start:20%,warmup:10%},early:{match:'0.weight',stop:40%}}"
+STAGES = "+grouping.rules={late:{match:'1.bias',start:20%,warmup:10%},early:{match:'0.weight',stop:40%}}"
 
 
 def start(overrides, total, per_epoch):
@@ -104,7 +104,7 @@ def test_stages_that_have_passed_stay_passed_in_a_longer_run():
 
 
 def test_times_in_updates_that_have_passed_stay_passed_on_more_devices():
-    overrides = ["schedule=constant", "schedule.warmup=30", "+grouping.rules.late={match:bias,start:30}"]
+    overrides = ["schedule=constant", "schedule.warmup=30", "+grouping.rules.late={match:'1.bias',start:30}"]
     scheduler = resume(state_at(40, overrides, 100, 10), overrides, 50, 5)[2]
     assert (scheduler.last_epoch, set(scheduler.get_last_lr())) == (20, {1})
 

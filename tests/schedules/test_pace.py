@@ -25,7 +25,7 @@ STAGE = "+grouping.rules.late={match:bias,start:50%}"
 
 
 class Loop:
-    """A model of two numbers, whose loop is written as a string: `u` updates, `s` steps, and `x` is a skipped update."""
+    """A tiny model, whose loop is written as a string: `u` updates, `s` steps, and `x` is a skipped update."""
 
     def __init__(self, *overrides, total=200, per_epoch=None, target=None):
         cfg = config("optimizer=sgd", "clip=global_norm", *overrides)
@@ -270,7 +270,7 @@ def test_a_users_own_scheduler_may_count_epochs(per_epoch):
 @pytest.mark.parametrize("period", ["u", "us"])
 def test_a_plateau_that_gets_no_metric(period):
     loop = Loop("schedule=plateau", total=40, per_epoch=10)
-    with pytest.raises(ConfigError, match="no metric in 25 of the run's 40 updates.*on_evaluate"):
+    with pytest.raises(ConfigError, match=r"no metric in 25 of the run's 40 updates.*on_evaluate"):
         loop.play(period * 40)
 
 
@@ -325,7 +325,7 @@ def test_a_run_tells_short_epochs_from_a_critic():
         pytest.param([], 80, ["x" * 14 + "us" * 6, *["us" * 20] * 3], True, id="skipped updates"),
         pytest.param([], 80, [*["us" * 20] * 3, "us" * 26], True, id="a longer last epoch"),
         pytest.param([], 20, ["us" * 3] * 10, False, id="one of several ends early"),
-        pytest.param([], 20, ["us" * 3] * 9, True, id="updates an epoch were rounded down"),
+        pytest.param([], 70, ["us" * 8] * 10, True, id="updates an epoch were rounded down"),
         pytest.param([], 30, ["", "", "", "us"] * 30, True, id="steps that accumulate"),
         pytest.param([], 45, ["", "us" * 5, "us" * 20, "us" * 20], False, id="one of several starts late"),
         pytest.param(["schedule=constant", "schedule.warmup=2"], 4, ["us" * 20] * 4, True, id="no difference"),
@@ -342,5 +342,5 @@ def test_a_run_refuses_a_plateau_that_takes_its_score_for_a_loss(target):
     checks = ScheduleChecks(APP, scheduler, 200)
     scheduler.step(torch.tensor(0.3))
     checks.check_plateau_mode(0.7)  # it is given a loss
-    with pytest.raises(ConfigError, match="Set schedule.mode=max"):
+    with pytest.raises(ConfigError, match=r"Set schedule.mode=max"):
         checks.check_plateau_mode(0.3)
