@@ -135,10 +135,10 @@ class Section:
         self._read.add(key)
         if key not in self._values and default is REQUIRED:
             raise ConfigError(f"{self._prefix}{key} is missing.")
-        value = _as_literal(self._values.get(key, default))
-        if value is None and default is None:
+        written = self._values.get(key, default)
+        if default is None and _as_literal(written) is None:
             return None
-        return checks.checked(f"{self._prefix}{key}", value, check)
+        return checks.checked(f"{self._prefix}{key}", written, lambda value: check(_as_literal(value)))
 
     def number(self, key: str, default: Any = REQUIRED) -> Any:
         return self.get(key, default, checks.NON_NEGATIVE)
