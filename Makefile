@@ -27,6 +27,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_names.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench.py
@@ -45,7 +46,7 @@ OLDEST := .venv-oldest
 NEXT_HYDRA := .venv-hydra-1.4
 LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/registration.py tests/config tests/grouping \
 	tests/migration tests/optimizers tests/schedules tests/stages tests/test_own_app.py \
-	tests/runs/test_runs.py tests/runs/test_sweeps.py tests/runs/test_halving.py
+	tests/runs/test_runs.py tests/sweeps tests/launch tests/upgrades
 
 matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 	$(BIN)/pytest $(LIBRARY_TESTS)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import nn
@@ -14,7 +14,7 @@ from hydra_optim.config.batch_scaling import scale_to_batch
 from hydra_optim.config.reader import Options
 from hydra_optim.config.recipe import check_recipe_is_in_effect
 from hydra_optim.errors import ConfigError
-from hydra_optim.grouping.applying import apply_plan, freeze_planned
+from hydra_optim.grouping.groups import apply_plan, freeze_planned
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.schedules.pausing import without_earlier_stages
@@ -123,7 +123,7 @@ class Builder:
         with without_earlier_stages(model, keep_changes=False):  # a user's own grouping may freeze, too
             self.plan = _plan(self.options, model, example_inputs)
         if scaling_note:
-            self.plan.notes.append(scaling_note)
+            self.plan = self.plan.with_note(scaling_note)
 
     def freeze(self) -> None:
         """Freeze what never trains. Parameters that start late keep `requires_grad`, for DDP and FSDP2 to see."""
@@ -144,6 +144,7 @@ class Builder:
             optimizer = self._build_optimizer(apply_plan(self.plan, model), model)
             scheduler = self.build_scheduler(optimizer, total_steps, steps_per_epoch)
             start_stages(model, optimizer, scheduler, freeze_norm_stats=self.plan.freeze_norm_stats)
+            self.plan.check.guard_updates(optimizer)
         if run := current_run.get():
             run.on_build(Built(model, self.plan, optimizer, scheduler, total_steps, steps_per_epoch))
         return optimizer, scheduler
@@ -173,7 +174,6 @@ class Builder:
 def _plan(options: Options, model: nn.Module, example_inputs: Any) -> Plan:
     optimizer = options.optimizer
     planned = options.grouping.plan(model, float(optimizer.lr), float(optimizer.weight_decay), example_inputs)
-    planned.uses_muon = optimizer.uses_muon
     for rule in options.grouping.rules.values():
         optimizer.check_rule_options(rule.options)
-    return planned
+    return replace(planned, uses_muon=optimizer.uses_muon)

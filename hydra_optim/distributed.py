@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -89,10 +90,13 @@ class Ranks:
         """Whether every rank calls this with `place` in time. Unlike a collective, it is safe if some never do."""
         if self.size == 1:
             return True
+        keys = [f"{place}/{rank}" for rank in range(self.size)]
         try:
-            self._store.set(f"{place}/{self.rank}", "")
-            self._store.wait([f"{place}/{rank}" for rank in range(self.size)], datetime.timedelta(seconds=seconds))
+            self._store.set(keys[self.rank], "")
+            self._store.wait(keys, datetime.timedelta(seconds=seconds))
         except dist.DistError:
+            with suppress(dist.DistError):  # the store may have ended with the first rank
+                self._store.delete_key(keys[self.rank])  # so that a latecomer doesn't count on this rank
             return False
         return True
 

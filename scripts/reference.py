@@ -13,8 +13,9 @@ import hydra_optim
 import hydra_optim.conf  # declares every option
 from hydra_optim.config.option import SCHEMAS, Settings, keys_of
 from hydra_optim.config.reader import GROUPS
-from hydra_optim.grouping.options import Rule
-from hydra_optim.train.options import Explain, OwnData, TimmModel, Train
+from hydra_optim.grouping.keys import Rule
+from hydra_optim.train.keys import Explain, OwnData, Train
+from hydra_optim.train.options import TimmModel
 
 CONF = Path(__file__).parents[1] / "conf"
 

@@ -17,9 +17,14 @@ from unittest import mock
 
 import numpy
 import torch
+from hydra.core.config_store import ConfigNode
 
 from hydra_optim import cli
 from hydra_optim.errors import ConfigWarning
+
+# Hydra copies its whole store for every config that it composes, and then each schema that it uses. That is a third of
+# a short test's time, and the second copy is enough.
+ConfigNode.__deepcopy__ = lambda self, memo: self
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "scripts" / "train.py")
@@ -108,7 +113,7 @@ def start(arguments, log, prepare=None, program=cli.train):
         [
             "tests.commands",
             "tests.helpers",
-            "hydra_optim.train.training",
+            "hydra_optim.train.jobs",
             "hydra_optim.runs.executing",
             "sklearn.datasets",
             "torch._dynamo",

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import tests.commands  # noqa: F401  (it makes composing quicker)
+
 # One thread here and in every child: pytest's workers fill the cores, and results depend on the count.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -151,7 +151,11 @@ def comparable_config(record: dict[str, Any]) -> dict[str, Any]:
     """The values that identify a record's run, by dotted key."""
     interpolations, ignored = record.get("interpolations", {}), record.get("ignored_keys", ())
     values = {key: value for key, value in flatten(record["config"]).items() if not is_under(key, interpolations)}
-    return {key: value for key, value in {**values, **interpolations}.items() if not is_under(key, ignored)}
+    return {key: value for key, value in {**values, **interpolations}.items() if not _is_ignored(key, ignored)}
+
+
+def _is_ignored(key: str, ignored: Iterable[str]) -> bool:
+    return is_under(key, ignored) or f".{key}".endswith(".grouping.verify")  # a check changes no result
 
 
 def differing_keys(one: dict[str, Any], other: dict[str, Any]) -> list[str]:

@@ -56,10 +56,6 @@ class Node:
             )
         return cls(group, config)
 
-    @property
-    def settings(self) -> Any:
-        return self.option() if self.config["_target_"] in SCHEMAS else None
-
     def option(self) -> Any:
         """One of our options with its keys checked, or the group's `TargetOption` for a user's own `_target_`."""
         schema = SCHEMAS.get(self.config["_target_"])

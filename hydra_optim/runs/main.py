@@ -14,7 +14,7 @@ from typing import Any
 import hydra
 from hydra.errors import MissingConfigException
 
-from hydra_optim import environment, files, registration
+from hydra_optim import environment, registration
 from hydra_optim.config import compat, yaml_files
 from hydra_optim.config.messages import FULL_ERROR, short_errors
 from hydra_optim.errors import RunError
@@ -23,8 +23,8 @@ from hydra_optim.runs.command_line import CommandLine
 from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
 from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
-from hydra_optim.sweeps.halving import CannotHalve
-from hydra_optim.sweeps.halving_sweeper import register_halving_sweeper
+from hydra_optim.sweeps.halving import CannotHalve, register_halving_sweeper
+from hydra_optim.sweeps.folder import job_folders
 
 
 def main(
@@ -181,7 +181,7 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
 
 def _end_sweep(folder: Path, task: Task) -> list[str]:
     """Print the ranking. Returns the reason of each job that failed."""
-    if environment.rank() == 0 and not task.flags.explain and any(folder.glob(f"**/{files.RESULT}")):
+    if environment.rank() == 0 and not task.flags.explain and job_folders(folder):
         from hydra_optim.report.summary import summarise
 
         print(f"\n{summarise(folder)}", flush=True)

@@ -51,15 +51,12 @@ class Task:
         from hydra_optim.distributed import join_ranks  # these load torch, which `--help` doesn't need
         from hydra_optim.runs.executing import execute
 
-        ranks = join_ranks()
         if environment.is_slurm_task():
-            _check_that_tasks_agree(ranks.gather(job.describe_config(salt="for this check")))
+            _check_that_tasks_agree(join_ranks().gather(job.describe_config(salt="for this check")))
         result = execute(self.__wrapped__, job)
         if result is None:
             return None
-        if job.rungs:  # our sweeper reads the job's folder, which is the first rank's; any other takes the metric
-            return {**result, "folder": ranks.on_first(str, job.folder)}
-        return result[self.app.metric]
+        return result if job.rungs else result[self.app.metric]  # only our own sweeper takes more than a number
 
     def _run_in_sweep(self, job: Job, sweep: Path) -> Any:
         from hydra_optim.distributed import join_ranks

@@ -11,9 +11,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from hydra_optim.upgrades import models, optimizers, schedulers
+from hydra_optim.upgrades import models, optimizers, schedulers, sweeps
 
-OLD_CLASSES = {**models.OLD_CLASSES, **optimizers.OLD_CLASSES, **schedulers.OLD_CLASSES}
+OLD_CLASSES = {**models.OLD_CLASSES, **optimizers.OLD_CLASSES, **schedulers.OLD_CLASSES, **sweeps.OLD_CLASSES}
 
 
 def old_classes_in(module: str) -> Callable[[str], Any]:
