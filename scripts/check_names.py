@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-NOUNS_IN_ING = {"grouping", "halving", "lightning", "ranking", "scaling", "timing", "tuning"}
+NOUNS_IN_ING = {"grouping", "halving", "lightning", "ranking", "scaling", "setting", "timing", "tuning"}
 
 
 def find_problems(package: Path) -> Iterator[str]:

@@ -23,8 +23,8 @@ from hydra_optim.runs.command_line import CommandLine
 from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
 from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
-from hydra_optim.sweeps.halving import CannotHalve, register_halving_sweeper
 from hydra_optim.sweeps.folder import job_folders
+from hydra_optim.sweeps.halving import CannotHalve, register_halving_sweeper
 
 
 def main(
