@@ -1,8 +1,29 @@
-"""Looking at what a sweep left in its folder."""
+"""Sweeps of an app that trains nothing, and looking at what a sweep left in its folder."""
 
 import csv
+from pathlib import Path
+
+import torch
 
 from tests.commands import result
+from tests.runs import apps
+
+CONF = Path(__file__).with_name("conf")
+
+
+def scripted(values):
+    """An app with checkpoints, whose metric is `values(cfg, epoch)`."""
+
+    def function(cfg, run):
+        run.keep(model=torch.nn.Linear(1, 1))
+        for epoch in run.epochs(cfg.epochs):
+            run.log(val_loss=values(cfg, epoch))
+
+    return function
+
+
+def sweep(folder, *arguments, function, conf=CONF, **keys):
+    return apps.sweep(folder, *arguments, function=function, conf=conf, **keys)
 
 
 def summary(folder):

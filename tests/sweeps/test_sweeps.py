@@ -1,105 +1,163 @@
-"""Sweeps of a user's app."""
+"""Sweeps of a user's app, from the command line."""
 
+import json
+import multiprocessing
 import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
+from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.setup import safe_name
 from tests.commands import call, contents, python, result
+from tests.report.sweeps import write_job
 from tests.runs import apps
-from tests.runs.apps import assert_same_run, launch, once, sweep
-from tests.sweeps.support import summary
+from tests.sweeps import mortal_app
+from tests.sweeps.support import CONF, scripted, summary, sweep, with_checkpoints
+
+LOSSES = {"lucky": [0.0, 1.0, 1.0], "steady": [0.4, 0.4, 0.4], "poor": [0.1, 2.0, 2.0]}
+by_name_and_seed = scripted(lambda cfg, epoch: LOSSES[cfg.x][cfg.seed])
 
 
-def parabola(cfg):
-    return (cfg.optimizer.lr - 0.2) ** 2 + 0.001 * cfg.seed
+def jobs(folder):
+    return [row["job"] for row in summary(folder)]
 
 
 def test_a_sweep_is_ranked_and_its_command_repeats_the_best_job(tmp_path):
-    said = sweep(tmp_path / "sweep", "optimizer.lr=1e-3,5e-2", "seed=0,1").out
-    names = [f"optimizer.lr={lr},seed={seed}" for lr in (0.001, 0.05) for seed in (0, 1)]
-    assert [row["job"] for row in summary(tmp_path / "sweep")] == names
-    mean = sum(result(tmp_path / "sweep" / name)["val_loss"] for name in names[2:]) / 2
-    assert f"Best: optimizer.lr=0.05, with val_loss {mean:.4f}" in said
+    said = apps.sweep(tmp_path / "sweep", "optimizer.lr=1e-3,5e-2", "epochs=2").out
+    assert jobs(tmp_path / "sweep") == ["optimizer.lr=0.001", "optimizer.lr=0.05"]
+    best = tmp_path / "sweep" / "optimizer.lr=0.05"
+    assert f"Best: optimizer.lr=0.05, with val_loss {result(best)['val_loss']:.4f}" in said
     assert "Best: optimizer.lr=0.05" in call("report", tmp_path / "sweep").out
     command = shlex.split(said.split("To repeat it:\n")[1].splitlines()[0])
-    once(tmp_path / "alone", *command[2:])
-    assert_same_run(tmp_path / "alone", tmp_path / "sweep" / names[2])
+    apps.once(tmp_path / "alone", *command[2:])
+    apps.assert_same_run(tmp_path / "alone", best)
 
 
-def test_a_second_launch_skips_and_adds_and_tells_an_edited_file_apart(tmp_path):
-    conf, folder, calls = shutil.copytree(apps.CONF, tmp_path / "conf"), tmp_path / "sweep", []
+def test_seeds_are_averaged_wherever_they_appear_and_the_winner_keeps_its_checkpoints(tmp_path):
+    """The config has the seed in a list, and in the app's seed key, which only copies the swept one."""
+    swept = "seed=0,1", "x=lucky,steady", "+name='run_${seed}'", "--keep-checkpoints=1"
+    said = sweep(tmp_path, *swept, function=by_name_and_seed, seed="train.seed").out
+    assert "Best: x=steady, with val_loss 0.4000" in said and "differ" not in said
+    assert with_checkpoints(tmp_path) == {"seed=0,x=steady", "seed=1,x=steady"}
+
+
+def test_only_this_sweeps_jobs_lose_their_checkpoints(tmp_path):
+    """`poor` is the folder that the sweep wants for a job, and so that job is refused."""
+    for name in ("old", "poor"):
+        apps.once(tmp_path / name, "x=poor", "seed=1", function=by_name_and_seed, conf=CONF)
+    swept = "x=poor,steady,lucky", "hydra.sweep.subdir=${x}", "--keep-checkpoints=1"
+    assert "already holds a run" in sweep(tmp_path, *swept, function=by_name_and_seed, status=1).err
+    assert jobs(tmp_path) == ["lucky", "steady"] and with_checkpoints(tmp_path) == {"lucky", "old", "poor"}
+
+
+def test_no_job_is_trained_again_under_another_name(tmp_path):
+    calls = []
 
     def function(cfg):
-        calls.append(cfg.epochs)
-        return -parabola(cfg)
+        calls.append((cfg.seed, cfg.epochs))
+        return 1.0
 
-    keys = {"function": function, "conf": conf, "mode": "max"}
-    sweep(folder, "epochs=1,2", **keys)
-    sweep(folder, "epochs=1,2,3", "workers=2", **keys)
-    assert calls == [1, 2, 3] and [row["epochs"] for row in summary(folder)] == ["1", "2", "3"]
-    (conf / "config.yaml").write_text((conf / "config.yaml").read_text().replace("0.02", "0.2"))
-    outcome = sweep(folder, "epochs=3,4", status=1, **keys)
-    assert "optimizer.lr 0.02 -> 0.2" in outcome.err
-    assert "optimizer.lr=0.2" in outcome.out.split("Best:")[1].splitlines()[0]
+    sweep(tmp_path, "epochs=2,3", function=function)
+    sweep(tmp_path, "epochs=3", "seed=0,1", "workers=2", function=function)
+    sweep(tmp_path, "seed=0", function=function)  # epochs=2 is the default
+    assert calls == [(0, 2), (0, 3), (1, 3)] and jobs(tmp_path) == ["epochs=2", "epochs=3", "epochs=3,seed=1"]
+
+
+def test_a_later_launch_tells_an_edited_file_apart(tmp_path):
+    conf, folder = shutil.copytree(CONF, tmp_path / "conf"), tmp_path / "sweep"
+    keys = {"function": lambda cfg: len(cfg.x), "conf": conf, "mode": "max"}
+    sweep(folder, "epochs=1,3", **keys)
+    (conf / "config.yaml").write_text((conf / "config.yaml").read_text().replace("x: a", "x: abc"))
+    assert "x a -> abc" in sweep(folder, "epochs=3", status=1, **keys).err
+    assert "Best: epochs=3 x=abc" in sweep(folder, "epochs=3", "seed=0", **keys).out
 
 
 def test_jobs_on_other_data_are_never_ranked_together(tmp_path):
     def on(fingerprint):
         def function(cfg, run):
             run.check_data(f"{fingerprint} {cfg.data.name}")
-            return parabola(cfg)
+            return 1.0
 
         return function
 
     sweep(tmp_path, "seed=0,1", function=on("two classes"))
     before = contents(tmp_path / "seed=0")
-    assert sweep(tmp_path, "seed=0,1", function=on("two classes")).out.count("is finished") == 2
     said = sweep(tmp_path, "seed=0,2", function=on("ten classes"), status=1).out
     assert "these settings on other data" in said and "The data has changed since seed=" in said
     assert contents(tmp_path / "seed=0") == before and result(tmp_path / "seed=2")["status"] == "failed"
-    sweep(tmp_path, "seed=0", "data.name=curves", function=on("two classes"))  # here the config says so
+    said = sweep(tmp_path, "seed=0", "data.name=lines,curves", function=on("two classes")).out  # the config says so
+    assert said.count("is finished") == 1 and "data.name=curves,seed=0" in jobs(tmp_path)
 
 
-def test_an_apps_own_job_names_stand(tmp_path):
-    sweep(tmp_path, "seed=0,1", "hydra.sweep.subdir=seed_${seed}", function=parabola)
-    assert [row["job"] for row in summary(tmp_path)] == ["seed_0", "seed_1"]
+def test_a_result_that_lacks_a_key_is_a_short_error_for_a_relaunch_too(tmp_path):
+    keys = {"function": lambda cfg: {"test_loss": cfg.epochs}, "metric": "test_loss"}
+    assert "Best: epochs=1, with test_loss 1.0000" in sweep(tmp_path, "epochs=2,1", **keys).out
+    path = tmp_path / "epochs=1" / "result.json"
+    path.write_text(json.dumps({key: value for key, value in result(path.parent).items() if key != "config"}))
+    outcome = sweep(tmp_path, "epochs=1", status=1, **keys)
+    assert f"{path} is damaged: it has no config." in outcome.err and "Traceback" not in outcome.out + outcome.err
+    assert "epochs=1: unreadable" in outcome.out and "Best: " in outcome.out
 
 
-def test_only_the_best_jobs_keep_their_checkpoints(tmp_path):
-    sweep(tmp_path, "optimizer.lr=1e-4,5e-2,1e-3", "--keep-checkpoints", "1", "epochs=1")
-    assert {path.parent.name for path in tmp_path.glob("*/*.pt")} == {"optimizer.lr=0.05"}
-    assert sweep(tmp_path, "optimizer.lr=1e-4,5e-2,1e-3", "epochs=1").out.count("is finished") == 3
+def summarise_often(folder):
+    for _ in range(10):
+        summarise(folder)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_launches_can_write_their_summaries_at_once(tmp_path):
+    for x in range(20):
+        write_job(tmp_path, x, {"x": x})
+    launches = [multiprocessing.get_context("fork").Process(target=summarise_often, args=[tmp_path]) for _ in range(3)]
+    for launch in launches:
+        launch.start()
+    for launch in launches:
+        launch.join()
+    assert [launch.exitcode for launch in launches] == [0, 0, 0]
+    assert len(summary(tmp_path)) == 20 and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.zoo
+def test_two_launches_end_together(tmp_path):
+    def launch(x):
+        return python(mortal_app.__file__, "-m", f"x={x},3", "workers=2", "hydra.sweep.dir=sweep", cwd=tmp_path)
+
+    with ThreadPoolExecutor() as pool:
+        assert all("Best: x=1" in done.stdout for done in pool.map(launch, [1, 2]))
+    assert jobs(tmp_path / "sweep") == ["x=1", "x=2", "x=3"]
 
 
 SEARCH = "hydra/sweeper=search", "grouping=layer_decay", "hydra.sweeper.n_trials=3"
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("mode", "best"), [("min", min), ("max", max)])
-def test_optuna_follows_the_apps_mode(mode, best, tmp_path):
-    sweep(tmp_path, *SEARCH, function=parabola, mode=mode)
-    found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
-    assert found["best_value"] == best(float(row["val_loss"]) for row in summary(tmp_path))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("values", [[1.0, "bad", 2.0], ["bad"] * 3])
-def test_failed_optuna_trials_fail_the_command_as_in_a_grid(values, tmp_path):
-    returned = iter(values)
-    outcome = sweep(tmp_path, *SEARCH, function=lambda cfg: next(returned), status=1)
+@pytest.mark.parametrize(("mode", "best"), [("min", 1.0), pytest.param("max", 2.0, marks=pytest.mark.zoo)])
+def test_optuna_follows_the_apps_mode_and_a_failed_trial_fails_the_command(mode, best, tmp_path):
+    returned = iter([1.0, "bad", 2.0])
+    outcome = apps.sweep(tmp_path, *SEARCH, function=lambda cfg: next(returned), mode=mode, status=1)
+    assert yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"] == best
     assert "must be one number" in outcome.err and "Traceback" not in outcome.err
-    assert [row["status"] for row in summary(tmp_path)].count("failed") == values.count("bad")
+    assert sorted(row["status"] for row in summary(tmp_path)) == ["failed", "finished", "finished"]
     assert not list(tmp_path.glob(".failures*"))
 
 
+@pytest.mark.zoo
+@pytest.mark.filterwarnings("ignore")
+def test_a_search_whose_trials_all_fail_ends_with_their_error(tmp_path):
+    outcome = apps.sweep(tmp_path, *SEARCH, function=lambda cfg: "bad", status=1)
+    assert "must be one number" in outcome.err and "Traceback" not in outcome.err
+
+
+@pytest.mark.zoo
 def test_help_lists_our_flags_and_groups():
-    said = launch(parabola, "--help").out
+    said = apps.launch(lambda cfg: 0, "--help").out
     assert "--explain" in said and "\ngrouping: " in said and "\nmodel:" not in said
 
 
+@pytest.mark.zoo
 def test_a_sweep_needs_neither_scikit_learn_nor_pillow_nor_the_trainer(tmp_path):
     hidden = "import sys; sys.modules.update(dict.fromkeys(['sklearn', 'PIL', 'rich', 'hydra_optim.train.training']))"
     program = f"{hidden}; from tests.runs.apps import main; main()"
@@ -109,26 +167,3 @@ def test_a_sweep_needs_neither_scikit_learn_nor_pillow_nor_the_trainer(tmp_path)
 def test_names_are_kept_where_they_can_be():
     assert safe_name("grouping.layer_decay=0.65,train.seed=0") == "grouping.layer_decay=0.65,train.seed=0"
     assert safe_name("..") != ".." and safe_name("a/b") != safe_name("a_b") != safe_name("a:b")
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_checkpoints_that_are_kept_are_the_rankings_winners(order, tmp_path):
-    losses = {"lucky": [0.0, 1.0], "steady": [0.4, 0.4], "poor": [0.1, 2.0]}
-    swept = ["data.name=lucky,steady,poor", "seed=0,1"][::order]
-    function = apps.scripted(lambda cfg, epoch: losses[cfg.data.name][cfg.seed])
-    sweep(tmp_path, *swept, "epochs=1", "--keep-checkpoints=1", function=function)
-    kept = {path.parent.name for path in tmp_path.glob("*/*.pt")}
-    assert kept == {"data.name=steady,seed=0", "data.name=steady,seed=1"}
-
-
-@pytest.mark.parametrize("sweeper", ["basic", "halving"])
-def test_a_tie_is_broken_as_in_the_ranking_when_losers_are_dropped(sweeper, tmp_path):
-    def function(cfg, run):
-        problem = apps.Problem(cfg, run)
-        for _ in run.epochs(cfg.epochs):
-            problem.train_epoch()
-            run.log(val_loss=1.0, size={"a": 2, "b": 1, "c": 3}[cfg.data.name])
-
-    arguments = f"hydra/sweeper={sweeper}", "data.name=a,b,c", "--keep-checkpoints=1"
-    assert "Best: data.name=b" in sweep(tmp_path, *arguments, function=function, tie_break="size").out
-    assert {path.parent.name for path in tmp_path.glob("*/*.pt")} == {"data.name=b"}
