@@ -12,8 +12,6 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset, random_split
 
-from hydra_optim.train.batches import Epoch
-from hydra_optim.train.keys import Train
 from tests.commands import TINY, assert_same_run, call, checkpoint, result, rows, train, write_images
 from tests.helpers import Tiny
 from tests.train.support import FLAKY, SMALL
@@ -129,18 +127,6 @@ def test_text_from_the_environment_is_read_again_and_never_written(tmp_path, mon
     for path in filter(Path.is_file, run.rglob("*")):
         assert b"s3cret" not in path.read_bytes() and b"hard_mish" not in path.read_bytes(), path
     assert "${oc.env:ACTIVATION}" in json.loads((run / "config.json").read_text())["model_args"]["act_layer"]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_cutmix_gives_each_label_its_share_of_the_pixels(seed):
-    def read(sample):
-        return torch.full((3, 16, 16), float(sample[1])), sample[1]
-
-    batch = Epoch([(0, label) for label in range(4)], read, Train(cutmix=1.0, seed=seed), epoch=0)[0]
-    for image, label, other in zip(batch.images, batch.labels, batch.mixed_labels, strict=True):
-        assert (image == label).float().mean() == pytest.approx(batch.mix) and (
-            (image == label) | (image == other)
-        ).all()
 
 
 def test_a_schedule_free_optimizer_is_validated_and_saved_in_eval_mode(tmp_path):

@@ -18,6 +18,7 @@ _CHUNK = 4096  # updates. Equal curves are merged after each chunk, since some b
 # By package and class. torch's own classes go by their name in lower case.
 _SAME_AS_OURS = {
     ("hydra_optim", "Lamb"): "lamb",
+    ("hydra_optim", "Lion"): "lion",
     ("hydra_optim", "MuonWithAdamW"): "muon",
     ("timm", "Lamb"): "lamb",
     ("timm", "Lars"): "lars",
