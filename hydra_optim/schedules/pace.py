@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hydra_optim.errors import ConfigError
+from hydra_optim.errors import ConfigError, warn
 from hydra_optim.footprint import add_mark, mark_on
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.torch_private import never_compiled
@@ -174,6 +174,8 @@ class Pace:
             raise ConfigError(
                 f"schedule=plateau has had no metric in {self._updates} of the run's {total} updates, {_REPORT_TO_IT}"
             )
+        if self._updates + 1 == total:  # a run of one epoch, which may still report at its end
+            warn(f"schedule=plateau has had no metric before the run's last update, {_REPORT_TO_IT}")
 
     def _after_end(self, optimizer: torch.optim.Optimizer, end: int) -> None:
         overrun = max(self._position - end, self._idle)

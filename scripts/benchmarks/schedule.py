@@ -1,4 +1,4 @@
-"""Stepping a scheduler, and training in a probe stage."""
+"""Stepping a scheduler, checking its pace, and training in a probe stage."""
 
 import argparse
 from typing import Any
@@ -8,6 +8,8 @@ import torch
 
 import hydra_optim
 from benchmarks.timing import MODELS, Run, medians, show
+from hydra_optim.schedules import options
+from hydra_optim.schedules.pace import pace_of
 
 _STEPS = 1000
 _LONG_RUN = 10**6
@@ -33,6 +35,39 @@ def schedule(args: argparse.Namespace) -> None:
         "torch's LambdaLR, with a straight line": stepping(theirs),
     }
     show(f"{_STEPS:,} scheduler steps on {len(optimizer.param_groups)} groups", medians(runs, args.rounds))
+
+
+class _IdleOptimizer(torch.optim.Optimizer):
+    """Its step runs only the hooks."""
+
+    def step(self, closure: Any = None) -> None:
+        return None
+
+
+def pace(args: argparse.Namespace) -> None:
+    """The check takes microseconds, far below the noise of a real step. So it is timed on an optimizer that idles."""
+
+    def looping(*, checked: bool) -> Run:
+        optimizer = _IdleOptimizer([torch.ones(1)], {"lr": 1.0})
+        scheduler = options.cosine(optimizer, total_steps=_LONG_RUN)
+        if not checked and (check := pace_of(optimizer)):
+            check.undo(optimizer)
+
+        def loop() -> None:
+            for _ in range(_STEPS):
+                optimizer.step()
+                scheduler.step()
+
+        return loop
+
+    loops = medians({"checked": looping(checked=True), "unchecked": looping(checked=False)}, 3 * args.rounds)
+    model = timm.create_model(MODELS["ViT-B"])
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, 1e-3)
+    optimizer, _ = hydra_optim.build(hydra_optim.compose(["grouping=layer_decay", "schedule=constant"]), model)
+    seconds = medians({"the step": optimizer.step}, args.rounds)
+    seconds["the pace check"] = (loops["checked"] - loops["unchecked"]) / _STEPS
+    show("The pace check beside AdamW's step on ViT-B", seconds, base="the step")
 
 
 def stages(args: argparse.Namespace) -> None:
@@ -61,4 +96,4 @@ def stages(args: argparse.Namespace) -> None:
     show(title, medians(runs, 3 * args.rounds), base="grouping.freeze")
 
 
-PARTS = [schedule, stages]
+PARTS = [schedule, pace, stages]

@@ -14,6 +14,7 @@ from torch.optim.swa_utils import SWALR
 
 import hydra_optim
 from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
 from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.schedules import options
 from tests.helpers import config
@@ -274,12 +275,16 @@ def test_a_plateau_that_gets_no_metric(period):
         loop.play(period * 40)
 
 
-@pytest.mark.parametrize(("total", "per_epoch", "every"), [(40, 10, 20), (40, 40, 40)])
-def test_a_plateau_that_gets_its_metric_seldom(total, per_epoch, every):
-    loop = Loop("schedule=plateau", total=total, per_epoch=per_epoch)
-    for _ in range(total // every):
-        loop.play("us" * every).scheduler.step(metric=1.0)
-    assert loop.updates == total
+def test_a_plateau_that_gets_its_metric_seldom():
+    loop = Loop("schedule=plateau", total=40, per_epoch=4)
+    for _ in range(2):
+        loop.play("us" * 20).scheduler.step(metric=1.0)
+    assert loop.updates == 40
+
+
+def test_a_plateau_in_a_run_of_one_epoch_only_warns():
+    with pytest.warns(ConfigWarning, match="no metric before the run's last update"):
+        Loop("schedule=plateau", total=40, per_epoch=40).play("us" * 40)
 
 
 # What a run adds.
