@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from hydra_optim import files
-from hydra_optim.report import key_plots, layer_plots, setting_plots
+from hydra_optim.report import key_plots, setting_plots, tuning_plots
 from hydra_optim.sweeps.ranking import Ranking
 
 _MOST_KEYS = 8
@@ -63,9 +63,9 @@ def _layers(lines: list[setting_plots.Line]) -> PictureGroup:
         job = line.setting.measured_jobs[0]
         rows = list(files.read_rows(job.folder / files.LAYERS))
         pictures = {
-            description: layer_plots.draw_layers(rows, measure, line.plan)
-            for measure, description in layer_plots.MEASURES.items()
-            if layer_plots.has_measure(rows, measure)
+            description: tuning_plots.draw_layers(rows, measure, line.plan)
+            for measure, description in tuning_plots.MEASURES.items()
+            if tuning_plots.has_measure(rows, measure)
         }
         if pictures:
             caption = (

@@ -104,11 +104,10 @@ def _doubts_about_lead(ranking: Ranking, best: Setting) -> list[str]:
     if second.standing.badness < best.standing.badness:  # it follows for its missing seeds
         return []
     lead = abs((best.mean or 0) - (second.mean or 0))
-    spreads = [setting.spread for setting in (best, second) if setting.spread is not None]
-    if not spreads:
+    if best.spread is None:
         advice = f"Sweep {ranking.seed_key}=0,1,2" if ranking.seed_key else "Give hydra_optim.main a seed key"
         return [f"Its lead of {show_metric(ranking, lead)} rests on one seed. {advice} to see the spread."]
-    spread = max(spreads)
+    spread = max(best.spread, second.spread or 0)
     if lead > spread * (1 + 1e-9):  # rounding mustn't decide
         return []
     shown_lead, shown_spread = show_metric(ranking, lead), show_metric(ranking, spread)

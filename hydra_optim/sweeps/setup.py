@@ -50,7 +50,8 @@ class Setup(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with read_write(config.hydra):
             self._set_for_all_jobs(config.hydra)
-        self._seeds = _swept_values(config.hydra, seed_keys(self._seed_key, identity.flatten(_as_written(config))))
+        written: Any = OmegaConf.to_container(config)
+        self._seeds = _swept_values(config.hydra, seed_keys(self._seed_key, identity.flatten(written)))
         sweep = _sweep_of(config)
         if sweep not in self.sweep_folders:
             self.sweep_folders.append(sweep)
@@ -101,7 +102,7 @@ def _as_written(config: DictConfig) -> dict[str, Any]:
     """The app's config, unresolved, with the types that it has in result.json."""
     written: Any = OmegaConf.to_container(config)
     del written["hydra"]
-    return dict(json.loads(json.dumps(written, default=str)))
+    return dict(json.loads(json.dumps(written, default=str, skipkeys=True)))
 
 
 def _swept_values(hydra: DictConfig, keys: list[str]) -> list[str]:

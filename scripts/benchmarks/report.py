@@ -34,7 +34,8 @@ def _write_search(folder: Path, jobs: int) -> None:
         floor = draw.random()
         rows = [{"kind": "epoch", "epoch": n, "update": 50 * n, "val_loss": floor + 1 / n} for n in range(1, 21)]
         overrides = [f"optimizer.lr={lr}", f"grouping.layer_decay={decay}"]
-        result = {"version": 1, "status": "finished", "metric": "val_loss", "mode": "min", "measures": ["val_loss"]}
+        result = {"version": files.RESULT_VERSION, "status": "finished", "metric": "val_loss", "mode": "min"}
+        result["measures"] = ["val_loss"]
         result.update(val_loss=rows[-1]["val_loss"], overrides=overrides, command=overrides, config=cfg)
         job = folder / str(number)
         job.mkdir()

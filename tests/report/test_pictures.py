@@ -10,8 +10,8 @@ import pytest
 import timm
 
 import hydra_optim
-from hydra_optim.report import key_plots, layer_plots, plots, setting_plots
-from hydra_optim.report.outline import outline
+from hydra_optim.report import key_plots, plots, setting_plots, tuning_plots
+from hydra_optim.report.plots import outline
 from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.ranking import Sweep
 from tests.commands import python
@@ -144,7 +144,7 @@ def layer_rows():
 
 
 def test_layers_against_depth_and_time():
-    figure = figure_of(layer_plots.draw_layers, layer_rows(), "update_ratio", explained("grouping=vit_layer_decay"))
+    figure = figure_of(tuning_plots.draw_layers, layer_rows(), "update_ratio", explained("grouping=vit_layer_decay"))
     profiles, heat_map = figure.axes[:2]
     assert texts(profiles.get_yticklabels())[0] == "blocks.0  (1)"
     assert list(profiles.lines[-1].get_xdata()) == [40, 4]

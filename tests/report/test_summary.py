@@ -73,6 +73,7 @@ def test_the_first_releases_columns_and_ranking(tmp_path):
         ({1: [0.9, 0.9], 2: [0.5, 0.5], 3: [0.1, 0.1]}, "x=3 is at the upper edge"),
         ({"a": [0.1, 0.3], "b": [0.25, 0.25]}, "lead over x=b (0.0500) is within the spread over seeds (0.1414)"),
         ({"a": [0.7], "b": [0.75]}, "lead of 0.0500 rests on one seed. Sweep seed=0,1,2"),
+        ({"a": [0.1], "b": [0.5, 0.5]}, "lead of 0.4000 rests on one seed"),
         ({"a": [0.1, None], "b": [0.5, None]}, "Only 1 of its 2 seeds finished"),
         ({"a": [0.1, None], "b": [0.5, 0.6]}, "x=a has a better mean, but only 1 of its 2 seeds finished"),
     ],
