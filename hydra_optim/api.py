@@ -13,12 +13,11 @@ from hydra_optim import registration  # noqa: F401  (declares every option)
 from hydra_optim.config.batch_scaling import scale_to_batch
 from hydra_optim.config.reader import Options
 from hydra_optim.config.recipe import check_recipe_is_in_effect
-from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.groups import apply_plan, freeze_planned
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.schedules.pausing import without_earlier_stages
-from hydra_optim.schedules.switching import ddp_allows_unused, start_stages
+from hydra_optim.schedules.marks import without_earlier_stages
+from hydra_optim.schedules.stages import cleared_of_stages, start_stages
 
 Config = Mapping[Any, Any]  # a DictConfig, or a dict
 
@@ -135,12 +134,7 @@ class Builder:
     ) -> tuple[Optimizer, LRScheduler]:
         """`model` is the one that was planned. DDP or FSDP2 may have wrapped it since."""
         check_recipe_is_in_effect()
-        with without_earlier_stages(model, keep_changes=True) as resumed:
-            if resumed and ddp_allows_unused(model) is False:
-                raise ConfigError(
-                    "DDP wrapped this model while the stages of an earlier build had paused part of it, so it would "
-                    "never average those gradients. Call hydra_optim.freeze(cfg, model) before wrapping the model."
-                )
+        with cleared_of_stages(model):
             optimizer = self._build_optimizer(apply_plan(self.plan, model), model)
             scheduler = self.build_scheduler(optimizer, total_steps, steps_per_epoch)
             start_stages(model, optimizer, scheduler, freeze_norm_stats=self.plan.freeze_norm_stats)

@@ -1,36 +1,34 @@
-"""What hydra_optim leaves on a user's module: one record, which can undo itself."""
+"""What hydra_optim leaves on a user's module, parameter or optimizer: one record, which can undo itself."""
 
-from typing import Protocol, TypeVar
-
-from torch import nn
+from typing import Any, Protocol, TypeVar
 
 _ATTRIBUTE = "_hydra_optim"
 
 
 class Mark(Protocol):
-    """One change to a module, such as a pair of hooks."""
+    """One change to its owner, such as a pair of hooks."""
 
-    def undo(self, module: nn.Module) -> None: ...
+    def undo(self, owner: Any) -> None: ...
 
 
 M = TypeVar("M", bound=Mark)
 
 
-def add_mark(module: nn.Module, mark: Mark) -> None:
-    """Record `mark`, in place of an earlier one of its type. The record is copied and pickled with the module."""
-    undo(module, type(mark))
-    vars(module).setdefault(_ATTRIBUTE, {})[type(mark)] = mark
+def add_mark(owner: Any, mark: Mark) -> None:
+    """Record `mark`, in place of an earlier one of its type. The record is copied and pickled with its owner."""
+    undo(owner, type(mark))
+    vars(owner).setdefault(_ATTRIBUTE, {})[type(mark)] = mark
 
 
-def mark_on(module: nn.Module, kind: type[M]) -> M | None:
-    return vars(module).get(_ATTRIBUTE, {}).get(kind)
+def mark_on(owner: Any, kind: type[M]) -> M | None:
+    return vars(owner).get(_ATTRIBUTE, {}).get(kind)
 
 
-def undo(module: nn.Module, kind: type[Mark]) -> None:
-    """Undo the module's mark of this type, if it has one. The record goes with its last mark."""
-    record = vars(module).get(_ATTRIBUTE, {})
+def undo(owner: Any, kind: type[Mark]) -> None:
+    """Undo the owner's mark of this type, if it has one. The record goes with its last mark."""
+    record = vars(owner).get(_ATTRIBUTE, {})
     if (mark := record.pop(kind, None)) is None:
         return
     if not record:
-        del vars(module)[_ATTRIBUTE]
-    mark.undo(module)
+        del vars(owner)[_ATTRIBUTE]
+    mark.undo(owner)

@@ -282,7 +282,7 @@ def test_plateau_that_is_returned_to_lightning_by_hand_falls_or_is_refused():
 
     for keys in ({"monitor": "val_loss", "reduce_on_plateau": True}, {"interval": "step"}):
         assert fit_small(returning(**keys)).lrs == pytest.approx([0.01] * 8 + [0.005] * 4)
-    with pytest.raises(ConfigError, match="won't report val_loss"):
+    with pytest.raises(ConfigError, match="once an epoch, but without a metric"):
         fit_small(returning(monitor="val_loss"))
 
 
@@ -349,7 +349,7 @@ def test_trainer_stages_and_average_equal_the_loop_and_resume_exactly():
 def test_plateau_under_the_trainer_falls_or_is_refused_at_the_start():
     keys = {"eval_strategy": "epoch", "metric_for_best_model": "loss", "save_strategy": "no"}
     with_warmup = config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0")
-    with pytest.raises(ConfigError, match="reports no metric to schedule=plateau"):
+    with pytest.raises(ConfigError, match="has had no metric in 8 of"):
         run_trainer(with_warmup, **keys)
     exec(manual.blocks("frameworks.md", "name")["reporter"], made := {"transformers": transformers})
     optimizer = run_trainer(with_warmup, callbacks=[made["ReportToPlateau"]()], **keys)[1]
