@@ -1,7 +1,6 @@
 """torch's private names. This is the one module that uses them, so a new torch can break only this file."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase  # BatchNorm and InstanceNorm
 from torch.nn.modules.conv import _ConvNd as ConvBase
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNormBase
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices as devices_with_fused_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -37,8 +35,6 @@ class foreach:
     """torch's multi-tensor operations, which take lists of tensors."""
 
     add_ = torch._foreach_add_
-    addcdiv_ = torch._foreach_addcdiv_
-    addcmul_ = torch._foreach_addcmul_
     clamp_max_ = torch._foreach_clamp_max_
     clamp_min_ = torch._foreach_clamp_min_
     copy_ = torch._foreach_copy_
@@ -49,7 +45,8 @@ class foreach:
     mul_ = torch._foreach_mul_
     norm = torch._foreach_norm
     sign = torch._foreach_sign
-    sqrt = torch._foreach_sqrt
+    sign_ = torch._foreach_sign_
+    sub = torch._foreach_sub
     sub_ = torch._foreach_sub_
 
 
@@ -127,18 +124,23 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], 
     return list(before.values()), list(after.values())
 
 
-@contextmanager
-def without_global_step_hooks() -> Iterator[None]:
-    """Hide torch's global step hooks from an optimizer inside another, so that they run once a step."""
-    registries: tuple[dict[int, Any], ...] = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-    hidden = [dict(registry) for registry in registries]
-    for registry in registries:
-        registry.clear()
-    try:
-        yield
-    finally:
-        for registry, hooks in zip(registries, hidden, strict=True):
-            registry.update(hooks)
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # torch wraps each class's `step` in this
+
+
+def step_without_global_hooks(optimizer: torch.optim.Optimizer, step: Any, *args: Any) -> None:
+    """Call a class's `step` on an optimizer inside another, for which torch's global step hooks have run already.
+
+    The optimizer's own hooks still run.
+    """
+    if getattr(step, "__code__", None) is not _HOOKED_STEP:
+        step(optimizer, *args)
+        return
+    arguments: Any = (optimizer, *args), {}
+    for before in optimizer._optimizer_step_pre_hooks.values():
+        arguments = before(optimizer, *arguments) or arguments
+    step.__wrapped__(*arguments[0], **arguments[1])
+    for after in optimizer._optimizer_step_post_hooks.values():
+        after(optimizer, *arguments)
 
 
 def has_torch_scheduler(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,8 +2,9 @@
 
 Read `optimizer.py` first, and then `step.py`. These words recur:
 
-- The *algorithm* is the torch optimizer inside ours. SGD, Adam and LAMB are *built in*: a back end does their
-  arithmetic. Any other algorithm runs its own `step`.
+- An *algorithm* is a rule for the update, in one file of `algorithms/`. A *built-in* one gives its arithmetic to the
+  back ends. Anyone else's optimizer is *wrapped*, and runs its own `step`.
 - A *master* is the fp32 copy of a half-precision parameter, which the algorithm updates in the parameter's place.
-- A *back end* is one implementation of the arithmetic. It works from the *table*, which has an entry a parameter.
+- A *back end* measures, clips and updates on one kind of device. It works from the *table*, which has an entry a
+  parameter, and knows no algorithm by name.
 """

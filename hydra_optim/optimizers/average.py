@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError
 from hydra_optim.modules import without_wrappers
-from hydra_optim.optimizers import batching, layout
+from hydra_optim.optimizers import layout, multi_tensor
 from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, State, pop_shared_average
 from hydra_optim.torch_private import RunningNormBase, own_buffers, write_count
 
 _WARMUP_POWER = 2 / 3  # timm's default
+_LARGEST_START_SHARE = 0.25  # of the starting weights in the last average, for `check_length`
 _UPDATES = f"{SHARED_PREFIX}updates"
 
 
@@ -48,10 +49,37 @@ class WeightAverage:
         self._writes_at_build = self._count_writes()
         self._has_started = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy has no model, so it counts 0 writes. Its statistics stay fresh with 0, and stay stale with None.
-        writes_at_build = 0 if self._statistics_are_fresh() else None
-        return {**vars(self), "_model": None, "_writes_at_build": writes_at_build}
+    def to_dict(self) -> dict[str, Any]:
+        """For a pickle. It has the dicts in which the model keeps its statistics, and not the model."""
+        return {
+            "decay": self.decay,
+            "warmup": self.warmup,
+            "updates": self._updates,
+            "statistics": {name: (found.buffers, found.key, found.average) for name, found in self._statistics.items()},
+            "statistics_are_fresh": self._statistics_are_fresh(),
+            "has_started": self._has_started,
+            "is_in_model": self.is_in_model,
+        }
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "WeightAverage":
+        average = cls(saved["decay"], saved["warmup"], None)
+        average._updates, average._has_started = saved["updates"], saved["has_started"]
+        average._statistics = {name: _Statistic(*found) for name, found in saved["statistics"].items()}
+        average.is_in_model = saved["is_in_model"]
+        if not saved["statistics_are_fresh"]:
+            average._writes_at_build = None  # which no count equals
+        return average
+
+    def check_length(self, total_steps: int) -> None:
+        """Raise if much of the average would still be the starting weights. A warm-up drops those at once."""
+        start_share = self.decay**total_steps
+        if not self.warmup and start_share > _LARGEST_START_SHARE:
+            raise ConfigError(
+                f"With optimizer.ema_decay={self.decay}, {start_share:.0%} of the weight average would still be the "
+                f"starting weights after the run's {total_steps} updates. Set optimizer.ema_warmup=true, or lower "
+                "optimizer.ema_decay."
+            )
 
     def _modules(self) -> list[nn.Module]:
         model = self._model() if self._model else None
@@ -93,7 +121,9 @@ class WeightAverage:
         if isinstance(share, Tensor) and layout.one_at_a_time(share.device) and skip is None:
             share = share.item()
         statistics = self._statistics.values()
-        batching.move_towards([found.average for found in statistics], [found.current for found in statistics], share)
+        multi_tensor.move_towards(
+            [found.average for found in statistics], [found.current for found in statistics], share
+        )
         return share
 
     def load(self, shared: State) -> None:

@@ -6,16 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hydra_optim.config.option import targets_in
-from hydra_optim.optimizers import (
-    batching,
-    gradient_options,  # noqa: F401  (declares the options)
-    layout,
-)
+from hydra_optim.optimizers import layout, multi_tensor
+from hydra_optim.optimizers.gradient_options import stored_names_in
 from hydra_optim.optimizers.norms import norms, total_norm
 from hydra_optim.torch_private import concatenate, foreach, sparse_values
 
-__getattr__ = targets_in(__name__)
+__getattr__ = stored_names_in(__name__)
 
 NORM_EPS = 1e-6  # as in torch's `clip_grad_norm_`
 
@@ -77,7 +73,7 @@ class Norm(_NormLimit, PerParameter):
             for gradient, excess in zip(grads, excesses, strict=True):
                 divide([gradient], excess)
         else:
-            batching.scale_each([_stored_elements(gradient) for gradient in grads], excesses.reciprocal())
+            multi_tensor.scale_each([_stored_elements(gradient) for gradient in grads], excesses.reciprocal())
 
 
 @dataclass
@@ -113,10 +109,10 @@ class Adaptive(PerParameter):
                 grads.append(layout.local(param.grad))
 
         # Units of one length become the rows of one matrix, whichever parameter they are from.
-        for indices in batching.batches(weights, _unit_length):
+        for indices in multi_tensor.batches(weights, _unit_length):
             length = _unit_length(weights[indices[0]])
-            weight_rows = concatenate(batching.pick(weights, indices)).view(-1, length)
-            with batching.as_one_vector(batching.pick(grads, indices)) as vector:
+            weight_rows = concatenate(multi_tensor.pick(weights, indices)).view(-1, length)
+            with multi_tensor.as_one_vector(multi_tensor.pick(grads, indices)) as vector:
                 self._clip_units(weight_rows, vector.view(-1, length))
 
     def _clip_units(self, weight: Tensor, gradient: Tensor) -> None:

@@ -1,13 +1,21 @@
 """The options of the config groups `clip` and `penalty`. Importing this loads no torch."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from hydra_optim.config import checks
-from hydra_optim.config.option import Settings, TargetOption, key, options_in, values_of
+from hydra_optim.config.option import SCHEMAS, Settings, TargetOption, key, options_in, targets_in, values_of
+from hydra_optim.upgrades.old_classes import old_classes_in
 
 clip = options_in("clip", "hydra_optim.optimizers.clip", partial=False)
 penalty = options_in("penalty", "hydra_optim.optimizers.penalty", partial=False)
+
+
+def stored_names_in(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for `clip.py` and `penalty.py`: the `_target_` of each option, and the classes of old pickles."""
+    find_target, find_old_class = targets_in(module), old_classes_in(module)
+    return lambda name: find_target(name) if f"{module}.{name}" in SCHEMAS else find_old_class(name)
 
 
 class _GradientOption(Settings):
@@ -25,7 +33,7 @@ class NoClip(_GradientOption):
 
 
 @clip("global_norm")
-class GlobalNorm(_GradientOption):
+class GlobalNormOption(_GradientOption):
     """Scales all gradients together, as torch's `clip_grad_norm_`."""
 
     transform = "hydra_optim.optimizers.clip.GlobalNorm"
@@ -35,14 +43,14 @@ class GlobalNorm(_GradientOption):
 
 
 @clip("norm")
-class Norm(GlobalNorm):
+class NormOption(GlobalNormOption):
     """Scales each parameter's gradient alone."""
 
     transform = "hydra_optim.optimizers.clip.Norm"
 
 
 @clip("value")
-class Value(_GradientOption):
+class ValueOption(_GradientOption):
     """Clamps each element, as torch's `clip_grad_value_`."""
 
     transform = "hydra_optim.optimizers.clip.Value"
@@ -51,7 +59,7 @@ class Value(_GradientOption):
 
 
 @clip("adaptive")
-class Adaptive(_GradientOption):
+class AdaptiveOption(_GradientOption):
     """Adaptive gradient clipping (AGC) of every parameter, as timm's `adaptive_clip_grad`."""
 
     transform = "hydra_optim.optimizers.clip.Adaptive"
@@ -66,7 +74,7 @@ class NoPenalty(_GradientOption):
 
 
 @penalty("l1")
-class L1(_GradientOption):
+class L1Option(_GradientOption):
     """Adds `coeff * sign(w)` to the gradient of parameters that aren't exempt from weight decay."""
 
     transform = "hydra_optim.optimizers.penalty.L1"
@@ -75,7 +83,7 @@ class L1(_GradientOption):
 
 
 @penalty("l2")
-class L2(L1):
+class L2Option(L1Option):
     """Adds `coeff * w` to the gradient of parameters that aren't exempt from weight decay."""
 
     transform = "hydra_optim.optimizers.penalty.L2"

@@ -4,20 +4,27 @@ A group's labels are its lists with one item a parameter: names, exemptions from
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.parameter_group import ParameterGroup, rule_options_of
+from hydra_optim.upgrades.old_classes import old_classes_in
+
+__getattr__ = old_classes_in(__name__)
 
 Group = dict[str, Any]
+ParameterLabels = dict[Tensor, dict[str, Any]]  # each parameter's items of the `PER_PARAMETER_KEYS`
 
 PER_PARAMETER_KEYS = ("param_names", "param_exempt", "param_roles")
+RULE_OPTIONS = "rule_options"  # the names of the group's keys that rules set; gone once they are checked
+NOTE = "hydra_optim"  # in a saved group: see `state_dict.py`
+# The keys of a group that say what it holds, or how it is computed. All others are its settings.
+NOT_SETTINGS = {"params", "name", *PER_PARAMETER_KEYS, NOTE, "fused", "foreach", "capturable", "differentiable"}
 
-_UNNAMED = "unnamed."
+UNNAMED = "unnamed."
 
 
 def as_groups(params: Iterable[Any]) -> list[Group]:
@@ -32,7 +39,7 @@ def as_groups(params: Iterable[Any]) -> list[Group]:
 
 
 def _as_group(given: Group) -> Group:
-    group = ParameterGroup(given, rule_options_of(given))
+    group = dict(given)
     params = group["params"]
     if isinstance(params, set):
         raise ConfigError("A group's params must be in order, not a set.")
@@ -61,6 +68,18 @@ def zero_gradients(groups: list[Group]) -> None:
     for param in parameters_in(groups):
         if param.grad is not None:
             param.grad.zero_()
+
+
+def update_settings(group: Group, settings: Group) -> None:
+    """Update in place, since callers may hold the group, or the tensor that is its learning rate."""
+    own_lr = group["lr"]
+    lr = float({**group, **settings}["lr"])
+    group.update(settings, lr=own_lr.fill_(lr) if isinstance(own_lr, Tensor) else lr)
+
+
+def has_learning_rates_on_device(groups: list[Group]) -> bool:
+    """Whether each group's `lr` is a tensor that a scheduler fills, and a replayed CUDA graph reads."""
+    return all(isinstance(group["lr"], Tensor) and not group["lr"].is_cpu for group in groups)
 
 
 def names_in(groups: list[Group]) -> list[str]:
@@ -92,7 +111,7 @@ def construct_in_linear_time(make: Callable[[list[Group]], torch.optim.Optimizer
 
 def as_added_group(given: Group, groups: list[Group]) -> Group:
     """The argument of `add_param_group`, labelled as the optimizer's `groups` are."""
-    group = dict(_as_group(given))
+    group = _as_group(given)
     for source in groups:
         _drop_copied_labels(group, source)
     if "param_names" not in groups[0]:
@@ -119,41 +138,35 @@ def _drop_copied_labels(group: Group, source: Group) -> None:
             del group[f"initial_{key}"]
 
 
-def _stand_in_names(groups: list[Group]) -> Any:
+def _stand_in_names(groups: list[Group]) -> Iterator[str]:
     """Names for parameters that come without one. They are told apart by the order in which they came."""
     taken = {name for group in groups for name in group.get("param_names", ())}
-    candidates = (f"{_UNNAMED}{number}" for number in itertools.count())
+    candidates = (f"{UNNAMED}{number}" for number in itertools.count())
     return (name for name in candidates if name not in taken)
 
 
-class Labels:
-    """Remembers each parameter's name, exemption and role, for when a user edits a group's `params` list."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, dict[Tensor, Any]] = {key: {} for key in PER_PARAMETER_KEYS}
-
-    def align(self, groups: list[Group]) -> None:
-        """Make each per-parameter list follow its group's `params`."""
-        new_names = _stand_in_names(groups)
-        taken_names = set(self._known["param_names"].values())
-        for group in groups:
-            params, has_shifted = group["params"], self._has_shifted(group, taken_names)
-            for key, known in self._known.items():
-                if key not in group:
-                    continue
-                if has_shifted or len(group[key]) != len(params):
-                    fresh = new_names if key == "param_names" else itertools.repeat(_label_for_new(group, key))
-                    group[key] = [known[param] if param in known else next(fresh) for param in params]
-                known.update(zip(params, group[key], strict=True))
-
-    def _has_shifted(self, group: Group, taken_names: set[str]) -> bool:
-        """Whether a parameter stands at another's name. One that has replaced another in place inherits its labels."""
-        known = self._known["param_names"]
-        named = zip(group["params"], group.get("param_names", ()), strict=False)
-        return any(known.get(param, name) != name and name in taken_names for param, name in named)
+def update_labels(labels: ParameterLabels, groups: list[Group]) -> None:
+    """Learn each parameter's labels from its group. If the user has edited the group's `params`, its lists follow."""
+    taken_names = {known.get("param_names") for known in labels.values()}
+    new_names = _stand_in_names(groups)
+    for group in groups:
+        params, keys = group["params"], [key for key in PER_PARAMETER_KEYS if key in group]
+        if any(len(group[key]) != len(params) for key in keys) or _has_shifted(group, labels, taken_names):
+            # A newcomer is exempt in a group whose members all are.
+            is_exempt = bool(group.get("param_exempt")) and all(group["param_exempt"])
+            for param in params:
+                known = labels.setdefault(param, {})
+                known.setdefault("param_exempt", is_exempt)
+                known.setdefault("param_roles", None)
+                if "param_names" in keys and "param_names" not in known:
+                    known["param_names"] = next(new_names)
+            group.update({key: [labels[param][key] for param in params] for key in keys})
+        for index, param in enumerate(params):
+            labels.setdefault(param, {}).update({key: group[key][index] for key in keys})
 
 
-def _label_for_new(group: Group, key: str) -> Any:
-    if key == "param_roles":
-        return "hidden"
-    return bool(group[key]) and all(group[key])  # it is exempt in a group whose members all are
+def _has_shifted(group: Group, labels: ParameterLabels, taken_names: set[Any]) -> bool:
+    """Whether a parameter stands at another's name. One that has replaced another in place inherits its labels."""
+    named = zip(group["params"], group.get("param_names", ()), strict=False)
+    names = ((labels.get(param, {}).get("param_names", name), name) for param, name in named)
+    return any(own != name and name in taken_names for own, name in names)

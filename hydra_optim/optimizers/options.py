@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 
 from hydra_optim.config import checks
 from hydra_optim.config.option import Settings, TargetOption, key, options_in, parse, targets_in, values_of
-from hydra_optim.errors import ConfigError, suggest, warn
-from hydra_optim.parameter_group import ParameterGroup, rule_options_of
+from hydra_optim.errors import ConfigError, suggest
 
 option = options_in("optimizer", __name__)
 __getattr__ = targets_in(__name__)
@@ -21,9 +20,9 @@ _NOT_PER_GROUP = (*_NOT_FOR_ALGORITHM, "lr", "weight_decay", "fused", "max_grad_
 
 
 @dataclass
-class Optimizer(Settings):
+class OptimizerOption(Settings):
     algorithm: ClassVar[str]  # the path of a torch optimizer class, whose arguments are the option's own keys
-    state_keys: ClassVar[tuple[str, ...] | None] = None  # all that the algorithm may keep for a parameter
+    state_keys: ClassVar[tuple[str, ...] | None] = None  # all that a wrapped algorithm may keep for a parameter
 
     lr: float = key(1e-3, checks.rate, "The peak learning rate.", is_lr=True)
     weight_decay: float = key(0.0, checks.NON_NEGATIVE, "The weight decay of parameters that aren't exempt.")
@@ -94,15 +93,13 @@ class Optimizer(Settings):
 
     def build(self, params: Iterable[Any], clip: Any = None, penalty: Any = None, model: Any = None) -> Any:
         from hydra_optim.optimizers import optimizer
-        from hydra_optim.optimizers.groups import as_groups
+        from hydra_optim.optimizers.groups import RULE_OPTIONS, as_groups
 
         if self.batch_scaling != "none":
             raise ConfigError(f"optimizer.batch_scaling={self.batch_scaling} needs hydra_optim.build, with batch_size.")
-        groups = [ParameterGroup(group, self.check_rule_options(rule_options_of(group))) for group in as_groups(params)]
-        if self.uses_muon:
-            from hydra_optim.optimizers.muon import require_roles
-
-            require_roles(groups)
+        groups = as_groups(params)
+        for group in groups:
+            group.update(self.check_rule_options({name: group[name] for name in group.get(RULE_OPTIONS, ())}))
         return optimizer.Optimizer(
             self.constructor(),
             groups,
@@ -117,7 +114,7 @@ class Optimizer(Settings):
 
 
 @dataclass
-class _Fusable(Optimizer):
+class _Fusable(OptimizerOption):
     fused: bool | None = key(
         None,
         checks.optional(checks.flag),
@@ -126,7 +123,7 @@ class _Fusable(Optimizer):
 
 
 @dataclass
-class _Momentum(Optimizer):
+class _Momentum(OptimizerOption):
     momentum: float = key(0.9, checks.BELOW_ONE, "The momentum factor.")
     nesterov: bool = key(False, checks.flag, "Use Nesterov momentum.")
     dampening: float = key(0.0, checks.UNIT, "The share of each gradient that the momentum leaves out.")
@@ -141,25 +138,23 @@ class _Momentum(Optimizer):
 
 
 @dataclass
-class _AdamLike(Optimizer):
+class _AdamLike(OptimizerOption):
     betas: list[float] = key([0.9, 0.999], checks.BETAS, "The decay rates of the two running averages.")
     eps: float = key(1e-8, checks.POSITIVE, "Added to the denominator.")
 
 
 @option("sgd", lr=0.1)
-class SGD(_Fusable, _Momentum):
+class SGDOption(_Fusable, _Momentum):
     """SGD with momentum, as torch's. This is also Paddle's Momentum."""
 
-    algorithm = "hydra_optim.optimizers.algorithms.SGD"
-    state_keys = ("momentum_buffer",)
+    algorithm = "hydra_optim.optimizers.algorithms.sgd.SGD"
 
 
 @option("adam")
-class Adam(_Fusable, _AdamLike):
+class AdamOption(_Fusable, _AdamLike):
     """Adam, as torch's: weight decay is added to the gradient."""
 
-    algorithm = "hydra_optim.optimizers.algorithms.Adam"
-    state_keys = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    algorithm = "hydra_optim.optimizers.algorithms.adam.Adam"
 
     amsgrad: bool = key(False, checks.flag, "Divide by the largest second moment so far.")
 
@@ -180,7 +175,7 @@ class Adam(_Fusable, _AdamLike):
 
 
 @option("adamw", weight_decay=0.05)
-class AdamW(Adam):
+class AdamWOption(AdamOption):
     """Adam with decoupled weight decay, as torch's."""
 
     @property
@@ -189,11 +184,10 @@ class AdamW(Adam):
 
 
 @option("lamb", weight_decay=0.01, eps=1e-6)
-class Lamb(_Fusable, _AdamLike):
+class LambOption(_Fusable, _AdamLike):
     """LAMB, as apex's and timm's. The trust ratio applies only to parameters with weight decay."""
 
-    algorithm = "hydra_optim.optimizers.algorithms.Lamb"
-    state_keys = ("step", "exp_avg", "exp_avg_sq")
+    algorithm = "hydra_optim.optimizers.algorithms.lamb.Lamb"
 
     max_grad_norm: float | None = key(
         1.0, checks.optional(checks.POSITIVE), "LAMB's own global clip, after `clip` and `penalty`; null for none."
@@ -201,12 +195,12 @@ class Lamb(_Fusable, _AdamLike):
 
 
 @option("fused_sgd", fused=True)
-class FusedSGD(SGD):
+class FusedSGDOption(SGDOption):
     """apex's FusedSGD, without apex."""
 
 
 @option("fused_adam", fused=True)
-class FusedAdam(Adam):
+class FusedAdamOption(AdamOption):
     """apex's FusedAdam, without apex."""
 
     adam_w_mode: bool = key(True, checks.flag, "Decay as AdamW does; false decays as Adam does.")
@@ -217,12 +211,12 @@ class FusedAdam(Adam):
 
 
 @option("fused_lamb", fused=True)
-class FusedLamb(Lamb):
+class FusedLambOption(LambOption):
     """apex's FusedLAMB, without apex."""
 
 
 @option("rmsprop", lr=0.01)
-class RMSprop(Optimizer):
+class RMSpropOption(OptimizerOption):
     """RMSprop, as torch's."""
 
     algorithm = "torch.optim.RMSprop"
@@ -240,7 +234,7 @@ class RMSprop(Optimizer):
 
 
 @option("radam")
-class RAdam(_AdamLike):
+class RAdamOption(_AdamLike):
     """Rectified Adam, as torch's."""
 
     algorithm = "torch.optim.RAdam"
@@ -250,7 +244,7 @@ class RAdam(_AdamLike):
 
 
 @option("nadam")
-class NAdam(RAdam):
+class NAdamOption(RAdamOption):
     """Adam with Nesterov momentum, as torch's."""
 
     algorithm = "torch.optim.NAdam"
@@ -260,7 +254,7 @@ class NAdam(RAdam):
 
 
 @option("adafactor", lr=0.01)
-class Adafactor(Optimizer):
+class AdafactorOption(OptimizerOption):
     """Adafactor, as torch's."""
 
     algorithm = "torch.optim.Adafactor"
@@ -276,17 +270,16 @@ class Adafactor(Optimizer):
 
 
 @option("lion", lr=1e-4)
-class Lion(Optimizer):
+class LionOption(OptimizerOption):
     """Lion, as timm's."""
 
-    algorithm = "timm.optim.Lion"
-    state_keys = ("exp_avg",)
+    algorithm = "hydra_optim.optimizers.algorithms.lion.Lion"
 
     betas: list[float] = key([0.9, 0.99], checks.BETAS, "The momentum's weight in the update, and its decay.")
 
 
 @option("lars", lr=1.0)
-class Lars(_Momentum):
+class LarsOption(_Momentum):
     """LARS, as timm's. The trust ratio applies only to parameters with weight decay, unless `always_adapt`."""
 
     algorithm = "timm.optim.Lars"
@@ -299,10 +292,10 @@ class Lars(_Momentum):
 
 
 @option("muon", betas=[0.9, 0.95])
-class Muon(_AdamLike):
+class MuonOption(_AdamLike):
     """timm's Muon for hidden matrices, scaled to share AdamW's learning rate; AdamW (`betas`, `eps`) for the rest."""
 
-    algorithm = "hydra_optim.optimizers.muon.MuonWithAdamW"
+    algorithm = "hydra_optim.optimizers.algorithms.muon.MuonWithAdamW"
     state_keys = ("use_muon", "momentum_buffer", "step", "exp_avg", "exp_avg_sq")
 
     momentum: float = key(0.95, checks.BELOW_ONE, "Muon's momentum factor.")
@@ -315,7 +308,7 @@ class Muon(_AdamLike):
 
 
 @option("timm")
-class Timm(Optimizer):
+class TimmOption(OptimizerOption):
     """Any optimizer in timm's registry."""
 
     name: str = key("adamw", checks.text, "Its name in `timm.optim.list_optimizers()`, in any letter case.")
@@ -338,7 +331,7 @@ class Timm(Optimizer):
         return dict(options)  # only the algorithm knows its keys, so they are checked once it is made
 
 
-class Target(TargetOption, group="optimizer"):
+class OptimizerTarget(TargetOption, group="optimizer"):
     """A user's own optimizer, inside our step."""
 
     base_batch_size = None
@@ -381,16 +374,17 @@ class Target(TargetOption, group="optimizer"):
         # Keys such as `master_weights` are for our step, unless the target has an argument of that name.
         step_keys = {key: node.keys[key] for key in STEP_KEYS if key in node.keys and key not in node.parameters}
         keeps_own_masters = "master_weights" in inspect.signature(node.target).parameters
-        step = parse(Optimizer, {"master_weights": not keeps_own_masters, **step_keys}, "optimizer")
+        step = parse(OptimizerOption, {"master_weights": not keeps_own_masters, **step_keys}, "optimizer")
         base_values = {key: self._base_value(key) for key in ("lr", "weight_decay") if key in node.keys}
         make = functools.partial(node.without(*step_keys).instantiate(), **base_values)
         with node.reporting_bad_keys():
             built = optimizer.Optimizer(
                 make, params, name=name, clip=clip, penalty=penalty, model=model, **step.step_arguments()
             )
-        if "weight_decay" not in self._known_keys() and (hidden_decay := built.defaults.get("weight_decay")):
-            warn(
-                f"{self.option} has a weight decay of {hidden_decay} that its signature doesn't show, so the "
-                "grouping has used 0 in its place. Set optimizer.weight_decay to the value that you mean."
+        hidden_decay = None if "weight_decay" in self._known_keys() else built.defaults.get("weight_decay")
+        if hidden_decay and all(group["weight_decay"] != hidden_decay for group in built.param_groups):
+            raise ConfigError(
+                f"{self.option} has a weight decay of {hidden_decay} that its signature doesn't show, so the grouping "
+                f"would use 0 in its place. Set optimizer.weight_decay to {hidden_decay}, or to what you mean."
             )
         return built

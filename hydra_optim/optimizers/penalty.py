@@ -6,21 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hydra_optim.config.option import targets_in
-from hydra_optim.optimizers import (
-    gradient_options,  # noqa: F401  (declares the options)
-    layout,
-)
+from hydra_optim.optimizers import layout
 from hydra_optim.optimizers.clip import PerParameter, gradients
+from hydra_optim.optimizers.gradient_options import stored_names_in
 from hydra_optim.torch_private import foreach
 
-__getattr__ = targets_in(__name__)
+__getattr__ = stored_names_in(__name__)
 
 _PIECE = 1 << 18  # elements whose signs L1 holds at once on the CPU, which bounds its temporary memory
 
 
 @dataclass
-class _Penalty(PerParameter):
+class Penalty(PerParameter):
     coeff: float
 
     @torch.no_grad()
@@ -33,7 +30,7 @@ class _Penalty(PerParameter):
         raise NotImplementedError
 
 
-class L1(_Penalty):
+class L1(Penalty):
     def _add(self, grads: list[Tensor], weights: list[Tensor]) -> None:
         if not layout.one_at_a_time(weights[0].device):
             foreach.add_(grads, foreach.sign(weights), alpha=self.coeff)
@@ -46,6 +43,6 @@ class L1(_Penalty):
                 gradient_rows.add_(weight_rows.sign(), alpha=self.coeff)
 
 
-class L2(_Penalty):
+class L2(Penalty):
     def _add(self, grads: list[Tensor], weights: list[Tensor]) -> None:
         foreach.add_(grads, weights, alpha=self.coeff)

@@ -24,10 +24,15 @@ _SCALARS = ("step", "mu_product")  # torch keeps these on the CPU on purpose
 
 @dataclass
 class MadeFor:
-    """The shape and dtype of the weight that a parameter's optimizer state was made for."""
+    """The weight that a parameter's optimizer state was made for. A pickle has no `placement`."""
 
     shape: torch.Size
     dtype: str
+    placement: tuple[torch.device, tuple[int, ...]] | None = None
+
+    @classmethod
+    def weight(cls, weight: Tensor) -> "MadeFor":
+        return cls(weight.shape, str(weight.dtype), (weight.device, weight.stride()))
 
 
 def is_master_or_average(key: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from timm import optim
 
 from hydra_optim.errors import ConfigError, suggest
-from hydra_optim.optimizers.muon import Muon
+from hydra_optim.optimizers.algorithms.muon import Muon
 
 _FACTORY_MOMENTUM = 0.9  # what timm's own factory passes; most of its classes default to no momentum
 

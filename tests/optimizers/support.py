@@ -2,8 +2,10 @@
 
 import functools
 import io
+import itertools
 import math
 
+import pytest
 import timm.optim
 import torch
 import yaml
@@ -40,6 +42,14 @@ def build_foreign(model, target, *overrides, **keys):
     return hydra_optim.build(cfg, model, total_steps=100)
 
 
+def sampled(*axes):
+    """The whole product for `make zoo`. `make test` has only enough of it that every value of every axis occurs."""
+    axes = [list(axis) for axis in axes]
+    longest = max(map(len, axes))
+    sample = [tuple(axis[turn % len(axis)] for axis in axes) for turn in range(longest)]
+    return [pytest.param(*case, marks=() if case in sample else pytest.mark.zoo) for case in itertools.product(*axes)]
+
+
 def through_a_file(state):
     torch.save(state, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
@@ -65,6 +75,7 @@ ORACLES = {
     "nadam": torch.optim.NAdam,
     "adafactor": torch.optim.Adafactor,
     "lion": timm.optim.Lion,
+    "lion optimizer.betas=[0.5,0.8]": partial(timm.optim.Lion, betas=(0.5, 0.8)),
     "lars": partial(timm.optim.Lars, momentum=0.9),
     "muon": partial(timm.optim.Muon, nesterov=True, eps=1e-8),
     "timm optimizer.name=AdamP": partial(timm.optim.AdamP, wd_ratio=0.01, nesterov=True),

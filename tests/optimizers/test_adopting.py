@@ -4,6 +4,7 @@ import copy
 import functools
 
 import pytest
+import schedulefree
 import timm.optim
 import torch
 from torch import nn
@@ -57,7 +58,6 @@ def test_timms_lamb_goes_on_counting_from_a_checkpoint_too():
 
 
 def test_progress_that_an_optimizer_keeps_in_its_groups_moves_over():
-    schedulefree = pytest.importorskip("schedulefree")
     old = schedulefree.AdamWScheduleFree((model := net()).parameters())
     old.train(), advance(model, old, None, range(3))
     optimizer, _ = build_foreign(model, "schedulefree.AdamWScheduleFree")
@@ -80,9 +80,9 @@ def test_settings_stay_and_what_does_not_carry_over_is_named():
     torch.testing.assert_close(optimizer.state[model[3].bias][name], old.state[model[3].bias][name].float(), **EXACT)
 
 
-def test_an_optimizer_whose_checkpoint_was_never_loaded_warns():
+def test_an_optimizer_whose_checkpoint_was_never_loaded_is_refused():
     optimizer, _ = build(model := net())
-    with pytest.warns(ConfigWarning, match="no state yet"):
+    with pytest.raises(ConfigError, match="no state yet"):
         optimizer.adopt(torch.optim.AdamW(model.parameters()))
     build(model, "optimizer=sgd", "optimizer.momentum=0")[0].adopt(torch.optim.SGD(model.parameters()))
 
@@ -142,10 +142,9 @@ def test_unnamed_groups_of_equal_shapes_are_never_swapped_in_silence(rates):
     torch.testing.assert_close(optimizer.state[model.a.weight], old.state[model.a.weight], **EXACT)
 
 
-def test_such_groups_load_with_a_warning_where_their_settings_confirm_the_order():
+def test_such_groups_load_where_their_settings_confirm_the_order():
     model, old, optimizer = twins("ba", (2e-3, 1e-3))
-    with pytest.warns(ConfigWarning, match="matched by their order and settings"):
-        optimizer.load_state_dict(old.state_dict())
+    optimizer.load_state_dict(old.state_dict())
     torch.testing.assert_close(optimizer.state[model.b.weight], old.state[model.b.weight], **EXACT)
 
 

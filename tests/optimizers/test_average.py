@@ -18,7 +18,7 @@ from tests.optimizers.support import build, build_foreign, through_a_file
 
 pytestmark = pytest.mark.quick
 
-EMA = "optimizer.ema_decay=0.8", "optimizer.lr=0.05"
+EMA = "optimizer.ema_decay=0.8", "optimizer.lr=0.05", "schedule=constant"
 
 
 def with_batch_norm(seed=0, dtype=torch.float32):
@@ -49,7 +49,7 @@ def both_back_ends(request, monkeypatch):
 
 
 @pytest.mark.parametrize("warmup", [False, True])
-@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "lion"])
+@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "lion", "nadam"])
 def test_it_is_timms_average_of_weights_and_statistics(option, warmup, both_back_ends):
     model = with_batch_norm()
     optimizer, _ = build(model, f"optimizer={option}", *EMA, f"optimizer.ema_warmup={warmup}", "clip=global_norm")
@@ -119,11 +119,11 @@ def test_the_weights_come_back_bit_for_bit_whatever_happens_inside(dtype):
         train(model, optimizer, range(3))
     model, optimizer = models[0], optimizers[0]
     with pytest.raises(KeyError), torch.inference_mode(), optimizer.averaged(), optimizer.averaged():
-        assert not torch.equal(model[0].weight, models[1][0].weight)
+        assert optimizer.is_averaged and not torch.equal(model[0].weight, models[1][0].weight)
         raise KeyError
-    with pytest.warns(ConfigWarning, match="Save checkpoints outside the block"), optimizer.averaged():
-        saved = optimizer.state_dict()
-    for forbidden in (optimizer.step, lambda: optimizer.load_state_dict(saved)):
+    assert not optimizer.is_averaged
+    saved = optimizer.state_dict()
+    for forbidden in (optimizer.step, optimizer.state_dict, lambda: optimizer.load_state_dict(saved)):
         with pytest.raises(RuntimeError, match=r"inside `with optimizer.averaged"), optimizer.averaged():
             forbidden()
     for model, optimizer in zip(models, optimizers, strict=True):
@@ -163,7 +163,7 @@ def test_it_resumes_by_name_bit_for_bit(option, how):
 
 def test_switching_it_on_or_off_when_resuming_warns():
     model = with_batch_norm()
-    without, with_average = build(model, "optimizer.lr=0.05")[0], build(model, *EMA)[0]
+    without, with_average = build(model, *EMA[1:])[0], build(model, *EMA)[0]
     train(model, without, range(2))
     with pytest.warns(ConfigWarning, match="the weight average starts afresh"):
         with_average.load_state_dict(without.state_dict())
@@ -202,3 +202,12 @@ def test_its_count_is_saved_after_a_skipped_update_in_which_a_parameter_began():
     states = optimizer.state_dict()["state"].values()
     assert optimizer.skipped
     assert [int(state["weight_average/updates"]) for state in states if "weight_average/updates" in state] == [3]
+
+
+def test_a_decay_that_is_too_slow_for_the_run_is_named():
+    optimizer, _ = build(net(), "optimizer.ema_decay=0.999")
+    with pytest.raises(ConfigError, match=r"91% of the weight average .* 90 updates.*ema_warmup=true"):
+        optimizer.check_average(90)
+    optimizer.check_average(1400)
+    build(net(), "optimizer.ema_decay=0.999", "optimizer.ema_warmup=true")[0].check_average(90)
+    build(net())[0].check_average(90)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import hydra_optim
-from hydra_optim.optimizers.backends import multi_tensor
+from hydra_optim.optimizers.backends import foreach
 from hydra_optim.torch_private import TorchDispatchMode
 from tests.helpers import Holder, advance, give_gradients
 from tests.optimizers.support import build, compare, skips_without_a_trace
@@ -64,20 +64,20 @@ def test_kernels_of_other_devices_are_not_trusted_to_unscale_or_skip(as_on_an_ac
     def forgetful(*lists, grad_scale=None, found_inf=None, **options):
         torch._fused_adamw_(*lists, **options)
 
-    monkeypatch.setattr("hydra_optim.optimizers.backends.torch_kernels.fused_adamw_", forgetful)
-    monkeypatch.setattr(multi_tensor, "DEVICES_THAT_UNSCALE", ())
+    monkeypatch.setattr("hydra_optim.optimizers.algorithms.adam.fused_adamw_", forgetful)
+    monkeypatch.setattr(foreach, "DEVICES_THAT_UNSCALE", ())
     compare("adamw", "global_norm")
     skips_without_a_trace("adamw", "global_norm", "none", torch.float32, math.nan)
 
 
 def test_unfused_step_counters_stay_on_the_cpu():
     """The meta device stands in for an accelerator, whose counters would each be waited for."""
-    from hydra_optim.optimizers.table import Table, TableSettings
+    from hydra_optim.optimizers.table import ParameterTable, TableSettings
 
     with torch.device("meta"):
         optimizer, _ = build(model := nn.Linear(2, 2), "optimizer.fused=false")
         optimizer.state[model.weight].update(step=3, exp_avg=torch.zeros(2, 2))
-    Table(optimizer.algorithm, TableSettings(True, False, False, False), (), {})
+    ParameterTable(optimizer.algorithm, TableSettings(True, False, False, False), (), {})
     assert optimizer.state[model.weight]["step"].is_cpu and optimizer.state[model.weight]["exp_avg_sq"].is_meta
 
 

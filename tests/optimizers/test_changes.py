@@ -4,7 +4,6 @@ import copy
 import math
 import sys
 import types
-import warnings
 
 import pytest
 import torch
@@ -13,18 +12,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.errors import ConfigWarning
-from hydra_optim.optimizers import graphs, layout
+from hydra_optim.optimizers import layout, step
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
 from tests.optimizers.support import build, through_a_file
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [3, 500])
-@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "adafactor", "lion"])
+@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "adafactor", "rmsprop"])
 def test_a_resized_parameter_is_an_error_until_its_state_is_dropped(option, rows, dtype):
     model = Holder(head=nn.Linear(4, 4), embed=nn.Embedding(6, 4)).to(dtype)
-    optimizer, _ = build(model, f"optimizer={option}")
+    optimizer, _ = build(model, f"optimizer={option}", "schedule=constant")
     advance(model, optimizer, None, [0])
     model.embed.weight.data = torch.ones(rows, 4, dtype=dtype)
     before = copy.deepcopy(model)
@@ -87,47 +85,6 @@ def test_state_that_the_user_resized_too_goes_on():
     assert state["step"] == 2
 
 
-def unfreeze(model):
-    model[0].requires_grad_(True)
-    return "0.weight, 0.bias", model[0]
-
-
-def add_module(model):
-    model[4].adapter = nn.Linear(2, 2)
-    return "4.adapter.weight, 4.adapter.bias", model[4].adapter
-
-
-def replace_head(model):
-    model[5] = nn.Linear(16, 2)
-    return "5.weight, 5.bias", model[5]
-
-
-@pytest.mark.parametrize(("change", "steps_before"), [(unfreeze, 0), (add_module, 2), (replace_head, 1)])
-def test_a_parameter_that_would_never_train_is_named_once(change, steps_before):
-    optimizer, _ = build(model := net(), "grouping.freeze='0'")
-    advance(model, optimizer, None, range(steps_before))
-    names, _ = change(model)
-    with pytest.warns(ConfigWarning, match=f"No optimizer holds {names}, so") as caught:
-        advance(model, optimizer, None, range(2))
-    advance(model, optimizer, None, range(4))
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize(("change", "owner"), [(unfreeze, "another"), (replace_head, "this"), (add_module, "this")])
-def test_all_is_quiet_where_an_optimizer_holds_it(change, owner):
-    optimizer, _ = build(model := net(), "grouping.freeze='0'")
-    advance(model, optimizer, None, [0])
-    _, module = change(model)
-    if owner == "this":
-        optimizer.add_param_group({"params": module.parameters()})
-    else:
-        owner = torch.optim.SGD(module.parameters())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        advance(model, optimizer, None, range(4))
-    assert not caught
-
-
 def test_two_modules_with_the_same_names_keep_their_own_state():
     def start():
         both = Holder(own=nn.Linear(3, 3), other=nn.Linear(3, 3))
@@ -143,11 +100,13 @@ def test_two_modules_with_the_same_names_keep_their_own_state():
 
 
 @pytest.mark.parametrize("how", ["copied group", "copied group of equal length", "append", "insert"])
-@pytest.mark.parametrize("option", ["adamw", "lion"])
+@pytest.mark.parametrize("option", ["adamw", "timm optimizer.name=lion"])
 def test_parameters_that_join_an_existing_groups_settings(option, how):
     def start():
         model = Holder(net=net(), late=nn.Parameter(torch.ones(4, 4)), also=nn.Parameter(torch.ones(4, 4)))
-        optimizer, _ = build(model.net, f"optimizer={option}", "optimizer.lr=0.1", "optimizer.weight_decay=0.5")
+        optimizer, _ = build(
+            model.net, *f"optimizer={option}".split(), "optimizer.lr=0.1", "optimizer.weight_decay=0.5"
+        )
         advance(model, optimizer, None, [0])
         group = optimizer.param_groups[0]
         if how == "append":
@@ -176,7 +135,7 @@ def test_a_copied_group_keeps_a_learning_rate_of_its_own():
     assert optimizer.param_groups[-1]["lr"] == 0.5
 
 
-@pytest.mark.parametrize("option", ["adamw", "lamb", "lion"])
+@pytest.mark.parametrize("option", ["adamw", "lamb", "lion", "nadam"])
 def test_a_paused_parameter_is_as_if_frozen(option):
     overrides = f"optimizer={option}", "optimizer.weight_decay=0.1", "clip=global_norm", "optimizer.ema_decay=0.9"
     paused, frozen = net(dtype=torch.bfloat16), net(dtype=torch.bfloat16)
@@ -256,8 +215,8 @@ def test_capture_in_a_cuda_graph_is_refused_unless_replays_follow_the_schedule(
     overrides, lr_on_device, message, monkeypatch
 ):
     optimizer, _ = build(model := net(), *overrides.split())
-    monkeypatch.setattr(graphs, "is_capturing", lambda: True)
-    monkeypatch.setattr(graphs, "has_learning_rates_on_device", lambda _: lr_on_device)
+    monkeypatch.setattr(step, "is_capturing", lambda: True)
+    monkeypatch.setattr(step, "has_learning_rates_on_device", lambda _: lr_on_device)
     with pytest.raises(ConfigError, match=f"can't be captured in a CUDA graph.*{message}"):
         advance(model, optimizer, None, [0])
     assert_same_weights(model, net(), **EXACT)

@@ -33,13 +33,14 @@ from tests.optimizers.support import (
     config,
     make,
     missing,
+    sampled,
     skips_without_a_trace,
     through_a_file,
     with_gaps,
     zeros,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:A penalty comes on top", "ignore:Muon takes")
+pytestmark = pytest.mark.filterwarnings("ignore:A penalty comes on top")
 
 every_optimizer = pytest.mark.parametrize("option", options("optimizer"))
 
@@ -79,22 +80,25 @@ def test_the_path_that_accelerators_take(option, dtype, monkeypatch):
             skips_without_a_trace(option, clip, penalty, dtype, math.nan)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("prepare", [missing, zeros, channels_last_midway, with_gaps])
-@pytest.mark.parametrize("option", [option for option in ORACLES if not option.startswith("fused")])
+@pytest.mark.parametrize(
+    ("option", "prepare", "dtype"),
+    sampled(
+        [option for option in ORACLES if not option.startswith("fused")],
+        [missing, zeros, channels_last_midway, with_gaps],
+        [torch.float32, torch.float16, torch.bfloat16],
+    ),
+)
 def test_awkward_gradients_and_layouts(option, prepare, dtype):
     compare(option, "global_norm", dtype=dtype, prepare=prepare)
 
 
-@pytest.mark.parametrize("poison", [math.inf, math.nan])
-@every_optimizer
+@pytest.mark.parametrize(("option", "poison"), sampled(options("optimizer"), [math.inf, math.nan]))
 def test_a_gradient_that_is_not_finite_skips_the_step(option, poison):
     for clip in list(CLIPS)[1:]:
         skips_without_a_trace(option, clip, "l2", torch.float32, poison)
 
 
-@pytest.mark.parametrize("unscale", [False, True])
-@every_optimizer
+@pytest.mark.parametrize(("option", "unscale"), sampled(options("optimizer"), [False, True]))
 def test_a_grad_scaler_changes_nothing(option, unscale):
     scaled, plain = net(), net()
     optimizer, other = make(scaled, option, "global_norm", "l1"), make(plain, option, "global_norm", "l1")
@@ -133,9 +137,10 @@ def by_state(model, optimizer, scheduler, fresh):
     return fresh
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("how", ["state", "deepcopy", "pickle"])
-@every_optimizer
+@pytest.mark.parametrize(
+    ("option", "how", "dtype"),
+    sampled(options("optimizer"), ["state", "deepcopy", "pickle"], [torch.float32, torch.bfloat16]),
+)
 def test_a_copy_goes_on_bit_for_bit(option, how, dtype):
     def start(seed):
         model = net(seed, dtype)
@@ -160,7 +165,9 @@ def test_a_plain_group_can_be_added(option):
     advance(model, optimizer, scheduler, range(2))
     model.extra = nn.Linear(4, 4)
     before = model.extra.weight.detach().clone()
-    optimizer.add_param_group({"params": model.extra.parameters()})
+    optimizer.add_param_group(
+        {"params": model.extra.parameters(), **({"use_fallback": False} if option == "muon" else {})}
+    )
     advance(model, optimizer, scheduler, range(2))
     assert not torch.equal(model.extra.weight, before)
 
@@ -183,7 +190,11 @@ def test_the_triples_cover_every_pair():
         assert {(triple[one], triple[other]) for triple in triples} == expected
 
 
-@pytest.mark.parametrize("grouping", options("grouping"))
+def zoo_except(values, sample):
+    return [pytest.param(value, marks=() if value in sample else pytest.mark.zoo) for value in values]
+
+
+@pytest.mark.parametrize("grouping", zoo_except(options("grouping"), ["layer_decay"]))
 def test_every_optimizer_grouping_and_schedule_steps(grouping):
     model = small_swin() if "swin" in grouping else small_vit()
     for option, paired_grouping, schedule in pairs_of_optimizer_grouping_and_schedule():
@@ -205,7 +216,9 @@ def test_every_optimizer_grouping_and_schedule_steps(grouping):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", timm.optim.list_optimizers())
+@pytest.mark.parametrize(
+    "name", zoo_except(timm.optim.list_optimizers(), ["adahessian", "adamuon", "adan", "fusedadam", "madgrad"])
+)
 def test_every_name_of_timm_trains_or_is_refused_with_the_reason(name):
     cfg, model, x, y = (
         config("optimizer=timm", "schedule=constant"),
@@ -233,3 +246,10 @@ def test_every_name_of_timm_trains_or_is_refused_with_the_reason(name):
 def test_large_parameters_with_masters_are_updated_in_tiles(option, prepare, monkeypatch):
     monkeypatch.setattr("hydra_optim.optimizers.backends.cpu._FITS_CACHE", 50)
     compare(option, "global_norm", dtype=torch.bfloat16, prepare=prepare)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("option", ["lion", "adamw optimizer.fused=false"])
+def test_so_are_those_without_a_fused_kernel(option, dtype, monkeypatch):
+    monkeypatch.setattr("hydra_optim.optimizers.backends.cpu._FITS_CACHE", 50)
+    compare(option, "global_norm", dtype=dtype, prepare=channels_last_midway)

@@ -1,7 +1,9 @@
 """Other people's optimizers under `_target_`: each works as it does alone, with our clip, or is refused by name."""
 
 import copy
+import pickle
 import pkgutil
+import random
 
 import pytest
 import torch
@@ -9,9 +11,8 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 from hydra_optim import ConfigError
-from hydra_optim.errors import ConfigWarning
 from tests.helpers import EXACT, advance, assert_same_weights, give_gradients
-from tests.optimizers.support import build_foreign, through_a_file
+from tests.optimizers.support import build, build_foreign, through_a_file
 
 CLIP = "clip=global_norm", "grouping=none"
 
@@ -28,7 +29,6 @@ def wide(dtype=torch.float32):
     "target", ["schedulefree.AdamWScheduleFree", "bitsandbytes.optim.AdamW8bit", "torchao.optim.AdamW8bit"]
 )
 def test_it_trains_and_resumes_as_it_does_alone(target, dtype):
-    pytest.importorskip(target.partition(".")[0])
     keys = {"lr": 2**-6, "weight_decay": 0.1}
     alone = wide(dtype).float()
     theirs = pkgutil.resolve_name(target)(alone.parameters(), **keys)
@@ -55,7 +55,6 @@ def test_it_trains_and_resumes_as_it_does_alone(target, dtype):
 
 
 def test_the_schedule_reaches_a_learning_rate_that_the_optimizer_keeps_as_a_tensor():
-    pytest.importorskip("torchao")
     optimizer, scheduler = build_foreign(wide(), "torchao.optim.AdamW8bit", "schedule=linear", lr=0.5)
     scheduler.step()
     assert optimizer.param_groups[0]["lr"].item() == pytest.approx(0.495)
@@ -187,8 +186,80 @@ class PassesKeysOn(torch.optim.AdamW):
         super().__init__(params, lr=lr, **keys)
 
 
-def test_a_weight_decay_that_the_signature_hides_is_named():
-    with pytest.warns(ConfigWarning, match="weight decay of 0.01 that its signature doesn't show"):
+def test_a_weight_decay_that_the_signature_hides_is_an_error():
+    with pytest.raises(ConfigError, match=r"weight decay of 0.01 that its signature doesn't show"):
         build_foreign(wide(), f"{__name__}.PassesKeysOn")
     optimizer, _ = build_foreign(wide(), f"{__name__}.PassesKeysOn", weight_decay=0.01)
     assert optimizer.param_groups[0]["weight_decay"] == 0.01
+
+
+def test_the_inner_optimizer_holds_the_masters_and_only_its_own_state():
+    optimizer, scheduler = build_foreign(
+        model := wide(torch.bfloat16), "torch.optim.Adamax", "schedule=linear", ema_decay=0.9
+    )
+    advance(model, optimizer, scheduler, range(2))
+    inner, master = optimizer.algorithm, optimizer.master_weight(model.weight)
+    assert inner.param_groups[0]["params"][0] is master and master.dtype == torch.float32
+    assert optimizer.param_groups[0]["params"][0] is model.weight
+    assert inner.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] == pytest.approx(0.002 * 0.98)
+    assert set(inner.state[master]) == {"step", "exp_avg", "exp_inf"}
+    assert set(optimizer.state[model.weight]) == {"step", "exp_avg", "exp_inf", "master", "weight_average"}
+    assert len(inner.state_dict()["state"]) == 2
+    inner.param_groups[0]["lr"] = 0.5  # as a scheduler does that was given the inner optimizer
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": [model.weight]})
+
+
+class ReplacesItsState(torch.optim.Optimizer):
+    """Momentum, by an optimizer that knows new parameters by their absence, and makes a new dict in each step."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.state[p] = {"sum": self.state[p]["sum"] + p.grad if p in self.state else p.grad.clone()}
+                p.data -= group["lr"] * self.state[p]["sum"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("target", ["torch.optim.Adagrad", f"{__name__}.ReplacesItsState"])
+def test_whatever_is_done_between_steps_it_stays_the_plain_optimizer_on_fp32_weights(target, seed):
+    draw = random.Random(seed)
+    model = wide(draw.choice([torch.float32, torch.bfloat16]))
+    twin, keys = copy.deepcopy(model).float(), draw.choice([{}, {"ema_decay": 0.5}])
+    optimizer, _ = build_foreign(model, target, "grouping=none", lr=0.1, **keys)
+    oracle = pkgutil.resolve_name(target)(twin.parameters(), lr=0.1)
+    for step in range(8):
+        advance(model, optimizer, None, [step]), advance(twin, oracle, None, [step])
+        action = draw.choice(["load", "load anew", "pickle", "offload", "rate", "scale state", "nothing"])
+        if action == "load":
+            optimizer.load_state_dict(optimizer.state_dict())
+        elif action == "load anew":
+            saved = through_a_file(optimizer.state_dict())
+            optimizer, _ = build_foreign(model, target, "grouping=none", lr=0.1, **keys)
+            optimizer.load_state_dict(saved)
+        elif action == "pickle":
+            model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+        elif action == "offload":
+            for state in optimizer.state.values():
+                state.update({key: value.clone() for key, value in state.items()})
+        elif action == "rate":
+            optimizer.param_groups[0]["lr"] = oracle.param_groups[0]["lr"] = draw.random()
+        elif action == "scale state":
+            for stepped, bias in ((optimizer, model.bias), (oracle, twin.bias)):
+                stepped.state[bias] = {**stepped.state[bias], "sum": stepped.state[bias]["sum"] * 2}
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(optimizer.master_weight(ours), theirs, **EXACT)
+        torch.testing.assert_close(optimizer.state[ours]["sum"], oracle.state[theirs]["sum"], **EXACT)
+
+
+def test_the_inner_optimizers_own_hooks_run():
+    optimizer, scheduler = build(model := wide(), "optimizer=rmsprop")
+    calls = []
+    optimizer.algorithm.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.algorithm.register_step_post_hook(lambda *_: calls.append("after"))
+    advance(model, optimizer, scheduler, [0])
+    assert calls == ["before", "after"]

@@ -1,5 +1,7 @@
 import copy
 import json
+import pickle
+import pickletools
 
 import pytest
 import timm.optim
@@ -242,3 +244,49 @@ def test_distributed_checkpoint_keeps_masters_and_the_average(option, flatten, t
     found = second[1].state_dict()["state"]
     assert {"master", "weight_average"} <= found[0].keys()
     torch.testing.assert_close(found, first[1].state_dict()["state"], **EXACT)
+
+
+@pytest.mark.parametrize("how", ["named", "unnamed", "appended"])
+def test_parameters_that_were_added_must_be_added_again_before_loading(how):
+    def start(adds):
+        model = Holder(net=net(), late=nn.Linear(2, 2).requires_grad_(False))
+        optimizer, scheduler = build(model)
+        if adds and how == "appended":
+            optimizer.param_groups[0]["params"].extend(model.late.requires_grad_().parameters())
+        elif adds:
+            named = list(model.late.requires_grad_().named_parameters("late"))
+            optimizer.add_param_group({"params": named if how == "named" else [p for _, p in named], "name": "mine"})
+        return model, optimizer, scheduler
+
+    advance(*(first := start(adds=True)), range(2))
+    _, optimizer, _ = start(adds=False)
+    with pytest.raises(ConfigError, match=r"would stop training. Add them with add_param_group"):
+        optimizer.load_state_dict(first[1].state_dict())
+    assert not optimizer.state
+    start(adds=True)[1].load_state_dict(first[1].state_dict())
+
+
+def test_a_renamed_layer_does_not_lose_its_state_in_silence():
+    saved = trained(Holder(body=nn.Linear(2, 3), head=nn.Linear(3, 3)))[0].state_dict()
+    renamed, _ = build(Holder(body=nn.Linear(2, 3), classifier=nn.Linear(3, 3)))
+    with pytest.raises(ConfigError, match=r"state for head.weight, which the model lacks, and none for classifier.w"):
+        renamed.load_state_dict(saved)
+
+
+def test_freezing_another_layer_of_the_same_shape_is_no_renaming():
+    def model():
+        return Holder(a=nn.Linear(3, 3), b=nn.Linear(3, 3), c=nn.Linear(3, 3))
+
+    saved = trained(model(), "grouping.freeze=a")[0].state_dict()
+    optimizer, _ = build(kept := model(), "grouping.freeze=b")
+    with pytest.warns(ConfigWarning, match="a.weight, a.bias start afresh; b.bias, b.weight no longer train"):
+        optimizer.load_state_dict(saved)
+    assert optimizer.state[kept.c.weight]["step"] == 3
+
+
+@pytest.mark.parametrize("option", ["adamw", "nadam"])
+def test_a_pickle_names_no_private_class(option):
+    optimizer, _ = trained(net(dtype=torch.bfloat16), f"optimizer={option}", "optimizer.ema_decay=0.9")
+    opcodes = pickletools.genops(pickle.dumps(optimizer, protocol=2))
+    ours = {path for opcode, path, _ in opcodes if opcode.name == "GLOBAL" and path.startswith("hydra_optim")}
+    assert ours - {"hydra_optim.optimizers.algorithms.adam Adam"} == {"hydra_optim.optimizers.optimizer Optimizer"}

@@ -10,7 +10,7 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.optimizers.norms import norms
 from tests.helpers import Holder, advance, assert_same_weights, give_gradients, meta, net
-from tests.optimizers.support import build, config
+from tests.optimizers.support import build
 
 pytestmark = pytest.mark.quick
 
@@ -129,7 +129,7 @@ def test_weights_written_after_build_are_not_overwritten(steps_before, through_d
     assert model.w.tolist() == [0, -8]
 
 
-@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "nadam"])
+@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb", "lion", "nadam"])
 def test_mixed_dtypes_and_a_cast_after_build(option):
     mixed, plain = net(dtype=torch.bfloat16), net(dtype=torch.bfloat16).float()
     mixed[1].float(), mixed[5].double()
@@ -207,7 +207,7 @@ def test_fused_by_default_unless_declined(option, fused):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("option", ["sgd", "adamw", "lamb"])
-def test_a_step_takes_at_most_one_tensor_beyond_its_state(option, dtype):
+def test_a_step_takes_at_most_a_tensor_or_two_beyond_its_state(option, dtype):
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(6))).to(dtype)
     optimizer, _ = build(model, f"optimizer={option}", "clip=global_norm")
     give_gradients(model, 0)
@@ -216,7 +216,8 @@ def test_a_step_takes_at_most_one_tensor_beyond_its_state(option, dtype):
         held += event.nbytes() if event.name() == "[memory]" else 0
         peak = max(peak, held)
     state = sum(value.nbytes for entry in optimizer.state_dict()["state"].values() for value in entry.values())
-    assert 0 <= peak - state <= 1.05 * 4 * 512**2
+    buffers = (option == "lamb") + (dtype != torch.float32)
+    assert 0 <= peak - state <= (buffers + 0.05) * 4 * 512**2
 
 
 @pytest.mark.parametrize("change", ["to_empty", "assign", "head"])
@@ -233,9 +234,17 @@ def test_tensors_replaced_after_build_are_an_error(change):
 
 def test_muon_refuses_to_guess_roles():
     with pytest.raises(ConfigError, match="Give it groups"):
-        hydra_optim.config.compat.instantiate({**config("optimizer=muon")["optimizer"], "_partial_": True})(
-            net().parameters()
-        )
+        hydra_optim.optimizers.options.muon(net().parameters())
+    optimizer, _ = build(model := net(), "optimizer=muon")
+    head = nn.Linear(4, 4)
+    with pytest.raises(ConfigError, match="use_fallback"):
+        optimizer.add_param_group({"params": head.parameters()})
+    optimizer.add_param_group({"params": [head.bias]})
+    optimizer.param_groups[0]["params"].append(head.weight)
+    give_gradients(head, 0)
+    with pytest.raises(ConfigError, match="use_fallback"):
+        advance(model, optimizer, None, [0])
+    assert_same_weights(model, net())
 
 
 @cuda

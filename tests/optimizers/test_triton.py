@@ -15,23 +15,25 @@ from torch import nn
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
-from hydra_optim.optimizers import self_check
-from hydra_optim.optimizers.backends import selection
+from hydra_optim.optimizers import self_check, triton_kernels
+from hydra_optim.optimizers.backends import choice
+from hydra_optim.optimizers.backends import triton as triton_backend
 from hydra_optim.torch_private import TorchDispatchMode
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
 from tests.optimizers import support
-from tests.optimizers.support import CLIPS, ORACLES, PENALTIES, build, compare, config, through_a_file
-
-triton_backend = pytest.importorskip("hydra_optim.optimizers.backends.triton_backend")
+from tests.optimizers.support import CLIPS, ORACLES, PENALTIES, build, compare, config, sampled, through_a_file
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 pytestmark = [
     pytest.mark.filterwarnings("ignore:A penalty comes on top", "ignore::RuntimeWarning"),
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux"),
     pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU or the interpreter"),
 ]
 TRITON = "optimizer.backend=triton"
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-OPTIONS = [option for option in ORACLES if option.split()[0].removeprefix("fused_") in ("sgd", "adam", "adamw", "lamb")]
+OPTIONS = [
+    option for option in ORACLES if option.split()[0].removeprefix("fused_") in ("sgd", "adam", "adamw", "lamb", "lion")
+]
 find_fault = self_check.find_fault
 
 
@@ -81,8 +83,10 @@ def test_every_option_against_torch_and_timm(option):
     compare(option, clip, penalty, dtype=DTYPES[(turn + turn // 6) % 3], backend="triton", steps=3)
 
 
-@pytest.mark.parametrize("option", ["sgd", "adamw", "lamb"])
-@pytest.mark.parametrize("clip", [*CLIPS, "global_norm clip.norm_type=3", "norm clip.norm_type=inf"])
+@pytest.mark.parametrize(
+    ("option", "clip"),
+    sampled(["sgd", "adamw", "lamb", "lion"], [*CLIPS, "global_norm clip.norm_type=3", "norm clip.norm_type=inf"]),
+)
 def test_every_clip_with_every_algorithm(option, clip):
     turn = len(option) + len(clip)
     overrides = f"optimizer={option} optimizer.weight_decay=0.1 clip={clip} penalty={list(PENALTIES)[turn % 3]}"
@@ -95,6 +99,7 @@ def test_every_clip_with_every_algorithm(option, clip):
         ("sgd optimizer.dampening=0.3", support.missing),
         ("lamb", support.missing),
         ("lamb", support.zeros),
+        ("lion", support.zeros),
         ("adamw", support.channels_last_midway),
     ],
 )
@@ -120,6 +125,7 @@ def test_full_chunks_tails_and_unaligned_views(option, dtype):
     [
         ("sgd", {"momentum": 0}),
         ("sgd", {"nesterov": True, "momentum": 0.5}),
+        ("lion", {"betas": [0.5, 0.8]}),
         ("adamw", {"amsgrad": True, "betas": [0, 0.5], "eps": 0.1}),
     ],
 )
@@ -275,6 +281,7 @@ class Operations(TorchDispatchMode):
         ("optimizer=sgd clip=value", 4),
         ("optimizer=adamw clip=global_norm optimizer.ema_decay=0.9", 5),
         ("optimizer=adamw clip=norm penalty=l1", 5),
+        ("optimizer=lion clip=global_norm", 4),
         ("optimizer=lamb", 7),
         ("optimizer=lamb clip=global_norm penalty=l2", 10),
     ],
@@ -299,7 +306,7 @@ def test_launches_do_not_grow_with_the_model_and_nothing_waits(overrides, count,
 
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(selection, "is_on_gpu", lambda param: True)
+    monkeypatch.setattr(choice, "is_on_gpu", lambda param: True)
 
 
 def with_gaps():
@@ -313,7 +320,7 @@ def with_gaps():
     [
         (with_gaps, "optimizer=adamw", "the elements of weight have gaps"),
         (lambda: small(torch.float64), "optimizer=adamw", "weight is torch.float64"),
-        (small, "optimizer=lion", "only sgd, adam, adamw and lamb"),
+        (small, "optimizer=nadam", "NAdam has no Triton kernel"),
     ],
 )
 def test_where_triton_cannot_run_auto_says_why_and_triton_refuses(make, override, reason, as_if_on_a_gpu):
@@ -325,10 +332,10 @@ def test_where_triton_cannot_run_auto_says_why_and_triton_refuses(make, override
 
 def test_auto_takes_triton_only_on_a_gpu_and_unless_fused_is_false(monkeypatch):
     assert build(nn.Linear(2, 2))[0].backend == "torch"
-    monkeypatch.setattr(selection, "is_on_gpu", lambda param: True)
+    monkeypatch.setattr(choice, "is_on_gpu", lambda param: True)
     assert "backend=triton" in repr(build(small())[0])
     assert build(small(), "optimizer.fused=false")[0].backend == "torch"
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(triton_kernels, "HAS_TRITON", False)
     assert "Triton is not installed" in repr(build(small())[0])
 
 
@@ -352,6 +359,7 @@ def checked(monkeypatch, as_if_on_a_gpu):
         ("optimizer=sgd clip=norm penalty=l1", torch.float32),
         ("optimizer=adamw clip=global_norm optimizer.ema_decay=0.9", torch.bfloat16),
         ("optimizer=lamb optimizer.master_weights=false", torch.bfloat16),
+        ("optimizer=lion clip=global_norm penalty=l1 optimizer.master_weights=false", torch.bfloat16),
         ("optimizer=adam clip=global_norm optimizer.master_weights=false", torch.float16),
     ],
 )
@@ -380,15 +388,18 @@ def test_faulty_kernels_never_train(fault, checked, monkeypatch):
         build(small(), TRITON)
 
 
-def test_every_variant_compiles_for_a100_and_h100_with_vector_loads():
+@pytest.mark.parametrize(
+    ("arguments", "count"), [(["--sample", "90"], 6), pytest.param(["80", "90"], 80, marks=pytest.mark.zoo)]
+)
+def test_the_variants_compile_for_a100_and_h100_with_vector_loads(arguments, count):
     """Triton keeps what it has compiled, so this is slow only after a kernel has changed."""
     root = Path(__file__).parents[2]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(root)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80", "90"]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(variants) == 70
+    assert len(variants) == count
     for variant in variants:
         assert variant["vector_loads"] or variant["kernel"] not in ("measure", "update"), variant
         assert variant["vector_stores"] or variant["kernel"] != "update", variant

@@ -1,1 +1,1 @@
-"""The arithmetic of a step, three times over: for the CPU, with torch's multi-tensor kernels, and in Triton."""
+"""Three siblings behind the interface in `base.py`: for the CPU, with torch's multi-tensor kernels, and in Triton."""

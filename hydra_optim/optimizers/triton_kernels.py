@@ -1,14 +1,16 @@
-# ruff: noqa: ANN001, ANN201, ANN202, SIM102, SIM108, SIM300
+# ruff: noqa: ANN001, ANN003, ANN201, ANN202, SIM102, SIM108, SIM300
 # mypy: ignore-errors
 # Triton reads annotations as its own types, and compiles only a part of Python.
-"""The Triton kernels. They find every tensor through a table of addresses, so one launch covers the whole model.
+"""The Triton kernels that all algorithms share. Each algorithm's own part is in its file.
 
-A parameter is cut into chunks of `CHUNK` elements, and one program handles one chunk. The arguments that recur:
+They find every tensor through a table of addresses, so one launch covers the whole model. A parameter is cut into
+chunks of `CHUNK` elements, and one program handles one chunk. The arguments that recur:
 
 - `table` has a row of `COLUMNS` integers for each parameter.
 - `owners` gives each chunk's row.
 - `gradients` gives each row's gradient address in this step, or 0 if it has no gradient.
 - `settings` has a row of `SETTINGS` floats for each parameter group.
+- `row` and `group` point at one row of `table` and of `settings`.
 - `cell` points at one address in `table` or `gradients`, and `at` has the positions of elements in that tensor.
 - `in_fp32` is 1 if `gradients` points at the masters' fp32 gradients, and not at the half-precision ones.
 - `FAST` chooses vector loads of a whole chunk, in place of masked loads of its pieces.
@@ -16,8 +18,20 @@ A parameter is cut into chunks of `CHUNK` elements, and one program handles one 
 All arithmetic is in fp32. Sums are taken in a fixed order and without atomics, so that runs repeat.
 """
 
-import triton
-import triton.language as tl
+from types import SimpleNamespace
+
+try:
+    import triton.language as tl
+    from triton import jit
+
+    HAS_TRITON = True
+except ImportError:  # Triton is optional. With these stand-ins, the kernels are defined and never run.
+    HAS_TRITON = False
+    tl = SimpleNamespace(constexpr=lambda value: value)
+
+    def jit(function=None, **_):
+        return function or jit
+
 
 CHUNK = tl.constexpr(2048)
 PIECE = tl.constexpr(512)  # masked loads take a chunk in such pieces, or their addresses would fill the registers
@@ -26,9 +40,7 @@ WIDE = tl.constexpr(512)  # how many values the small kernels take at a time
 # The table's columns. An address is 0 where the parameter has no such tensor.
 WEIGHT = tl.constexpr(0)
 MASTER = tl.constexpr(1)
-MEAN = tl.constexpr(2)  # Adam's `exp_avg`, or SGD's `momentum_buffer`
-SQUARE = tl.constexpr(3)  # `exp_avg_sq`
-LARGEST_SQUARE = tl.constexpr(4)  # AMSGrad's `max_exp_avg_sq`
+_STATE = range(2, 5)  # the algorithm's, in the order of its `all_state_keys`
 AVERAGE = tl.constexpr(5)
 STEP = tl.constexpr(6)
 SIZE = tl.constexpr(7)  # this column and those below hold numbers, not addresses
@@ -36,7 +48,7 @@ GROUP = tl.constexpr(8)
 FIRST_CHUNK = tl.constexpr(9)
 MISALIGNMENT = tl.constexpr(10)  # 0 if all the row's tensors start at a multiple of 16 bytes
 IS_PENALISED = tl.constexpr(11)
-IS_UNDAMPED = tl.constexpr(12)  # SGD's first gradient enters the momentum undamped
+IS_FIRST_UPDATE = tl.constexpr(12)  # see `Algorithm.starts_differently`
 COUNTS_IDLE_STEPS = tl.constexpr(13)
 COLUMNS = tl.constexpr(14)
 
@@ -44,28 +56,24 @@ COLUMNS = tl.constexpr(14)
 LR = tl.constexpr(0)
 SIGN = tl.constexpr(1)  # -1 to maximise
 COUPLED_DECAY = tl.constexpr(2)  # weight decay that is added to the gradient
-DECOUPLED_DECAY = tl.constexpr(3)
-MEAN_KEPT = tl.constexpr(4)  # beta1, or the momentum
-MEAN_ADDED = tl.constexpr(5)  # 1 - beta1, or 1 - dampening
-NESTEROV = tl.constexpr(6)
-SQUARE_KEPT = tl.constexpr(7)  # beta2
-SQUARE_ADDED = tl.constexpr(8)  # 1 - beta2
-EPS = tl.constexpr(9)
-LOG_BETA1 = tl.constexpr(10)
-LOG_BETA2 = tl.constexpr(11)
+_OWN_SETTINGS = range(3, 12)  # the algorithm's
 SETTINGS = tl.constexpr(12)
-
-# What `update` does. LAMB works its direction out twice, which costs less than storing it.
-SGD = tl.constexpr(0)
-ADAM = tl.constexpr(1)
-LAMB_MEASURE = tl.constexpr(2)
-LAMB_APPLY = tl.constexpr(3)
 
 INFINITY = tl.constexpr(float("inf"))
 SHRINK = tl.constexpr(2.0**-70)  # times this, no fp32 number's square overflows
 
 
-@triton.jit
+def state_columns(count):
+    """The table's columns for an algorithm's first `count` state tensors."""
+    return [tl.constexpr(_STATE[index]) for index in range(count)]
+
+
+def own_settings(count):
+    """The places of an algorithm's first `count` settings."""
+    return [tl.constexpr(_OWN_SETTINGS[index]) for index in range(count)]
+
+
+@jit
 def _find_chunk(table, owners, gradients, chunk):
     """The chunk's row, where it starts and ends, and whether vector loads are safe: they need it full and aligned."""
     index = tl.load(owners + chunk)
@@ -77,7 +85,7 @@ def _find_chunk(table, owners, gradients, chunk):
     return index, row, start, tl.minimum(start + CHUNK, size), is_fast.to(tl.int32)
 
 
-@triton.jit
+@jit
 def _elements_from(start, FAST: tl.constexpr):
     """The positions that are handled at once: the whole chunk, or a piece."""
     if FAST:
@@ -87,7 +95,7 @@ def _elements_from(start, FAST: tl.constexpr):
     return at
 
 
-@triton.jit
+@jit
 def _pointer(cell, DTYPE: tl.constexpr, FAST: tl.constexpr):
     pointer = tl.load(cell).to(tl.pointer_type(DTYPE))
     if FAST:  # four elements at a time in every dtype, or threads would have to swap elements between loads
@@ -98,8 +106,8 @@ def _pointer(cell, DTYPE: tl.constexpr, FAST: tl.constexpr):
     return pointer
 
 
-@triton.jit
-def _load(cell, at, end, DTYPE: tl.constexpr, FAST: tl.constexpr):
+@jit
+def load(cell, at, end, DTYPE: tl.constexpr, FAST: tl.constexpr):
     """The elements `at` of the tensor whose address is in `cell`. Those from `end` on are 0."""
     if FAST:
         values = tl.load(_pointer(cell, DTYPE, FAST) + at)
@@ -108,7 +116,7 @@ def _load(cell, at, end, DTYPE: tl.constexpr, FAST: tl.constexpr):
     return values.to(tl.float32)
 
 
-@triton.jit
+@jit
 def _round(values, DTYPE: tl.constexpr):
     """To the nearest, with ties to even. For bf16 this is spelt out, since Triton's interpreter would truncate."""
     if DTYPE == tl.bfloat16:
@@ -118,50 +126,54 @@ def _round(values, DTYPE: tl.constexpr):
     return values.to(DTYPE)
 
 
-@triton.jit
-def _store(cell, at, end, values, DTYPE: tl.constexpr, FAST: tl.constexpr):
+@jit
+def store(cell, at, end, values, DTYPE: tl.constexpr, FAST: tl.constexpr):
     if FAST:
         tl.store(_pointer(cell, DTYPE, FAST) + at, _round(values, DTYPE))
     else:
         tl.store(_pointer(cell, DTYPE, FAST) + at, _round(values, DTYPE), at < end)
 
 
-@triton.jit
+@jit
 def _load_weight(row, at, end, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
-    weight = _load(row + WEIGHT, at, end, DTYPE, FAST)
+    weight = load(row + WEIGHT, at, end, DTYPE, FAST)
     if DTYPE != STATE_DTYPE:  # a weight that was written since the last step wins over its master
-        master = _load(row + MASTER, at, end, tl.float32, FAST)
+        master = load(row + MASTER, at, end, tl.float32, FAST)
         weight = tl.where(_round(master, DTYPE).to(tl.float32) == weight, master, weight)
     return weight
 
 
-@triton.jit
+@jit
 def _load_clipped_gradient(
     cell, at, end, factor, max_value, in_fp32, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr
 ):
     if DTYPE == STATE_DTYPE:
-        gradient = _load(cell, at, end, DTYPE, FAST)
+        gradient = load(cell, at, end, DTYPE, FAST)
     elif in_fp32 != 0:
-        gradient = _load(cell, at, end, tl.float32, FAST)
+        gradient = load(cell, at, end, tl.float32, FAST)
     else:
-        gradient = _load(cell, at, end, DTYPE, FAST)
+        gradient = load(cell, at, end, DTYPE, FAST)
     gradient *= factor
     gradient = tl.where(gradient > max_value, max_value, gradient)  # unlike a minimum, this keeps a NaN
     return tl.where(gradient < -max_value, -max_value, gradient)
 
 
-@triton.jit
+@jit
 def _is_penalised(row, l1, l2):
     return tl.load(row + IS_PENALISED).to(tl.float32) * (l1 + l2) != 0
 
 
-@triton.jit
+@jit
+def sign_of(values):
+    return tl.where(values > 0, 1.0, tl.where(values < 0, -1.0, 0.0))
+
+
+@jit
 def _penalty(weight, l1, l2):
-    sign = tl.where(weight > 0, 1.0, tl.where(weight < 0, -1.0, 0.0))
-    return sign * l1 + weight * l2
+    return sign_of(weight) * l1 + weight * l2
 
 
-@triton.jit
+@jit
 def _sum_of_squares(values):
     total = tl.sum(values * values).to(tl.float64)
     if total == INFINITY:  # perhaps only the squares overflowed
@@ -170,7 +182,7 @@ def _sum_of_squares(values):
     return total
 
 
-@triton.jit
+@jit
 def _add_to_norm(total, values, order, IS_L2: tl.constexpr):
     if IS_L2:
         total += _sum_of_squares(values)
@@ -181,7 +193,7 @@ def _add_to_norm(total, values, order, IS_L2: tl.constexpr):
     return total
 
 
-@triton.jit(do_not_specialize=["first_chunk", "in_fp32"])
+@jit(do_not_specialize=["first_chunk", "in_fp32"])
 def measure(
     table, owners, gradients, first_chunk,
     early_divisor, clip_factors, max_value, l1, l2, in_fp32,
@@ -210,7 +222,7 @@ def measure(
                 tl.store(partial_sums + chunk, total)
 
 
-@triton.jit
+@jit
 def _reduce(values, count, MAXIMUM: tl.constexpr):
     """The sum, or the maximum, of `count` fp64 values that aren't negative."""
     total = tl.zeros([WIDE], tl.float64)
@@ -230,7 +242,7 @@ def _reduce(values, count, MAXIMUM: tl.constexpr):
     return result
 
 
-@triton.jit(do_not_specialize=["chunk_count"])
+@jit(do_not_specialize=["chunk_count"])
 def sum_chunks(table, partial_sums, chunk_count, sums, MAXIMUM: tl.constexpr):
     """From each chunk's sums to each parameter's. The grid is rows by quantities, and so is `sums`."""
     index, quantity = tl.program_id(0), tl.program_id(1)
@@ -240,9 +252,9 @@ def sum_chunks(table, partial_sums, chunk_count, sums, MAXIMUM: tl.constexpr):
     tl.store(sums + index * tl.num_programs(1) + quantity, total)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@jit(do_not_specialize=["row_count"])
 def decide(
-    sums, row_count, order, clip_limit, lamb_limit, divisor, skip, norm_out, divisor_out, skip_out,
+    sums, row_count, order, clip_limit, own_limit, divisor, skip, norm_out, divisor_out, skip_out,
     MAXIMUM: tl.constexpr,
 ):  # fmt: skip
     """One program: the unscaled norm, the divisor with the global clips in it, and whether to skip."""
@@ -251,7 +263,7 @@ def decide(
         norm = tl.exp(tl.log(norm) / order)
     scale = tl.load(divisor).to(tl.float64)
     norm = norm / scale
-    excess = tl.maximum(tl.maximum((norm + 1e-6) / clip_limit, norm / lamb_limit), 1.0)
+    excess = tl.maximum(tl.maximum((norm + 1e-6) / clip_limit, norm / own_limit), 1.0)
     new_divisor = (scale * excess).to(tl.float32)
     goes_ahead = (norm < INFINITY) & (new_divisor < INFINITY) & (tl.load(skip) == 0)
     tl.store(norm_out, norm)
@@ -259,86 +271,34 @@ def decide(
     tl.store(skip_out, tl.where(goes_ahead, 0.0, 1.0))
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def count_steps(table, gradients, settings, row_count, skip, corrections):
-    """Advance Adam's step counters, and work out each parameter's two bias corrections."""
-    if tl.load(skip) == 0:
-        index = tl.program_id(0) * WIDE + tl.arange(0, WIDE)
-        row = table + index * COLUMNS
-        exists = index < row_count
-        counts = (tl.load(gradients + index, exists, other=0) | tl.load(row + COUNTS_IDLE_STEPS, exists, other=0)) != 0
-        counter = tl.load(row + STEP, counts, other=0).to(tl.pointer_type(tl.float32))
-        step = tl.load(counter, counts, other=0.0) + 1
-        tl.store(counter, step, counts)
-
-        group = settings + tl.load(row + GROUP, counts, other=0) * SETTINGS
-        beta1_power = tl.exp(step.to(tl.float64) * tl.load(group + LOG_BETA1).to(tl.float64))
-        beta2_power = tl.exp(step.to(tl.float64) * tl.load(group + LOG_BETA2).to(tl.float64))
-        tl.store(corrections + 2 * index, (1 / (1 - beta1_power)).to(tl.float32), counts)
-        tl.store(corrections + 2 * index + 1, (1 / tl.sqrt(1 - beta2_power)).to(tl.float32), counts)
-
-
-@triton.jit
-def _sgd_direction(row, group, at, end, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
-    direction = gradient
-    if tl.load(row + MEAN) != 0:
-        momentum = tl.load(group + MEAN_KEPT)
-        added = tl.where(tl.load(row + IS_UNDAMPED) != 0, 1.0, tl.load(group + MEAN_ADDED))
-        direction = _load(row + MEAN, at, end, STATE_DTYPE, FAST) * momentum + gradient * added
-        _store(row + MEAN, at, end, direction, STATE_DTYPE, FAST)
-        if tl.load(group + NESTEROV) != 0:
-            direction = gradient + direction * momentum
-    return direction
-
-
-@triton.jit
-def _adam_direction(
-    row, group, corrections, at, end, gradient, ADVANCE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr
-):
-    mean = _load(row + MEAN, at, end, STATE_DTYPE, FAST)
-    square = _load(row + SQUARE, at, end, STATE_DTYPE, FAST)
-    if ADVANCE:
-        mean += (gradient - mean) * tl.load(group + MEAN_ADDED)
-        square = square * tl.load(group + SQUARE_KEPT) + gradient * tl.load(group + SQUARE_ADDED) * gradient
-        _store(row + MEAN, at, end, mean, STATE_DTYPE, FAST)
-        _store(row + SQUARE, at, end, square, STATE_DTYPE, FAST)
-        if tl.load(row + LARGEST_SQUARE) != 0:
-            square = tl.maximum(square, _load(row + LARGEST_SQUARE, at, end, STATE_DTYPE, FAST))
-            _store(row + LARGEST_SQUARE, at, end, square, STATE_DTYPE, FAST)
-    return mean * tl.load(corrections) / (tl.sqrt(square) * tl.load(corrections + 1) + tl.load(group + EPS))
-
-
-@triton.jit
-def _trust_ratio(group, sums):
-    weight_norm, direction_norm = tl.sqrt(tl.load(sums)), tl.sqrt(tl.load(sums + 1))
-    applies = (tl.load(group + DECOUPLED_DECAY) != 0) & (weight_norm > 0) & (direction_norm > 0)
-    return tl.where(applies, (weight_norm / direction_norm).to(tl.float32), 1.0)
-
-
-@triton.jit
+@jit
 def _store_weight(row, at, end, weight, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
     """Store the weight, and its master if it has one. Returns the more exact of the two, as stored."""
-    _store(row + WEIGHT, at, end, weight, DTYPE, FAST)
+    store(row + WEIGHT, at, end, weight, DTYPE, FAST)
     if DTYPE != STATE_DTYPE:
-        _store(row + MASTER, at, end, weight, tl.float32, FAST)
+        store(row + MASTER, at, end, weight, tl.float32, FAST)
     return _round(weight, STATE_DTYPE).to(tl.float32)
 
 
-@triton.jit
+@jit
 def _move_average(row, at, end, weight, share, FAST: tl.constexpr):
     if tl.load(row + AVERAGE) != 0:
-        average = _load(row + AVERAGE, at, end, tl.float32, FAST)
-        _store(row + AVERAGE, at, end, average + (weight - average) * tl.load(share), tl.float32, FAST)
+        average = load(row + AVERAGE, at, end, tl.float32, FAST)
+        store(row + AVERAGE, at, end, average + (weight - average) * tl.load(share), tl.float32, FAST)
 
 
-@triton.jit(do_not_specialize=["first_chunk", "in_fp32", "chunk_count"])
+@jit(do_not_specialize=["first_chunk", "in_fp32", "chunk_count"])
 def update(
     table, owners, gradients, first_chunk,
     early_divisor, clip_factors, max_value, l1, l2, in_fp32,
-    settings, divisor, skip, corrections, average_share, partial_sums, chunk_count, lamb_sums,
-    PASS: tl.constexpr, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr,
+    settings, divisor, skip, corrections, average_share, partial_sums, chunk_count, sums,
+    DIRECTION: tl.constexpr, LR_FACTOR: tl.constexpr, MEASURES: tl.constexpr,
+    DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr,
 ):  # fmt: skip
-    """One pass over weights, gradients and state. A half-precision `DTYPE` with fp32 state has masters."""
+    """One pass over weights, gradients and state. A half-precision `DTYPE` with fp32 state has masters.
+
+    `DIRECTION` and `LR_FACTOR` are functions from the algorithm's `Kernel`. A pass that `MEASURES` moves no weight.
+    """
     chunk = first_chunk + tl.program_id(0)
     index, row, chunk_start, end, is_fast = _find_chunk(table, owners, gradients, chunk)
     group = settings + tl.load(row + GROUP) * SETTINGS
@@ -346,8 +306,8 @@ def update(
     goes_ahead = tl.load(skip) == 0
     factor = tl.load(clip_factors + index) / tl.load(early_divisor)
     lr = tl.load(group + LR)
-    if PASS == LAMB_APPLY:
-        lr *= _trust_ratio(group, lamb_sums + 2 * index)
+    if LR_FACTOR is not None:
+        lr *= LR_FACTOR(group, sums + 2 * index)
 
     for FAST in tl.static_range(2):  # the same code twice: with masks, and with vector loads
         if goes_ahead & has_gradient & (is_fast == FAST):
@@ -356,8 +316,8 @@ def update(
             while start < end:
                 at = _elements_from(start, FAST)
                 weight = _load_weight(row, at, end, DTYPE, STATE_DTYPE, FAST)
-                gradient = weight  # a stand-in for LAMB's second pass, which needs none
-                if PASS != LAMB_APPLY:
+                gradient = weight  # a stand-in for a second pass, which needs none
+                if LR_FACTOR is None:
                     gradient = _load_clipped_gradient(
                         gradients + index, at, end, factor, max_value, in_fp32, DTYPE, STATE_DTYPE, FAST
                     )
@@ -366,27 +326,20 @@ def update(
                     gradient *= tl.load(group + SIGN) / tl.load(divisor)
                     gradient += weight * tl.load(group + COUPLED_DECAY)
 
-                if PASS == SGD:
-                    direction = _sgd_direction(row, group, at, end, gradient, STATE_DTYPE, FAST)
-                else:
-                    direction = _adam_direction(
-                        row, group, corrections + 2 * index, at, end, gradient, PASS != LAMB_APPLY, STATE_DTYPE, FAST
-                    )
-                    direction += weight * tl.load(group + DECOUPLED_DECAY)
-
-                if PASS == LAMB_MEASURE:
+                direction = DIRECTION(row, group, corrections + 2 * index, at, end, weight, gradient, STATE_DTYPE, FAST)
+                if MEASURES:
                     weight_squares += _sum_of_squares(weight)
                     direction_squares += _sum_of_squares(tl.where(at < end, direction, 0.0))
                 else:
                     weight = _store_weight(row, at, end, weight - direction * lr, DTYPE, STATE_DTYPE, FAST)
                     _move_average(row, at, end, weight, average_share, FAST)
                 start += at.shape[0]
-            if PASS == LAMB_MEASURE:
+            if MEASURES:
                 tl.store(partial_sums + chunk, weight_squares)
                 tl.store(partial_sums + chunk_count + chunk, direction_squares)
 
     # The average of a parameter without a gradient still moves towards it.
-    if PASS != LAMB_MEASURE:
+    if not MEASURES:
         if goes_ahead & (tl.load(gradients + index) == 0) & (tl.load(row + AVERAGE) != 0):
             piece_start = chunk_start
             while piece_start < end:

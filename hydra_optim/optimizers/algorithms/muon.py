@@ -1,7 +1,10 @@
-"""timm's Muon, told by the grouping which parameters are hidden matrices, and batched over all groups."""
+"""timm's Muon, told by the grouping which parameters are hidden matrices, and batched over all groups.
+
+It has a `step` of its own, so it runs as a wrapped optimizer.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -12,9 +15,10 @@ from timm.optim import muon as timm_muon
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, some, warn
-from hydra_optim.optimizers import batching, layout
+from hydra_optim.optimizers import layout, multi_tensor
+from hydra_optim.optimizers.algorithms.adam import MOMENTS, run_adam
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
-from hydra_optim.torch_private import concatenate, foreach, split_like
+from hydra_optim.torch_private import concatenate, foreach, split_like, step_without_global_hooks
 
 # Groups that agree on these can have their matrices orthogonalised in one batch.
 _MUON_KEYS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "safety_factor", "scale_eps")
@@ -45,8 +49,8 @@ class Muon(timm_muon.Muon):
     param_groups: list[Group]
 
     def add_param_group(self, param_group: Group) -> None:
-        if _lacks_roles(param_group):
-            warn("Muon takes this group's matrices for hidden ones. For AdamW, give it use_fallback=True.")
+        if "param_roles" not in param_group:
+            _refuse_unknown_matrices(param_group, param_group["params"])
         super().add_param_group(param_group)
 
     @torch.no_grad()
@@ -80,11 +84,13 @@ class Muon(timm_muon.Muon):
         restarted = []
         for group in self.param_groups:
             fallback_group = {**group, **self.fallback}
-            roles = group.get("param_roles") or ["hidden"] * len(group["params"])
+            roles = group.get("param_roles") or [None] * len(group["params"])
             for param, role in zip(group["params"], roles, strict=True):
                 if param.grad is None:
                     continue
-                is_matrix = role in ("hidden", "experts") and param.ndim > 1
+                if role is None:
+                    _refuse_unknown_matrices(group, [param])
+                is_matrix = role in ("hidden", "experts", None) and param.ndim > 1
                 settings = group if is_matrix else fallback_group
                 member = _ActiveParameter(param, settings, self.state[param], is_experts=role == "experts")
                 is_as_expected = member.state.get("use_muon") == (is_matrix and not group.get("use_fallback"))
@@ -110,7 +116,7 @@ class Muon(timm_muon.Muon):
                     partial["params"].append(member.param)
             self.param_groups = [*partial_groups.values(), *stand_ins]
             try:
-                super().step()
+                step_without_global_hooks(self, timm_muon.Muon.step)
             finally:
                 self.param_groups = own_groups
 
@@ -141,17 +147,12 @@ class MuonWithAdamW(Muon):
     fallback = MappingProxyType({"use_fallback": True, "nesterov": False})
 
 
-def require_roles(groups: Iterable[Group]) -> None:
-    if any(map(_lacks_roles, groups)):
+def _refuse_unknown_matrices(group: Group, without_roles: list[Tensor]) -> None:
+    if "use_fallback" not in group and any(param.ndim > 1 for param in without_roles):
         raise ConfigError(
-            "optimizer=muon must know embeddings and the head from hidden matrices. Give it groups from a "
-            "grouping, as build does; or mark each group with use_fallback, true for AdamW."
+            "optimizer=muon must know embeddings and the head from hidden matrices. Give it groups from a grouping, "
+            "as build does; or give your group the key use_fallback: True for AdamW, and False for Muon."
         )
-
-
-def _lacks_roles(group: Group) -> bool:
-    is_marked = "param_roles" in group or "use_fallback" in group
-    return not is_marked and any(param.ndim > 1 for param in group["params"])
 
 
 def _choose_algorithm(member: _ActiveParameter) -> bool:
@@ -176,7 +177,7 @@ def _suits_muon(member: _ActiveParameter) -> bool:
 def _in_batches(members: list[_ActiveParameter]) -> list[list[_ActiveParameter]]:
     if layout.one_at_a_time(members[0].param.device):
         return [[member] for member in members]
-    batches = batching.batches([member.param for member in members])
+    batches = multi_tensor.batches([member.param for member in members])
     return [[members[index] for index in indices] for indices in batches]
 
 
@@ -236,24 +237,14 @@ def _run_muon(members: list[_ActiveParameter]) -> None:
 
 
 def _run_adamw(members: list[_ActiveParameter]) -> None:
-    """torch's AdamW takes one learning rate a call. This takes one for each parameter."""
-    (beta1, beta2), eps = members[0].group["betas"], members[0].group["eps"]
+    """torch's AdamW takes one learning rate a call. So it gives the directions, and each gets its own rate here."""
     for member in members:
         if "step" not in member.state:
             member.state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-    counters = [member.state["step"] for member in members]
-    foreach.add_(counters, 1)
-    steps = [counter.item() for counter in counters]
-    learning_rates = [member.group["lr"] * member.group["fallback_lr_scale"] for member in members]
-    _decay(members, learning_rates)
-
-    grads = _shards(member.param.grad for member in members)
-    means, squares = _shards(_state(members, "exp_avg")), _shards(_state(members, "exp_avg_sq"))
-    foreach.lerp_(means, grads, 1 - beta1)
-    foreach.mul_(squares, beta2)
-    foreach.addcmul_(squares, grads, grads, 1 - beta2)
-    denominators = foreach.sqrt(squares)
-    foreach.div_(denominators, [(1 - beta2**step) ** 0.5 for step in steps])
-    foreach.add_(denominators, eps)
-    step_sizes = [-lr / (1 - beta1**step) for lr, step in zip(learning_rates, steps, strict=True)]
-    foreach.addcdiv_(_shards(member.param for member in members), means, denominators, step_sizes)
+    state = {key: _shards(_state(members, key)) for key in (*MOMENTS, "step")}
+    foreach.add_(state["step"], 1)
+    weights, grads = _shards(member.param for member in members), _shards(member.param.grad for member in members)
+    directions = list(foreach.mul(weights, [member.group["weight_decay"] for member in members]))
+    run_adam(directions, grads, state, members[0].group, lr=-1.0)
+    foreach.mul_(directions, [member.group["lr"] * member.group["fallback_lr_scale"] for member in members])
+    foreach.sub_(weights, directions)

@@ -1,6 +1,5 @@
 """Which back end runs."""
 
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable
@@ -10,29 +9,27 @@ import torch
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, warn
-from hydra_optim.optimizers import algorithms, graphs, layout
+from hydra_optim.optimizers import layout, triton_kernels
+from hydra_optim.optimizers.algorithms.base import Algorithm
+from hydra_optim.optimizers.backends.base import Backend
 from hydra_optim.optimizers.backends.cpu import Cpu
-from hydra_optim.optimizers.backends.multi_tensor import MultiTensor
-from hydra_optim.optimizers.backends.torch_kernels import TorchKernels
-from hydra_optim.optimizers.groups import names_in, parameters_in
-
-_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from hydra_optim.optimizers.backends.foreach import Foreach
+from hydra_optim.optimizers.backends.triton import DTYPE_NAMES, Triton
+from hydra_optim.optimizers.groups import has_learning_rates_on_device, names_in, parameters_in
 
 
 @dataclass(frozen=True)
 class BackendChoice:
     name: str  # as in `optimizer.backend`
-    backend_class: type[TorchKernels]
+    backend_class: type[Backend]
     why_not_triton: str | None = None  # set only where `auto` on a GPU falls back to torch's kernels
 
 
-def choose_backend(
-    algorithm: torch.optim.Optimizer, wanted: str, check_triton: Callable[[], str | None]
-) -> BackendChoice:
+def choose_backend(algorithm: Algorithm, wanted: str, check_triton: Callable[[], str | None]) -> BackendChoice:
     """`check_triton` runs Triton's kernels on tiny tensors, and returns what is wrong with them, or None."""
     params = parameters_in(algorithm.param_groups)
     suits_cpu = all(layout.one_at_a_time(param.device) and not layout.is_sharded(param) for param in params)
-    torch_class = Cpu if suits_cpu else MultiTensor
+    torch_class = Cpu if suits_cpu else Foreach
     if wanted == "torch" or any(param.is_meta for param in params):
         return BackendChoice("torch", torch_class)
     if wanted == "auto" and not any(map(is_on_gpu, params)):
@@ -45,8 +42,6 @@ def choose_backend(
         if obstacle and wanted == "auto":
             warn(f"The optimizer uses torch's kernels in place of Triton's, since {obstacle}.")
     if obstacle is None:
-        from hydra_optim.optimizers.backends.triton_backend import Triton
-
         return BackendChoice("triton", Triton)
     if wanted == "triton":
         raise ConfigError(f"optimizer.backend=triton, but {obstacle}. Set optimizer.backend=auto for torch's kernels.")
@@ -57,20 +52,20 @@ def is_on_gpu(param: Tensor) -> bool:
     return param.is_cuda
 
 
-def _why_auto_prefers_torch(algorithm: torch.optim.Optimizer) -> str | None:
+def _why_auto_prefers_torch(algorithm: Algorithm) -> str | None:
     if any(group.get("fused") is False for group in algorithm.param_groups):
         return "optimizer.fused is false"
-    if graphs.has_learning_rates_on_device(algorithm):
+    if has_learning_rates_on_device(algorithm.param_groups):
         return "the learning rate is a tensor on the GPU, as CUDA graphs need it"
     if torch.version.hip:
         return "our Triton kernels are not checked for ROCm"
     return None
 
 
-def _why_triton_cannot_run(algorithm: torch.optim.Optimizer, params: list[Tensor]) -> str | None:
-    if not isinstance(algorithm, algorithms.BuiltIn):
-        return "only sgd, adam, adamw and lamb have Triton kernels"
-    if importlib.util.find_spec("triton") is None:
+def _why_triton_cannot_run(algorithm: Algorithm, params: list[Tensor]) -> str | None:
+    if algorithm.kernel is None:
+        return f"{type(algorithm.inner).__name__} has no Triton kernel"
+    if not triton_kernels.HAS_TRITON:
         return "Triton is not installed"
     devices = {layout.local(param).device for param in params}
     if len(devices) > 1:
@@ -79,7 +74,7 @@ def _why_triton_cannot_run(algorithm: torch.optim.Optimizer, params: list[Tensor
         shard = layout.local(param)
         if type(shard) not in (Tensor, torch.nn.Parameter):
             return f"{name} is a {type(shard).__name__}"
-        if shard.dtype not in _TRITON_DTYPES:
+        if shard.dtype not in DTYPE_NAMES:
             return f"{name} is {shard.dtype}"
         if shard.is_sparse or not layout.is_dense(shard):
             return f"the elements of {name} have gaps between them"

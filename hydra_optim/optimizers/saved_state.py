@@ -1,5 +1,6 @@
-"""Finding each of an optimizer's parameters in saved state: by name, by identity, or else by position."""
+"""Reading a state dict, and finding each parameter in it: by name, by identity, or else by position."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,11 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.errors import ConfigError, require_version, some
 from hydra_optim.modules import plain_name, without_wrappers
-from hydra_optim.optimizers.groups import Group, names_in, parameters_in
+from hydra_optim.optimizers.algorithms.base import Algorithm
+from hydra_optim.optimizers.groups import NOT_SETTINGS, NOTE, Group, names_in, parameters_in
 from hydra_optim.optimizers.state import State, is_master_or_average
 
+VERSION = 1
+
+_MISSING_IN_OLD_TORCH = {"maximize", "decoupled_weight_decay"}  # a plain checkpoint may lack these settings
+_VARIANT_FLAGS = ("decoupled_weight_decay", "amsgrad", "centered")  # another value means another algorithm
 _USE_ADOPT = "Load it into the optimizer that it was made with, and pass that to optimizer.adopt(old)."
 _SETTING_TOLERANCE = 1e-6  # relative; allows for rounding, as in a learning rate that was an fp32 tensor
 
@@ -34,12 +40,14 @@ class SavedGroup:
     configured: Group  # its settings before any scheduler moved them
     params: list[SavedParameter]
     was_saved_by_us: bool  # and not by a plain torch optimizer
+    was_added: bool  # by `add_param_group`
 
     @property
     def has_names(self) -> bool:
         return "param_names" in self.keys or all(isinstance(index, str) for index in self.keys["params"])
 
 
+Named = list[tuple[str, Tensor]]
 Pairs = dict[Tensor, SavedParameter]  # each of the optimizer's parameters that the checkpoint has
 
 
@@ -59,6 +67,80 @@ def unique_names(names: Iterable[str]) -> list[str]:
         seen[name] += 1
         unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
     return unique
+
+
+def settings_of(group: Group) -> Group:
+    """A group's settings, as JSON's types."""
+
+    def as_json(value: Any) -> Any:
+        return value.tolist() if isinstance(value, Tensor) else str(value)
+
+    settings = {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+    return dict(json.loads(json.dumps(settings, default=as_json)))
+
+
+def read(state_dict: dict[str, Any], name: str, algorithm: Algorithm) -> list[SavedGroup]:
+    """The checkpoint's groups, if it is state that the algorithm called `name` can go on from."""
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ConfigError(f"This is no optimizer's state: its keys are {some(state_dict)}.")
+    groups = [_read_group(index, state_dict, name) for index in range(len(state_dict["param_groups"]))]
+    for group in groups:
+        if not group.was_saved_by_us and (other := _describe_other_algorithm(group, algorithm)):
+            raise _other_algorithm_error(other, name)
+    return groups
+
+
+def _read_group(group_index: int, state_dict: dict[str, Any], name: str) -> SavedGroup:
+    group = state_dict["param_groups"][group_index]
+    if NOTE in group:
+        note = json.loads(group[NOTE])
+        require_version("The optimizer's state", note["version"], VERSION)
+        if note["algorithm"] != name:
+            raise _other_algorithm_error(note["algorithm"], name)
+        configured, tensors = note["config"], note["tensors"]
+        was_added = note.get("added", str(group.get("name")).startswith("added_"))
+    else:
+        # A plain optimizer has no record of its config. Schedulers keep the values that they move under `initial_`.
+        initial = {key: group.get(f"initial_{key}", value) for key, value in group.items()}
+        configured = settings_of({**initial, "lr": initial["lr"] * group.get("lr_scale", 1)})
+        tensors, was_added = {}, False
+
+    params, labels = [], labels_of(group)
+    for index, label, unique_label in zip(group["params"], labels, unique_names(labels), strict=True):
+        # When it unflattens, `torch.distributed.checkpoint` gives an empty dict for a key that wasn't saved.
+        items = state_dict["state"].get(index, {}).items()
+        state = {key: value for key, value in items if not (isinstance(value, dict) and not value)}
+        described = tensors.get(unique_label, {})
+        params.append(SavedParameter(label, state, group_index, described.get("shape"), described.get("dtype")))
+    return SavedGroup(group, configured, params, was_saved_by_us=NOTE in group, was_added=was_added)
+
+
+def _describe_other_algorithm(group: SavedGroup, algorithm: Algorithm) -> str | None:
+    """A plain torch optimizer's state is known only by its keys. Returns None if they are this algorithm's."""
+    keys, defaults = group.keys, algorithm.defaults
+    if missing := defaults.keys() - NOT_SETTINGS - _MISSING_IN_OLD_TORCH - keys.keys():
+        return f"an optimizer without {some(sorted(missing))}"
+    for flag in _VARIANT_FLAGS:
+        if flag in keys and keys[flag] != defaults.get(flag, False):
+            return f"an optimizer with {flag}={keys[flag]}"
+
+    needed = set(algorithm.state_keys(keys))
+    for saved in group.params:
+        found = {key for key in saved.state if not is_master_or_average(key)}
+        if algorithm.all_state_keys is not None and (unknown := found - set(algorithm.all_state_keys)):
+            return f"an optimizer that keeps {some(sorted(unknown))}"
+        kept_in_group = {"step"} & keys.keys()  # timm's and apex's LAMB count steps by group
+        was_updated = bool(found - {"step"})
+        if was_updated and (missing := needed - found - kept_in_group):
+            return f"an optimizer that keeps no {some(sorted(missing))}"
+    return None
+
+
+def _other_algorithm_error(other: str, name: str) -> ConfigError:
+    return ConfigError(
+        f"The checkpoint holds the state of {other}, and the config has {name}. One algorithm can't go on "
+        "from another's state: choose the same one, or load the model's weights alone."
+    )
 
 
 def match(groups: list[Group], configured: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
@@ -136,7 +218,6 @@ def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], 
     is_ours_without_names = all(group.was_saved_by_us and not group.has_names for group in saved)
     has_our_order = is_ours_without_names and "param_names" not in groups[0]
 
-    told_apart = []
     for indices in indices_by_shapes.values():
         has_state = any(param.state for index in indices for param in saved[index].params)
         if len(indices) == 1 or not has_state:
@@ -151,17 +232,11 @@ def _check_groups_of_equal_shapes(groups: list[Group], configured: list[Group], 
             is_safe = all(index in found or not found for index, found in candidates.items())
         else:
             is_safe = all(found == [index] for index, found in candidates.items())
-            told_apart.append(names)
         if not is_safe:
             raise ConfigError(
                 f"Without parameter names on both sides, the groups {names} could get each other's state: their "
                 f"shapes are equal, and their settings don't confirm their order. {_USE_ADOPT}"
             )
-    if told_apart:
-        warn(
-            f"Without parameter names on both sides, the groups {told_apart[0]}, whose shapes are equal, were "
-            "matched by their order and settings. optimizer.adopt(old) matches by parameter."
-        )
 
 
 def _same_settings(one: Group, other: Group) -> bool:
@@ -201,15 +276,9 @@ def _shape_that_does_not_fit(param: Tensor, state: State) -> list[int] | None:
     return shapes[0]
 
 
-def describe_unmatched(groups: list[Group], saved_groups: list[SavedGroup], pairs: Pairs) -> list[str]:
-    """The parameters that are on one side only, in words."""
-    new = [name for name, param in zip(names_in(groups), parameters_in(groups), strict=True) if param not in pairs]
+def unmatched(groups: list[Group], saved_groups: list[SavedGroup], pairs: Pairs) -> tuple[Named, list[SavedParameter]]:
+    """The parameters that only the optimizer has, and those that only the checkpoint has."""
+    named = zip(names_in(groups), parameters_in(groups), strict=True)
     matched = set(pairs.values())
-    gone = sorted(without_wrappers(saved.label) for saved in _all_saved(saved_groups) if saved not in matched)
-    gone = [f"parameter {label}" if label.isdecimal() else label for label in gone]
-    descriptions = []
-    if new:
-        descriptions.append(f"{some(new)} start afresh")
-    if gone:
-        descriptions.append(f"{some(gone)} no longer train")
-    return descriptions
+    new = [(name, param) for name, param in named if param not in pairs]
+    return new, [saved for saved in _all_saved(saved_groups) if saved not in matched]
