@@ -227,7 +227,7 @@ def _triton_without_launches() -> Iterator[list[Any]]:
     """Let the Triton back end take CPU tensors, and note its launches in place of making them."""
     launches: list[Any] = []
     with (
-        mock.patch("hydra_optim.optimizers.backends.triton_backend.launch", lambda *_, **__: launches.append(None)),
+        mock.patch("hydra_optim.optimizers.backends.triton.launch", lambda *_, **__: launches.append(None)),
         mock.patch.object(self_check, "find_fault", return_value=None),
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
     ):
