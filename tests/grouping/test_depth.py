@@ -24,10 +24,10 @@ def rates(model, prefix=""):
     return {name.removeprefix(prefix): t["lr"] for name, t in found.items() if name.startswith(prefix)}
 
 
-def assert_blocks(found, pattern, stem, head, count=None):
+def assert_blocks(found, pattern, stem, head, count):
     """Each match of `pattern` is one level, in order; what `stem` matches is 0, and what `head` matches the top."""
     paths = list(dict.fromkeys(match[0] for name in found if (match := re.match(pattern + r"\.", name))))
-    assert len(paths) == (count or len(paths)) > 1
+    assert len(paths) == count
     last = 0
     for name, level in found.items():
         if match := re.match(pattern + r"\.", name):
@@ -40,8 +40,13 @@ def assert_blocks(found, pattern, stem, head, count=None):
             assert 0 < last < len(paths) and level in (last, last + 1), name
 
 
+def in_zoo_unless_sampled(family):
+    is_sampled = family in ("vision_transformer", "resnet", "convnext", "vgg")
+    return pytest.param(family, marks=() if is_sampled else pytest.mark.zoo)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", timm.list_modules())
+@pytest.mark.parametrize("family", list(map(in_zoo_unless_sampled, timm.list_modules())))
 def test_each_family_of_timm(family):
     model = meta(timm.create_model, smallest(family), num_classes=10)
     ours = rates(model)
@@ -113,7 +118,7 @@ def test_torchvision(name, pattern, stem, head, count):
         ("fastvit_s12", r"stages_\d.blocks.\d", "stem", 12),
         ("efficientvit_m0", r"stages_\d.blocks.\d", "patch_embed", 6),
         ("mambaout_tiny", r"stages_\d.blocks.\d", "stem", 18),
-        ("halonet26t", r"stages_\d.\d", "stem", None),
+        ("halonet26t", r"stages_\d.\d", "stem", 8),
         ("xception41", r"blocks_\d+", "stem", 13),
     ],
 )
@@ -143,7 +148,7 @@ def test_both_layouts_of_swin_get_simmims_numbers(version):
     timms, microsofts = microsoft_swin(version)
     assert swin_summary(timms) == swin_summary(microsofts) == ([2, 4, 10], 13)
     found = levels(Holder(encoder=microsofts, decoder=nn.Conv2d(8, 8, 1)), "grouping=swin_layer_decay")
-    assert_blocks(found, r"encoder.layers.\d.blocks.\d", "encoder.(abs|mask|patch)", "encoder.(norm|head)|decoder")
+    assert_blocks(found, r"encoder.layers.\d.blocks.\d", "encoder.(abs|mask|patch)", "encoder.(norm|head)|decoder", 12)
 
 
 @pytest.mark.parametrize("name", ["swin_t", "swin_v2_t"])
@@ -231,8 +236,10 @@ def test_unclear_structure_is_an_error_whose_fix_works():
     pasted = levels(model, "grouping=layer_decay", *line_to_paste(error.value))
     names = ("embed.weight", "core.encoder.layers.1.linear1.bias", "core.decoder.layers.0.linear1.bias")
     assert [pasted[name] for name in names] == [0, 2, 3]
-    with pytest.warns(UserWarning, match="blocks but no stem"):
-        found = levels(model, "grouping=layer_decay", "grouping.backbone=[core.encoder,core.decoder]")
+    halves = "grouping=layer_decay", "grouping.backbone=[core.encoder,core.decoder]"
+    with pytest.raises(ConfigError, match=r"blocks but no stem, so embed\.weight would train"):
+        levels(model, *halves)
+    found = levels(model, *halves, "grouping.freeze=embed")
     assert [found[f"core.{side}.layers.1.linear1.bias"] for side in ("encoder", "decoder")] == [2, 2]
     listed = levels(model, "grouping=layer_decay", "grouping.layers=[embed,core.encoder,[core.decoder.layers]]")
     assert [listed[name] for name in ("embed.weight", "core.encoder.norm.bias", "fc.bias")] == [0, 1, 3]

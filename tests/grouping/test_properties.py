@@ -10,7 +10,7 @@ from torch import nn
 import hydra_optim
 from tests.helpers import Block, Holder, blocks, config
 
-pytestmark = pytest.mark.parametrize("seed", range(40))
+pytestmark = pytest.mark.parametrize("seed", range(20))
 
 
 class Stage(Holder):

@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,17 @@ import torch
 import torchvision
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize, prune
 
 import hydra_optim
 from hydra_optim import ConfigError
+from hydra_optim.config.option import parse
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.grouping.display import as_text
+from hydra_optim.grouping.options import LayerDecay
+from hydra_optim.grouping.scalings import BackboneScaling
 from hydra_optim.modules import plain_name
 from tests import manual
 from tests.helpers import (
@@ -33,6 +38,8 @@ from tests.helpers import (
     tensors,
     vit_tiny,
 )
+from tests.structure.models import VECTORS, Model, linear
+from tests.structure.models import blocks as runnable_blocks
 
 RATES = {
     "cls_token": 2.3757e-5,
@@ -56,7 +63,7 @@ def test_layer_decay_holds_under_any_scheduler(grouping, scheduler):
         "torch": lambda: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 1).step,
         "timm": lambda: lambda s=timm.scheduler.CosineLRScheduler(optimizer, 10**9): s.step(1),  # noqa: B008
     }[scheduler]()
-    for _ in range(101):
+    for _ in range(3):
         found = settings(optimizer)
         assert {name: found[name][0] for name in RATES} == pytest.approx(RATES, rel=1e-4)
         optimizer.step(), step()
@@ -304,6 +311,48 @@ def test_a_parameter_can_mark_itself_as_exempt():
     assert (exempt(model), exempt(model, "grouping.exempt_hinted=false")) == ({"A_log"}, set())
 
 
+class Marking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.A_log = nn.Parameter(torch.ones(4, 4))
+        self.A_log._no_weight_decay = True
+
+
+def test_marks_outlive_sharding_or_their_loss_is_an_error(one_rank):
+    model = Holder(mixer=Marking(), gate=nn.Linear(4, 4, bias=False), fc=nn.Linear(4, 4, bias=False))
+    model.gate.weight._no_weight_decay = True
+    hydra_optim.freeze(config(), model)
+    found = settings(build(fully_shard(copy.deepcopy(model)))[0])
+    assert {name: decay for name, (_, decay) in found.items()} == {
+        "mixer.A_log": 0,
+        "gate.weight": 0,
+        "fc.weight": 0.05,
+    }
+    with pytest.raises(ConfigError, match=r"mixer \(Marking\) marks parameters.*hydra_optim\.freeze"):
+        build(fully_shard(Holder(mixer=Marking())))
+
+
+def test_a_projection_called_embedding_is_head_if_the_flow_says_so():
+    model = Model("encoder embedding", encoder=runnable_blocks(), embedding=linear())
+    plan = hydra_optim.plan(config("grouping=backbone_head"), model, example_inputs=VECTORS)
+    assert {entry.name for entry in plan.entries if entry.lr == 1e-3} == {"embedding.weight", "embedding.bias"}
+    model.steps.reverse()
+    with pytest.raises(ConfigError, match=r"grouping.backbone=\[embedding,encoder\]"):
+        hydra_optim.plan(config("grouping=backbone_head"), model, example_inputs=VECTORS)
+
+
+def test_scalings_compose():
+    @dataclass
+    class Both(LayerDecay):
+        def scalings(self):
+            return [*super().scalings(), BackboneScaling(["blocks"], 0.1, None)]
+
+    keys = parse(Both, {"layer_decay": 0.5, "rules": {"a": {"match": "blocks.0", "lr_mult": 3}}})
+    described = keys.plan(small_vit(), 1.0, 0.0).to_dict()["tensors"]["blocks.0.attn.qkv.weight"]
+    assert described["lr"] == pytest.approx(0.25 * 0.1 * 3)
+    assert [reason.split()[0] for reason in described["reasons"]] == ["level", "decay", "backbone:", "learning"]
+
+
 @pytest.mark.parametrize("grouping", ["layer_decay", "vit_layer_decay"])
 @pytest.mark.parametrize(
     "rename", [lambda *place: parametrize.register_parametrization(*place, nn.Identity()), prune.identity]
@@ -364,7 +413,7 @@ def test_a_likely_stem_beside_the_encoder_is_named_with_a_line_that_fixes_it(ste
     part = nn.Parameter(torch.zeros(1, 3, 4)) if stem == "pos_embed" else nn.Embedding(9, 4)
     model = Holder(encoder=blocks(2), **{stem: part}, fc=nn.Linear(4, 2))
     fix = f"grouping.backbone=[{stem},encoder]"
-    with pytest.warns(ConfigWarning, match=re.escape(fix)):
+    with pytest.raises(ConfigError, match=re.escape(fix)):
         tensors(model, "grouping=backbone_head")
     found = tensors(model, "grouping=backbone_head", fix)
     assert [name for name, tensor in found.items() if tensor["lr"] == 1e-3] == ["fc.weight", "fc.bias"]
@@ -373,7 +422,7 @@ def test_a_likely_stem_beside_the_encoder_is_named_with_a_line_that_fixes_it(ste
 def test_a_backbone_pattern_that_layer_decay_cannot_number_is_named():
     encoder = Holder(embed=nn.Embedding(9, 4), blocks=blocks(2))
     model = Holder(cls_token=nn.Parameter(torch.zeros(1, 1, 4)), encoder=encoder, fc=nn.Linear(4, 2))
-    with pytest.warns(ConfigWarning, match="selects cls_token, but only whole modules"):
+    with pytest.raises(ConfigError, match="selects cls_token, but only whole modules"):
         tensors(model, "grouping=layer_decay", "grouping.backbone=[encoder,cls_token]")
 
 

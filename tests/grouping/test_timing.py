@@ -86,11 +86,10 @@ def test_a_grouping_alone_cannot_carry_stages(keys):
 def test_a_start_on_what_was_frozen_by_hand():
     model, cfg = small_vit(), config("+grouping.rules={a:{match:blocks,start:5}}")
     model.blocks[0].requires_grad_(False)
-    with pytest.warns(UserWarning, match="blocks.0.*would never start"):
+    with pytest.raises(ConfigError, match=r"blocks\.0.*would never start.*Remove your own freezing"):
         hydra_optim.plan(cfg, model)
-    model.blocks.requires_grad_(False)
-    with pytest.raises(ConfigError, match="Remove your own freezing"):
-        hydra_optim.plan(cfg, model)
+    cfg["grouping"]["freeze"] = "blocks.0"  # as after `hydra_optim.freeze`
+    assert timings(hydra_optim.plan(cfg, model))["blocks.1.norm1.bias"] == Timing(start=5)
 
 
 def test_wd_mult_multiplies_and_keeps_exemptions():

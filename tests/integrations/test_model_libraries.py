@@ -3,12 +3,15 @@
 import peft
 import pytest
 import segmentation_models_pytorch as smp
+import torch
 import transformers
 
 from hydra_optim import ConfigError
 from tests.grouping.test_depth import assert_blocks, swin_summary
 from tests.helpers import levels, meta, tensors, vit_tiny
 from tests.structure import zoo
+from tests.structure.test_first_pass import build
+from tests.structure.test_twin import IDS, TEXT
 
 
 def make(name, **keys):
@@ -185,3 +188,23 @@ def test_exempt_tokens(name, expected):
     plain, exempting = tensors(model), tensors(model, "grouping.exempt_tokens=true")
     changed = {name for name in plain if plain[name]["weight_decay"] != exempting[name]["weight_decay"]}
     assert changed == {f"embeddings.{name}" for name in expected}
+
+
+def test_a_shared_block_is_no_contradiction():
+    sizes = {"n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 8, "adapter_rank": 2, "use_mamba_kernels": False}
+    keys = {**TEXT, **sizes, "num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2}
+    plan, model, _ = build(transformers.Zamba2ForCausalLM(transformers.Zamba2Config(**keys)))
+    model(IDS)
+    assert plan.check.status == "checked"
+
+
+@pytest.mark.parametrize("trains_all", [False, True])
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_new_prompt_at_the_full_rate_is_no_contradiction(method, trains_all):
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT))
+    model = peft.get_peft_model(base, method(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    base.requires_grad_(trains_all)
+    plan, model, _ = build(model)
+    model(IDS, attention_mask=torch.ones_like(IDS))
+    assert plan.check.status == "checked"
+    assert {entry.lr for entry in plan.entries if entry.name.startswith("prompt_encoder")} == {1e-3}

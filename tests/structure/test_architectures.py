@@ -1,11 +1,9 @@
 """Real architectures against the autograd graph: by names alone, by the first pass, and with an example."""
 
-import warnings
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 
 import hydra_optim
 from hydra_optim import ConfigError
@@ -39,7 +37,7 @@ RIGHT = [
     *named("peft", "lora/BertForSequenceClassification lora/LlamaForCausalLM ia3/GPT2LMHeadModel"),
 ]
 # These get a wrong one, and the first pass says so.
-WARNED = [
+CONTRADICTED = [
     *named("transformers", "T5Gemma BigBirdPegasus", "ForConditionalGeneration"),
     *named("transformers", "YolosForObjectDetection EomtForUniversalSegmentation"),
     *named("transformers", "HubertForCTC/large DebertaV2ForMaskedLM/v3"),
@@ -49,6 +47,12 @@ REFUSED = [
     "torchvision:ssd300_vgg16",
 ]
 REFUSED_WITH_EXAMPLE = ["torchvision:ssd300_vgg16"]
+# `make test` runs these, and `make zoo` the others.
+SAMPLE = [
+    *named("transformers", "T5ForConditionalGeneration CLIPModel DebertaV2ForMaskedLM/v3 XLMWithLMHeadModel"),
+    *named("torchvision", "resnet18 alexnet"),
+    "peft:lora/LlamaForCausalLM",
+]
 
 
 def plan_or_paste(model, example=None):
@@ -64,37 +68,34 @@ def learning_rates(plan):
     return {entry.name: entry.lr for entry in plan.entries}
 
 
-@pytest.mark.parametrize("name", RIGHT + WARNED + REFUSED)
+def in_zoo_unless_sampled(name):
+    return pytest.param(name, marks=() if name in SAMPLE else pytest.mark.zoo)
+
+
+@pytest.mark.parametrize("name", list(map(in_zoo_unless_sampled, RIGHT + CONTRADICTED + REFUSED)))
 def test_architecture(name):
     model, example = zoo.make(name)
-    outputs = []
-
-    def run():  # One pass serves as the example, as the first pass of `guessed`, and for the oracle.
-        with torch.enable_grad():
-            outputs.append(zoo.run(model, example))
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        guessed, was_refused = plan_or_paste(model)
-        apply_plan(guessed, model)
-        traced, was_refused_with_example = plan_or_paste(model, run)
-    fed_by = oracle.feeders(model, outputs[0])
-    said = [warning.message for warning in caught if "contradict" in str(warning.message)]
-
+    traced, was_refused_with_example = plan_or_paste(model, lambda: zoo.run(model, example))
+    guessed, was_refused = plan_or_paste(model)
     assert (was_refused, was_refused_with_example) == (name in REFUSED, name in REFUSED_WITH_EXAMPLE)
+
+    apply_plan(guessed, model)
+    if name in CONTRADICTED:
+        with pytest.raises(ConfigError, match="contradict") as said:
+            zoo.first_pass(model, example)
+    fed_by = oracle.feeders(model, zoo.first_pass(model, example))
     assert len(set(learning_rates(traced).values())) > 3
     assert (traced.check.status, oracle.faults(traced, fed_by)) == ("checked", [])
-    assert bool(said) == (name in WARNED)
-    if name in WARNED:
+    if name in CONTRADICTED:
         assert oracle.faults(guessed, fed_by)
-        guessed = hydra_optim.plan(config("grouping=layer_decay", *oracle.line_to_paste(said[0])), model)
+        guessed = hydra_optim.plan(config("grouping=layer_decay", *oracle.line_to_paste(said.value)), model)
     assert learning_rates(guessed) == learning_rates(traced)
 
 
 def test_the_manual_has_these_counts():
     page = (Path(__file__).parents[2] / "docs/groupings.md").read_text(encoding="utf-8")
-    total = len(RIGHT + WARNED + REFUSED)
-    assert f"| without an example | {len(RIGHT)} | {len(WARNED)} | {len(REFUSED)} |" in page
+    total = len(RIGHT + CONTRADICTED + REFUSED)
+    assert f"| without an example | {len(RIGHT)} | {len(CONTRADICTED)} | {len(REFUSED)} |" in page
     assert f"| with an example | {total - len(REFUSED_WITH_EXAMPLE)} | 0 | {len(REFUSED_WITH_EXAMPLE)} |" in page
-    libraries = Counter(name.partition(":")[0] for name in RIGHT + WARNED + REFUSED)
+    libraries = Counter(name.partition(":")[0] for name in RIGHT + CONTRADICTED + REFUSED)
     assert f"{total} architectures: {libraries['transformers']} from transformers" in page

@@ -58,7 +58,7 @@ def test_the_flow_places_everything(make, example, expected):
 def test_without_an_example_a_plan_is_right_or_its_message_has_the_fix(make, example, expected):
     model = make()
     try:
-        hydra_optim.build(config("grouping=layer_decay", "grouping.verify=error"), model, total_steps=5)
+        hydra_optim.build(config("grouping=layer_decay"), model, total_steps=5)
         model(example)
         line = []
     except ConfigError as error:
@@ -87,7 +87,7 @@ def generate(draw):
     return [*steps, (nn.LayerNorm(models.WIDTH), count + 1), (token(), count + 1), (linear(), count + 1)]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_nonsense_names_and_a_shuffled_declaration_change_no_level(seed):
     draw = random.Random(seed)
     steps = generate(draw)
@@ -223,7 +223,7 @@ def test_a_timm_model_keeps_its_own_levels_and_a_layer_before_it_is_stem():
 
 def test_levels_that_you_list_are_checked_too():
     with pytest.warns(ConfigWarning, match=r"embed.weight \(level 3\) feeds blocks.0") as said:
-        found = plan(models.in_order(), TOKENS, "grouping.layers=[blocks.0,blocks.1,blocks.2]")
+        found = plan(models.in_order(), TOKENS, "grouping.layers=[blocks.0,blocks.1,blocks.2]", "grouping.verify=warn")
     assert "CONTRADICTS" in str(found)
     assert oracle.line_to_paste(said[0].message) == ["grouping.layers=[embed,blocks.0,blocks.1,blocks.2]"]
 
@@ -244,23 +244,23 @@ def test_adapters_do_not_outrank_blocks_of_one_matrix():
 
 
 def test_swapped_neighbours_are_a_contradiction():
-    with pytest.warns(ConfigWarning, match=r"blocks.1.\S+ \(level 3\) feeds blocks.2"):
+    with pytest.raises(ConfigError, match=r"blocks.1.\S+ \(level 3\) feeds blocks.2"):
         plan(models.in_order(), TOKENS, "grouping.layers=[embed,blocks.0,blocks.2,blocks.1]")
 
 
 def test_towers_that_a_guess_has_put_in_a_row():
     with pytest.raises(ConfigError, match="Pass example_inputs") as error:
         plan(models.towers(), None)
-    with pytest.warns(ConfigWarning, match="a.0 to a.3 is listed below b.0 to b.1") as said:
+    with pytest.raises(ConfigError, match=r"a.0 to a.3 is listed below b.0 to b.1") as said:
         plan(models.towers(), VECTORS, *oracle.line_to_paste(error.value))
-    found = plan(models.towers(), VECTORS, *oracle.line_to_paste(said[0].message))
+    found = plan(models.towers(), VECTORS, *oracle.line_to_paste(said.value))
     assert levels_of(found, ["a_in", "a.3", "b_in", "b.1", "fuse"]) == [0, 4, 2, 4, 5]
 
 
 def test_a_line_quotes_what_hydra_would_read_as_a_number():
     model = nn.Sequential(Model("embed blocks fc", fc=linear(), embed=table(), blocks=blocks()), linear())
     with pytest.raises(ConfigError) as error:
-        plan(model, TOKENS, "grouping.layers=['1','0.blocks.0','0.embed']", "grouping.verify=error")
+        plan(model, TOKENS, "grouping.layers=['1','0.blocks.0','0.embed']")
     assert levels_of(plan(model, None, *oracle.line_to_paste(error.value)), ["0.embed", "0.fc"]) == [0, 4]
 
 

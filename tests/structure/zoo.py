@@ -9,6 +9,7 @@ import torch
 import torchvision
 import transformers
 
+from hydra_optim.structure.tracer import _MetaRunner, _Tracer
 from tests.helpers import meta
 
 _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers|depth")
@@ -104,6 +105,15 @@ def run(model, example):
     if isinstance(example, dict):
         return model(**example)
     return example(model) if callable(example) else model(example)
+
+
+def first_pass(model, example):
+    """Run with gradients, as training does. The tracer's own mode lets real inputs meet a model on the meta device."""
+    outputs = []
+    error = _Tracer([], meta=_MetaRunner()).attempt(lambda: outputs.append(run(model.eval(), example)))
+    if error:
+        raise error
+    return outputs[0]
 
 
 def make(name):

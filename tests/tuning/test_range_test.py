@@ -1,13 +1,15 @@
 import copy
+import functools
 import json
 import math
 import random
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 import hydra_optim
 from hydra_optim import ConfigError
@@ -172,6 +174,61 @@ def test_it_leaves_no_trace(error):
     assert not any(module.training for module in model.modules())
     assert all(parameter.requires_grad for parameter in model.parameters())
     assert model.first.weight.grad is gradient and model.last.weight.grad is None
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.transforms = [SimpleNamespace(generator=numpy.random.default_rng(0))]
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full((4,), index + self.transforms[0].generator.random()) / 8
+
+
+class Reshuffling:
+    """A sampler that counts its own epochs, and shuffles its indices in place."""
+
+    def __init__(self):
+        self.epoch, self.indices = 0, numpy.arange(8)
+
+    def __iter__(self):
+        self.epoch += 1
+        numpy.random.default_rng(self.epoch).shuffle(self.indices)
+        return iter(self.indices.tolist())
+
+
+def jitter(samples, draw):
+    return torch.stack(samples) + draw.random()
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def collating_in_a_closure():
+    draw = random.Random(0)
+    return {"batch_size": 4, "collate_fn": lambda samples: jitter(samples, draw)}
+
+
+LOADERS = {
+    "batch sampler": lambda: {"batch_sampler": BatchSampler(RandomSampler(range(8), generator=seeded()), 4, False)},
+    "own sampler": lambda: {"batch_size": 4, "sampler": Reshuffling()},
+    "partial": lambda: {"batch_size": 4, "collate_fn": functools.partial(jitter, draw=random.Random(0))},
+    "closure": collating_in_a_closure,
+    "lasting workers": lambda: {"batch_size": 1, "num_workers": 1, "persistent_workers": True, "generator": seeded()},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_loader_goes_on_as_if_nothing_happened(kind):
+    used, twin = (DataLoader(Noisy(), **LOADERS[kind]()) for _ in range(2))
+    torch.testing.assert_close(list(used), list(twin), **EXACT)
+    model, loss_fn, _ = regression()
+    hydra_optim.find_lr(config(*SGD), model, loss_fn, used, **SHORT)
+    torch.testing.assert_close(list(used), list(twin), **EXACT)
 
 
 def test_stages_are_left_out_and_an_earlier_optimizer_goes_on_as_if_nothing_happened():
