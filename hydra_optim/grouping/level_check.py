@@ -22,7 +22,6 @@ from hydra_optim.structure.placement import BY_MATCHER, BY_NAMES, STEM_LEVEL
 from hydra_optim.structure.tracer import Untraceable, first_line, trace
 from hydra_optim.structure.tree import NamedParameter, Tree
 from hydra_optim.structure.view import ModelView
-from hydra_optim.torch_private import never_compiled
 
 _MAX_FEEDERS_SHOWN = 3  # in the message about a contradiction
 _IF_MEANT = "If the levels are meant, set grouping.verify to off."
@@ -47,7 +46,7 @@ class LevelCheck(PlanCheck):
 
     def guard_updates(self, optimizer: torch.optim.Optimizer) -> None:
         if self._first_pass:
-            self._guard = optimizer.register_step_pre_hook(never_compiled(self._before_update))
+            self._guard = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update))
 
     def hold_against(self, view: ModelView, origin: str) -> None:
         """Set the status from the view's flow, and object to a contradiction. `origin` says where the flow is from."""

@@ -33,6 +33,7 @@ class _Highest:
 
     depth: int
     parameter: NamedParameter
+    is_frozen: bool
 
 
 def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim]) -> list[Contradiction]:
@@ -49,9 +50,8 @@ def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim])
             claim = claims.get(parameter)
             if claim is None or flow.uses[parameter][0] != at:
                 continue
-            # A frozen parameter's level sets no learning rate, and a shared one has the lowest of its places.
-            is_judged = not claim.is_frozen and len(parameter.locations) == 1
-            if is_judged and (feeder := _contradicting_feeder(before, claim, step.is_linear_map)):
+            is_shared = len(parameter.locations) > 1  # so it has the lowest level of its places, whenever it runs
+            if not is_shared and (feeder := _contradicting_feeder(before, claim, step.is_linear_map)):
                 found.append(Contradiction(feeder.parameter, parameter))
             if not _is_new_prompt(parameter, claim):
                 _update_highest(after, claim, parameter)
@@ -76,11 +76,16 @@ def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:
 
 def _contradicting_feeder(met: dict[Hashable, _Highest], claim: LevelClaim, is_linear_map: bool) -> _Highest | None:
     """A parameter that the data has already `met`, and whose level is too high to feed that of `claim`."""
+    if claim.is_frozen and claim.is_stem:  # a frozen stem's level is only a guess, and sets no learning rate
+        return None
+    # A head that comes before all blocks is fine if they are frozen: it is then a new input layer, or a prompt.
+    feeders = [met.get(claim.trunk)] if claim.is_frozen else [met.get(claim.trunk), met.get(None)]
     # A norm, a table or a stem that the first block uses may be one level lower than what feeds it.
     is_strict = is_linear_map and not claim.is_stem and not claim.from_timm
     allowed_fall = 0 if is_strict else 1
-    for highest in filter(None, (met.get(claim.trunk), met.get(None))):
-        if claim.depth - highest.depth > allowed_fall:
+    for highest in filter(None, feeders):
+        both_frozen = highest.is_frozen and claim.is_frozen
+        if claim.depth - highest.depth > allowed_fall and not both_frozen:
             return highest
     return None
 
@@ -99,4 +104,4 @@ def _update_highest(met: dict[Hashable, _Highest], claim: LevelClaim, parameter:
         return
     for trunk in trunks:
         if trunk not in met or claim.depth < met[trunk].depth:
-            met[trunk] = _Highest(claim.depth, parameter)
+            met[trunk] = _Highest(claim.depth, parameter, claim.is_frozen)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hydra_optim import footprint
+from hydra_optim.modules import unwrapped
 from hydra_optim.structure.flow import Flow, Recorder, tensors_in
 from hydra_optim.structure.tree import Tree
 from hydra_optim.torch_private import is_compiled
@@ -51,7 +52,7 @@ class FirstPass:
 
     def wait(self, model: nn.Module) -> None:
         """Install the hooks. `model` is the tree's root, with any wrappers."""
-        if isinstance(self._root, torch.jit.ScriptModule):
+        if isinstance(unwrapped(model), torch.jit.ScriptModule):
             self._on_failure(_SCRIPTED)
             return
         self._is_hidden = _has_compiled_part(model)
