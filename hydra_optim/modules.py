@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim.distributed import local
 from hydra_optim.errors import ConfigError
-from hydra_optim.torch_private import child_modules
+from hydra_optim.torch_private import child_modules, gradient_hooks
 
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
@@ -70,13 +70,12 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
     """
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         refuse_lazy(name, tensor)
-    files = {type(module).__module__ for module in model.modules()}
-    files = {file for file in files if package_of(file) != "torch"}
+    files = {file for kind in set(map(type, model.modules())) if (file := _defining_file(kind))}
     packages = set(map(package_of, files))
 
     def is_part_of_model(value: Any) -> bool:
         if isinstance(value, type):
-            return issubclass(value, nn.Module) and package_of(value.__module__) in packages
+            return issubclass(value, nn.Module) and package_of(_defining_file(value)) in packages
         if isinstance(value, FunctionType):
             return value.__module__ in files
         # Other libraries' objects, such as a trainer or a logger, have a life of their own.
@@ -90,6 +89,12 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
     objects = reachable(model, is_part_of_model)
     with restoring(objects, needs_copy):
         yield [value for value in objects if isinstance(value, Tensor) and not needs_copy(value)]
+
+
+def _defining_file(kind: type) -> str | None:
+    """Where a module's class is defined, unless torch has it. FSDP2 and parametrizations swap in a subclass."""
+    files = (base.__module__ for base in kind.__mro__ if issubclass(base, nn.Module))
+    return next((file for file in files if package_of(file) != "torch"), None)
 
 
 def refuse_lazy(name: str, tensor: Tensor) -> None:
@@ -234,11 +239,6 @@ def _remember_tensor(tensor: Tensor, with_values: bool) -> Undo:
                 del hooks[key]
 
     return undo
-
-
-def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
-    """The live dicts of the hooks that run when the tensor gets its gradient."""
-    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -7,7 +7,6 @@ from torch import nn
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.exemptions import remember_marks
 from hydra_optim.grouping.plan import Plan, PlanEntry
-from hydra_optim.parameter_group import ParameterGroup
 from hydra_optim.structure.first_pass import stop_watching
 
 
@@ -61,5 +60,4 @@ def _group(name: str, entries: list[PlanEntry]) -> dict[str, Any]:
     if first.options and first.rules:
         # torch ignores the keys that it doesn't know, so our optimizers check those that rules set.
         group["rule_options"] = list(first.options)
-        return ParameterGroup(group, first.options)
     return group

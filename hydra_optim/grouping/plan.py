@@ -78,7 +78,7 @@ class PlanCheck:
         """Finish the check before `optimizer` updates, if the first pass couldn't."""
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """What `build` does with a model: print it, ask it to `explain` a parameter, or take it `to_dict`."""
 

@@ -48,7 +48,7 @@ class RangeTest:
             file.write(png)
 
     def _repr_png_(self) -> bytes:
-        from hydra_optim.report.range_plot import draw_range_test
+        from hydra_optim.report.tuning_plots import draw_range_test
 
         return draw_range_test(self.lrs, self.losses, smooth(self.lrs, self.losses), self.suggestion)
 

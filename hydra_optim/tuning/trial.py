@@ -19,7 +19,7 @@ from hydra_optim.distributed import is_sharded
 from hydra_optim.errors import ConfigError
 from hydra_optim.modules import GENERATORS, package_of, reachable, restoring, restoring_model
 from hydra_optim.random_state import restoring_random_state
-from hydra_optim.schedules.pausing import without_earlier_stages
+from hydra_optim.schedules.marks import without_earlier_stages
 from hydra_optim.tuning.loss_curve import has_diverged
 
 
