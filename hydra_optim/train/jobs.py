@@ -66,7 +66,9 @@ def train(cfg: DictConfig, run: "Run") -> None:
 
         if loop.progress.skipped:
             log.warning("%d updates were skipped: their gradients weren't finite.", loop.progress.skipped)
-        if not run.paused:
+        if run.paused:  # halving is about to judge the average, and only now do we know when
+            loop.learner.optimizer.check_average(loop.progress.updates)
+        else:
             if loop.progress.epochs < keys.epochs:
                 log.info("Stopped early: val_accuracy had no new best in %d epochs.", keys.patience)
             run.note(**ranks.on_first(_test_and_export, keys, run, data, device))
@@ -123,7 +125,10 @@ def _make_loop(options: TrainerOptions, run: "Run", data: Dataset, device: torch
     model, model_input, example = _model_on_device(options, data, device, weights=not run.resuming)
     model = devices.synchronise_batch_norm(model, device)
     run.freeze(model, example_inputs=example, batch_size=keys.samples_per_update)
-    learner = Learner(run, keys, model, device, keys.updates_per_epoch(len(data.train)))
+    per_epoch = keys.updates_per_epoch(len(data.train))
+    learner = Learner(run, keys, model, device, per_epoch)
+    fewest_epochs = keys.epochs if keys.patience is None else min(keys.epochs, keys.patience + 1)
+    learner.optimizer.check_average(fewest_epochs * per_epoch)
     return Loop(run, keys, data, model_input, device, learner)
 
 

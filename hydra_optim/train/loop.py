@@ -22,9 +22,6 @@ from hydra_optim.upgrades.trainer import upgrade_progress
 if TYPE_CHECKING:
     from hydra_optim import Run
 
-# This many skipped updates in a row mean divergence. A GradScaler needs 16 to bring its scale from 65536 down to 1.
-_MOST_SKIPS = 25
-
 
 class _Interrupted(Exception):
     """A signal came during validation, which may outlast the time that a cluster grants for saving."""
@@ -37,7 +34,6 @@ class TrainerProgress:
     epochs: int = 0  # finished and validated
     updates: int = 0  # attempted, the skipped ones included
     skipped: int = 0
-    skipped_in_a_row: int = 0
     # The sum and the count of the losses since the last row of each kind.
     losses: dict[str, list[float]] = field(default_factory=lambda: {"train": [0.0, 0], "epoch": [0.0, 0]})
     lr: float | None = None
@@ -54,9 +50,7 @@ class TrainerProgress:
         self.lr, self.grad_norm = update.lr, update.grad_norm
         if update.skipped:
             self.skipped += 1
-            self.skipped_in_a_row += 1
             return
-        self.skipped_in_a_row = 0
         for kind, (total, count) in self.losses.items():
             self.losses[kind] = [total + update.loss, count + 1]
 
@@ -134,8 +128,8 @@ class Loop:
     def _finish_update(self) -> None:
         progress, update = self.progress, self.learner.finish()
         progress.count_update(update)
-        if progress.skipped_in_a_row >= min(_MOST_SKIPS, self.total):
-            raise self._diverged(f"{progress.skipped_in_a_row} gradients in a row weren't finite")
+        if progress.skipped == self.total:  # in a longer run, the optimizer ends a streak of skips itself
+            raise self._diverged("no gradient was finite")
         if not update.skipped and not math.isfinite(update.loss):
             raise self._diverged(f"the loss is {update.loss}")
         self._monitor.update(progress.epochs + 1, progress.updates, update)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_NOW_THE_RUNS_OWN = ("rows", "latest", "best")
+_KEPT_ELSEWHERE = ("rows", "latest", "best", "skipped_in_a_row")
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -11,5 +11,5 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_progress(state: dict[str, Any]) -> dict[str, Any]:
-    """The entry `progress`. It used to repeat what the entry `run` holds."""
-    return {name: value for name, value in state.items() if name not in _NOW_THE_RUNS_OWN}
+    """The entry `progress`. It used to repeat what the run and the optimizer count."""
+    return {name: value for name, value in state.items() if name not in _KEPT_ELSEWHERE}

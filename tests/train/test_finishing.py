@@ -12,7 +12,7 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset, random_split
 
-from tests.commands import TINY, assert_same_run, call, checkpoint, result, rows, train, write_images
+from tests.commands import TINY, assert_same_run, call, checkpoint, result, rows, sweep, train, write_images
 from tests.helpers import Tiny
 from tests.train.support import FLAKY, SMALL
 
@@ -23,7 +23,13 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     write_images(folder / "images" / "train", side=24)
     write_images(folder / "images" / "test", ["dog", "eel"], count=3, side=24)
-    model = "model=vit_mini", "model.args.depth=1", "data.image_size=16", "optimizer.ema_decay=0.5"
+    model = (
+        "model=vit_mini",
+        "model.args.depth=1",
+        "data.image_size=16",
+        "optimizer.ema_decay=0.999",
+        "optimizer.ema_warmup=true",
+    )
     data = "data=folder", f"data.root={folder}/images", "data.workers=0", "train.batch_size=8", "train.epochs=3"
     said = train(folder / "run", *model, *data, "train.device=cpu", "train.test=true", "train.export=true").out
     return folder, said
@@ -54,6 +60,19 @@ def test_the_average_is_ranked_and_exported(job):
     assert not torch.equal(exported["head.weight"], best["model"]["head.weight"])
     assert result(folder / "run")["val_loss"] == last_row["val_loss"] != last_row["raw_val_loss"]
     assert result(folder / "run")["ranked_weights"] == "average" and "is what is ranked" in said
+
+
+@pytest.mark.parametrize("keys", ["optimizer.ema_decay=0.999", "optimizer.ema_decay=0.95 train.patience=1"])
+def test_an_average_that_would_still_be_the_starting_weights_is_refused_before_training(keys, tmp_path):
+    """Of 90 updates, patience may leave 20."""
+    assert "optimizer.ema_warmup" in train(tmp_path, *SMALL, "train.epochs=9", *keys.split(), status=1).err
+    assert not rows(tmp_path)
+
+
+def test_halving_never_judges_such_an_average(tmp_path):
+    job = *SMALL, "train.epochs=9", "optimizer.ema_decay=0.95", "hydra/sweeper=halving", "optimizer.lr=1e-3,1e-2"
+    assert "optimizer.ema_warmup" in sweep(tmp_path, *job, status=1).err
+    assert len(list(tmp_path.glob("*/last.pt"))) == 2
 
 
 def test_a_finished_run_is_evaluated_on_any_folder(job, tmp_path):

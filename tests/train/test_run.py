@@ -125,6 +125,11 @@ def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(bad, guard, tmp
     assert all(tensor.isfinite().all() for tensor in checkpoint(tmp_path)["model"].values())
 
 
+def test_a_run_too_short_for_a_streak_diverges_if_every_update_is_skipped(tmp_path):
+    job = *FLAKY, "+model.bad=[0,1]", "clip=norm", "train.batch_size=180"
+    assert "no gradient was finite" in train(tmp_path, *job, status=1).err
+
+
 @pytest.mark.zoo
 def test_pretrained_resnet18_fine_tunes_on_a_folder(tmp_path):
     write_images(tmp_path / "images", count=15, side=40)
