@@ -11,7 +11,7 @@ import benchmarks
 import timm
 import torch
 
-_ON_EVERY_DEVICE = ("step", "step_swin", "step_extras", "training_step", "memory")
+_ON_EVERY_DEVICE = ("step", "step_swin", "step_against", "step_extras", "training_step", "memory")
 
 
 def find_parts(listed_in: str) -> dict[str, Callable[[argparse.Namespace], None]]:
@@ -31,7 +31,10 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="for the optimizer's step; by default all there are")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--folder", help="keep the sweeps of `halving` here, so that it can go on after a break")
+    parser.add_argument("--against", metavar="FOLDER", help="another checkout, whose step takes turns with this one's")
     args = parser.parse_args()
+    if args.against and not os.path.isdir(os.path.join(args.against, "hydra_optim")):
+        parser.error(f"--against={args.against} has no folder hydra_optim")
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
     available = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

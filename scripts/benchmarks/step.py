@@ -24,6 +24,14 @@ from hydra_optim.torch_private import TorchDispatchMode, foreach
 
 CLIP = "clip=global_norm"
 AVERAGE = "optimizer.ema_decay=0.9998"
+TINY = "tiny"  # ViT-B's parameters and groups, at a width of 8
+HOST_CASES = {  # the dtype and the overrides
+    "AdamW with clipping": ("float32", [CLIP]),
+    "AdamW with clipping and a weight average": ("float32", [CLIP, AVERAGE]),
+    "SGD with clipping": ("float32", ["optimizer=sgd", "optimizer.lr=1e-3", "optimizer.weight_decay=1e-4", CLIP]),
+    "LAMB": ("float32", ["optimizer=lamb"]),
+    "AdamW with clipping, bf16 weights": ("bfloat16", [CLIP]),
+}
 # AdamW with a clip moves 32 bytes for each weight, and an in-place add moves 12.
 _ADAMW_BYTES_OVER_ADD = 32 / 12
 
@@ -36,7 +44,9 @@ class Subject:
 
     def __init__(self, name: str, device: str, dtype: torch.dtype = torch.float32):
         torch.manual_seed(0)
-        self.model = timm.create_model(name).to(device, dtype)
+        tiny = {"embed_dim": 8, "num_heads": 1, "num_classes": 8}
+        model = timm.create_model(MODELS["ViT-B"], **tiny) if name == TINY else timm.create_model(name)
+        self.model = model.to(device, dtype)
         self.params = list(self.model.parameters())
         self._grads = [torch.randn_like(p) * 1e-2 for p in self.params]  # of a norm that gets clipped
         for param, grad in zip(self.params, self._grads, strict=True):
@@ -223,11 +233,11 @@ class _Operations(TorchDispatchMode):
 
 
 @contextmanager
-def _triton_without_launches() -> Iterator[list[Any]]:
+def triton_without_launches() -> Iterator[list[Any]]:
     """Let the Triton back end take CPU tensors, and note its launches in place of making them."""
     launches: list[Any] = []
     with (
-        mock.patch("hydra_optim.optimizers.backends.triton.launch", lambda *_, **__: launches.append(None)),
+        mock.patch("triton.runtime.KernelInterface.__getitem__", lambda *_: lambda *_, **__: launches.append(None)),
         mock.patch.object(self_check, "find_fault", return_value=None),
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
     ):
@@ -239,23 +249,30 @@ def host_share(args: argparse.Namespace) -> None:
     if importlib.util.find_spec("triton") is None:
         print("Triton is not installed.")
         return
-    cases = {
-        "AdamW with clipping": (torch.float32, [CLIP]),
-        "AdamW with clipping and a weight average": (torch.float32, [CLIP, AVERAGE]),
-        "SGD with clipping": (torch.float32, ["optimizer=sgd", CLIP]),
-        "LAMB": (torch.float32, ["optimizer=lamb"]),
-        "AdamW with clipping, bf16 weights": (torch.bfloat16, [CLIP]),
-    }
     for label, name in MODELS.items():
         print(f"\n{label}: the Triton back end, with its launches stubbed out")
-        subjects = {dtype: Subject(name, "cpu", dtype) for dtype in (torch.float32, torch.bfloat16)}
-        for title, (dtype, overrides) in cases.items():
-            with _triton_without_launches() as launches:
+        subjects = {dtype: Subject(name, "cpu", getattr(torch, dtype)) for dtype in ("float32", "bfloat16")}
+        for title, (dtype, overrides) in HOST_CASES.items():
+            with triton_without_launches() as launches:
                 run = subjects[dtype].ours("optimizer.backend=triton", *overrides)
                 seconds = medians({"ours": run}, 10 * args.rounds)["ours"]
                 launches.clear()
                 run()
             print(f"  {title:<58}{seconds * 1e3:10.3f} ms {len(launches):4} launches")
+
+
+def step_checks(args: argparse.Namespace) -> None:
+    """What a step spends on noticing parameters that nothing trains, and streaks of skipped updates."""
+    subject = Subject(MODELS["ViT-B"], "cpu")
+    step: Any = subject.ours(CLIP)
+    optimizer, calls = step.__self__, 100  # the checks do more in some steps than in others
+
+    def check() -> None:
+        for _ in range(calls):
+            optimizer._check_progress(has_scaler=False)
+
+    seconds = medians({"ours": step, "its checks": check}, args.rounds, subject.refill)
+    show("ViT-B: AdamW with clipping", {**seconds, "its checks": seconds["its checks"] / calls})
 
 
 def operations(args: argparse.Namespace) -> None:
@@ -308,4 +325,4 @@ def memory(args: argparse.Namespace) -> None:
                     print(f"  {name:<58}{size / 1e6:10.1f} MB {size / largest:8.2f} x the largest parameter")
 
 
-PARTS = [step, step_swin, step_extras, training_step, memory, host_share, operations]
+PARTS = [step, step_swin, step_extras, training_step, memory, host_share, step_checks, operations]
