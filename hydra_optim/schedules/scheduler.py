@@ -19,7 +19,7 @@ from hydra_optim.schedules.state import ConfigChange, SchedulerState, describe
 from hydra_optim.schedules.timeline import Timeline
 from hydra_optim.schedules.timing import Stage
 from hydra_optim.schedules.writer import GroupWriter, set_lr
-from hydra_optim.torch_private import never_compiled
+from hydra_optim.torch_private import has_torch_scheduler, never_compiled
 from hydra_optim.upgrades import schedulers as upgrades
 
 
@@ -288,7 +288,7 @@ class _HookedWriter(GroupWriter):
 
     @never_compiled
     def _after_group_is_added(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if len(optimizer.param_groups) > len(self.bases) and not _has_torch_scheduler(optimizer):
+        if len(optimizer.param_groups) > len(self.bases) and not has_torch_scheduler(optimizer):
             self.start_new_groups(optimizer.param_groups)
 
     @property
@@ -302,14 +302,10 @@ class _HookedWriter(GroupWriter):
         if self.set_by_others(optimizer.param_groups):
             return True
         # torch's schedulers may write only once an epoch. Many scale what they find, which must not be a warm-up.
-        return _has_torch_scheduler(optimizer) and (self.position > 0 or self.factor(0) == 1)
+        return has_torch_scheduler(optimizer) and (self.position > 0 or self.factor(0) == 1)
 
     def is_below(self, share: float) -> bool:
         return self.factor(self.position) < share
-
-
-def _has_torch_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
 def _if_it_counted_epochs(steps: int, optimizer: torch.optim.Optimizer) -> str | None:
