@@ -359,7 +359,8 @@ class OwnSchedule(TargetOption, group="schedule"):
             )
         # torch's schedulers have no unit. One that was told the run's length in updates must count updates.
         counts_updates = bool(lengths) or (total_steps is not None and total_steps in node.keys.values())
-        watch_own_scheduler(scheduler, Clock(total_steps, steps_per_epoch), counts_updates=counts_updates)
+        clock = Clock(total_steps, steps_per_epoch)
+        watch_own_scheduler(scheduler, clock, [*node.keys, *lengths], counts_updates=counts_updates)
         return scheduler
 
 

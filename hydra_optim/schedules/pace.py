@@ -1,5 +1,6 @@
 """The pace check: does the scheduler's position keep up with the optimizer's updates?"""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable
@@ -210,12 +211,13 @@ def _trains(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer.state) or any(parameter.grad is not None for parameter in parameters)
 
 
-def watch_own_scheduler(scheduler: Any, clock: Clock, *, counts_updates: bool) -> None:
-    """Check the pace of a user's own scheduler. Unless it is known to count updates, it may count epochs."""
+def watch_own_scheduler(scheduler: Any, clock: Clock, arguments: list[str], *, counts_updates: bool) -> None:
+    """Check a user's own scheduler, which was made with `arguments`. Unless it `counts_updates`, it may count epochs."""
     if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "last_epoch"):
         return
     clock.total_is_used = counts_updates
-    Pace(scheduler.optimizer, _OwnScheduler(scheduler), clock, counts_updates=counts_updates)
+    watched = _OwnScheduler(scheduler, arguments)
+    Pace(scheduler.optimizer, watched, clock, counts_updates=counts_updates).objection = watched.if_config_was_undone
 
 
 class _OwnScheduler:
@@ -224,7 +226,11 @@ class _OwnScheduler:
     has_stages = False
     end = None
 
-    def __init__(self, scheduler: Any):
+    def __init__(self, scheduler: Any, arguments: list[str]):
+        # torch's schedulers keep their arguments as they are. Others may change theirs as they go.
+        is_torchs = type(scheduler).__module__ == ReduceLROnPlateau.__module__
+        names = {"base_lrs", *(arguments if is_torchs else ())} - {"last_epoch"}
+        self._configured = {name: copy.copy(value) for name, value in vars(scheduler).items() if name in names}
         self._scheduler = weakref.ref(scheduler)
         self._position, self._lrs = scheduler.last_epoch, scheduler.get_last_lr()
 
@@ -244,3 +250,19 @@ class _OwnScheduler:
 
     def is_below(self, share: float) -> bool:
         return not any(self._lrs)
+
+    def if_config_was_undone(self, _optimizer: torch.optim.Optimizer) -> str | None:
+        """The objection to a loaded state that has put the checkpoint's settings in place of the config's."""
+        scheduler = self._scheduler()
+        if scheduler is None or self._position <= 0:
+            return None
+        for name, configured in self._configured.items():
+            loaded = getattr(scheduler, name)
+            if name == "base_lrs":
+                loaded = loaded[: len(configured)]  # groups may have been added
+            if loaded != configured:
+                return (
+                    f"{type(scheduler).__name__} has loaded {name}={loaded} from its checkpoint, so the config's "
+                    f"{configured} would be ignored. Change the config back, or use one of our schedules."
+                )
+        return None

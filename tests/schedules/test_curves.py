@@ -9,7 +9,8 @@ from torch.optim import lr_scheduler as torchs
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
-from tests.helpers import build, config, net, options, settings, vit_tiny
+from tests.helpers import net, options, settings, vit_tiny
+from tests.schedules.configs import build, config
 
 
 def trace(optimizer, scheduler, steps, key="lr"):

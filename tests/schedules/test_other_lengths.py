@@ -12,7 +12,8 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.schedules.timing import Stage
-from tests.helpers import advance, build
+from tests.helpers import advance
+from tests.schedules.configs import build
 
 pytestmark = pytest.mark.quick
 

@@ -17,7 +17,7 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.schedules import options
-from tests.helpers import config
+from tests.schedules.configs import config
 
 pytestmark = pytest.mark.quick
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError
-from tests.helpers import config
+from tests.schedules.configs import config
 
 EPOCHS, PER_EPOCH = 4, 15
 LENGTHS = {"total_steps": EPOCHS * PER_EPOCH, "steps_per_epoch": PER_EPOCH}

@@ -1,5 +1,6 @@
 """Our scheduler beside others who write learning rates: the user, a callback, or another scheduler."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -15,7 +16,8 @@ from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options
 from tests import manual
-from tests.helpers import build, config, net
+from tests.helpers import net
+from tests.schedules.configs import build, config
 
 pytestmark = pytest.mark.quick
 
@@ -274,3 +276,23 @@ def test_a_users_scheduler_must_keep_the_groupings_ratios(name, keys):
     cfg["schedule"]["max_lr"] = [1e-3, 1.25e-4]
     go(*(built := hydra_optim.build(cfg, net(), total_steps=100)), 29)
     assert built[1].get_last_lr() == pytest.approx([1e-3, 1.25e-4])
+
+
+@pytest.mark.parametrize(
+    ("optimizer_lr", "length", "message"),
+    [(1e-3, 100, None), (1e-4, 100, "base_lrs="), (1e-3, 200, "T_max=100 from its checkpoint")],
+)
+@pytest.mark.filterwarnings("ignore:The optimizer differs")
+def test_a_users_scheduler_must_not_undo_a_changed_config_on_loading(optimizer_lr, length, message):
+    def start(optimizer_lr, length):
+        cfg = config(f"optimizer.lr={optimizer_lr}")
+        cfg["schedule"] = {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": length}
+        return hydra_optim.build(cfg, net(), total_steps=length)
+
+    first, second = start(1e-3, 100), start(optimizer_lr, length)
+    go(*first, 48)
+    for theirs, mine in zip(first, second, strict=True):
+        mine.load_state_dict(theirs.state_dict())
+    with pytest.raises(ConfigError, match=message) if message else contextlib.nullcontext():
+        go(*second, 2)
+        assert lr(second[0]) == pytest.approx(5e-4)

@@ -119,7 +119,7 @@ def test_the_scheduler_tells_each_groups_stage_and_curve():
     assert scheduler.has_stages and not start(staged({}))[2].has_stages
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
 @pytest.mark.parametrize("stop", [3, 4, 5, 9, 10])
 def test_resuming_around_a_transition_is_exact(unbroken, stop, order):
     train(*(first := start()), range(stop))

@@ -1,13 +1,13 @@
 """Stages on two ranks equal one process. `two_ranks.py` runs all cases in one launch."""
 
-import subprocess
-import sys
+import functools
 
 import pytest
 import torch
 
-from tests.commands import ROOT, environment
+from tests.commands import start
 from tests.helpers import EXACT
+from tests.stages import two_ranks
 from tests.stages.models import SPANS, Net, train_by_hand
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -17,10 +17,9 @@ FSDP2_SKIPS_BACKWARD = torch.__version__ >= "2.14"
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
-    command = [sys.executable, "-m", "tests.stages.two_ranks", folder]
-    without_gpus = {**environment(), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=ROOT, env=without_gpus, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-5000:]
+    process = start([], folder / "log", program=functools.partial(two_ranks.launch, folder))
+    process.join(400)
+    assert process.exitcode == 0, (folder / "log").read_text()[-5000:]
     return [torch.load(folder / f"rank_{rank}.pt") for rank in range(2)]
 
 

@@ -1,10 +1,8 @@
-"""Trains in stages on two ranks under each wrapper, and saves the weights. Run as `python -m`, with a folder."""
+"""Trains in stages on two ranks under each wrapper, and saves the weights."""
 
 import os
 import socket
-import sys
 import warnings
-from pathlib import Path
 
 import accelerate
 import lightning
@@ -150,6 +148,7 @@ def main(rank, folder):
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def launch(folder):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     config(*OVERRIDES)  # composed once, like the imports, before the ranks fork
-    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(main, (folder,), nprocs=2, start_method="fork")

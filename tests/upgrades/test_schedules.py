@@ -14,7 +14,7 @@ import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.errors import ConfigWarning
 from hydra_optim.schedules import options
-from tests.helpers import config
+from tests.schedules.configs import config
 
 pytestmark = pytest.mark.quick
 
