@@ -26,6 +26,7 @@ WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
+_MAPPINGS = (dict, WeakKeyDictionary)
 _ABSENT = object()
 
 Undo = Callable[[], object]
@@ -124,7 +125,7 @@ def reachable(root: Any, follows: Callable[[Any], bool]) -> list[Any]:
 
 def _contents(value: Any, follows: Callable[[Any], bool]) -> Iterable[Any] | None:
     """What `value` refers to, or None if it is to be left alone."""
-    if isinstance(value, dict | WeakKeyDictionary):
+    if isinstance(value, _MAPPINGS):
         return value.values()
     if isinstance(value, list | tuple | set | deque):
         return value
@@ -154,10 +155,17 @@ def _contents(value: Any, follows: Callable[[Any], bool]) -> Iterable[Any] | Non
 @contextmanager
 def restoring(objects: Iterable[Any], needs_copy: Callable[[Any], bool]) -> Iterator[None]:
     """Put each of `objects` back in place after the block. `needs_copy` chooses the arrays whose values count too."""
-    undos = [undo for value in objects if (undo := _remember(value, needs_copy))]
+    empty_tables, undos = [], []
+    for value in objects:
+        if isinstance(value, dict) and not value:  # each module has a dozen, for its hooks
+            empty_tables.append(value)
+        elif undo := _remember(value, needs_copy):
+            undos.append(undo)
     try:
         yield
     finally:
+        for table in filter(None, empty_tables):
+            _refill_mapping(table, {})
         with torch.no_grad():
             for undo in undos:
                 undo()
@@ -165,8 +173,8 @@ def restoring(objects: Iterable[Any], needs_copy: Callable[[Any], bool]) -> Iter
 
 def _remember(value: Any, needs_copy: Callable[[Any], bool]) -> Undo | None:
     """A function that gives `value` its present state again. What it refers to is remembered on its own."""
-    if isinstance(value, dict | WeakKeyDictionary):
-        return functools.partial(_refill_mapping, value, tuple(value.items()))
+    if isinstance(value, _MAPPINGS):
+        return functools.partial(_refill_mapping, value, dict(value.items()))
     if isinstance(value, list | deque | set | WeakSet):
         return functools.partial(_refill_collection, value, tuple(value))
     if isinstance(value, Tensor):
@@ -194,13 +202,13 @@ def _remember_generator(value: Any) -> Undo | None:
     return None
 
 
-def _refill_mapping(mapping: Any, items: tuple[tuple[Any, Any], ...]) -> None:
-    if len(mapping) == len(items) and all(mapping.get(key, _ABSENT) is value for key, value in items):
+def _refill_mapping(mapping: Any, before: dict[Any, Any]) -> None:
+    if len(mapping) == len(before) and all(mapping.get(key, _ABSENT) is value for key, value in before.items()):
         return
     # FSDP2 adds hooks in its first pass, and remembers that in a state of its own, which goes on.
     kept = {key: hook for key, hook in mapping.items() if _is_fsdps_hook(hook)}
     mapping.clear()
-    mapping.update({**dict(items), **kept})
+    mapping.update(before | kept)
 
 
 def _is_fsdps_hook(value: Any) -> bool:

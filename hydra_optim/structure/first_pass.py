@@ -61,7 +61,8 @@ class FirstPass:
         for module in dict.fromkeys([self._root, *_callable_children(self._root)]):
             if not isinstance(module, unsuited):
                 footprint.undo(module, FirstPassHooks)
-                hooks = FirstPassHooks(self, module, is_main=2 * _size(module) > len(self._tree.parameters))
+                is_main = 2 * _size(module) > len(self._tree.parameters)
+                hooks = FirstPassHooks(self, module, self._hooks[0] if self._hooks else None, is_main)
                 footprint.add_mark(module, hooks)
                 self._hooks.append(hooks)
 
@@ -130,13 +131,12 @@ class FirstPass:
 class FirstPassHooks:
     """One module's hooks, as a mark of its footprint. In a copied or unpickled model they only remove themselves."""
 
-    def __init__(self, first_pass: FirstPass, module: nn.Module, is_main: bool):
+    def __init__(self, first_pass: FirstPass, module: nn.Module, root: "FirstPassHooks | None", is_main: bool):
         self.module = module
         self.kept_call: tuple[Any, Any] | None = None  # the arguments of a call that couldn't be watched
         self._first_pass: FirstPass | None = first_pass
-        # Only a module with most of the model keeps its calls inside torch.compile. A block may run under activation
-        # checkpointing, where the compiler allows no side effect.
-        self._is_main = is_main
+        self._root = root  # the hooks of the whole model, if this is a child
+        self._is_main = is_main  # the module has most of the model's parameters
         # torch.jit.script would refuse the hooks, but calls this first.
         vars(module)["__prepare_scriptable__"] = self.before_scripting
         self._handles = [
@@ -145,11 +145,13 @@ class FirstPassHooks:
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_first_pass": None, "kept_call": None}
+        return {**vars(self), "_first_pass": None, "kept_call": None, "_root": None, "_is_main": False}
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
-            if self._is_main and not torch.compiler.is_exporting():
+            # Keep only a call that can be the outermost. Inside checkpointing, the compiler allows no side effect.
+            is_in_root = self._root is not None and self._root.kept_call is not None
+            if self._is_main and not is_in_root and not torch.compiler.is_exporting():
                 self.kept_call = args, kwargs
         elif self._first_pass is None:
             self.remove()

@@ -187,6 +187,20 @@ def test_under_compile_the_check_comes_before_the_first_update(when):
     assert len(graphs) == compiled_once
 
 
+def test_a_checkpointed_backbone_still_compiles_whole_and_exports():
+    class Checkpointing(Model):
+        def forward(self, x):
+            return checkpoint(self.net, x, use_reentrant=False)
+
+    plan, update = compiled_training(lambda: Checkpointing("", net=models.in_order()), "after build", [])
+    update()
+    assert plan.check.status == "checked"
+    plan, model, optimizer = build(models.in_order())
+    torch.export.export(model, (TOKENS,))
+    optimizer.step()
+    assert plan.check.status == "pending"
+
+
 def test_a_frozen_attention_and_a_batch_that_needs_autocast():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 3).requires_grad_(False)
     plan, model, optimizer = build(Model("patch encoder fc", patch=linear(), encoder=encoder.eval(), fc=linear()))
