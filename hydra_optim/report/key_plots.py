@@ -125,10 +125,11 @@ def draw_pair(ranking: Ranking, across: str, up: str) -> Figure:
 
 
 def _colour_scale(ranking: Ranking, means: list[float]) -> tuple[ScalarMappable, str]:
-    """The colours for `means`, which run from best to worst, and the colour bar's `extend`.
+    """The colours for `means`, and the colour bar's `extend`.
 
     Bright is good. The worst fifth share one colour, or a hopeless setting would make all others look alike.
     """
+    means = sorted(means, reverse=not ranking.goal.lowest_wins)
     best = means[0]
     poor = means[-1 - len(means) // 5]
     if poor == best:
@@ -158,6 +159,8 @@ def _draw_cells(
             is_bright = fill[1] > 0.6  # in viridis, the green channel grows with the brightness
             ink = "black" if is_bright else "white"
             text = f"{setting.mean:#.4g}"
+            if len(setting.finished) < len(setting.seeds):
+                text += f"\n{len(setting.finished)} of {len(setting.seeds)} seeds"
         is_best = position == 0
         outline = {"edgecolor": "black", "zorder": 2, "clip_on": False} if is_best else {"edgecolor": "white"}
         axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=fill, linewidth=1.5, **outline))

@@ -80,7 +80,11 @@ def _swept_keys(jobs: list[Result]) -> list[str]:
 
 def _keys_that_differ_among(jobs: list[Result]) -> list[str]:
     seed_keys = _unique_names(job.seed_keys for job in jobs)
-    differing = _unique_names(differing_keys(jobs[0], job) for job in jobs[1:])
+    first, differing = jobs[0], list(seed_keys)
+    for job in jobs[1:]:
+        unequal = {key for key in first.written | job.written if first.written.get(key) != job.written.get(key)}
+        if not unequal.issubset(differing):  # the full comparison would be most of a large report's time
+            differing = _unique_names([differing, differing_keys(first, job)])
     return [key for key in differing if key not in seed_keys]
 
 

@@ -261,7 +261,7 @@ class HalvingSweeper(Sweeper):
         """Composing the job's config also finds a wrong override before anything trains."""
         config = self._loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id, config.hydra.job.num = str(number), number
         current = HydraConfig.instance()
         before = current.cfg
         current.set_config(config)  # for `${hydra:...}`

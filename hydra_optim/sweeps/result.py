@@ -160,14 +160,15 @@ class Result:
         """
         if self.choices.get(key) is not None:
             return as_cell(self.choices[key])
-        if key in self._written:
-            return as_cell(self._written[key])
+        if key in self.written:
+            return as_cell(self.written[key])
         prefix = f"{key}."
-        below = {name.removeprefix(prefix): value for name, value in self._written.items() if name.startswith(prefix)}
+        below = {name.removeprefix(prefix): value for name, value in self.written.items() if name.startswith(prefix)}
         return as_cell(below or None)
 
     @functools.cached_property
-    def _written(self) -> dict[str, Any]:
+    def written(self) -> dict[str, Any]:
+        """The config by dotted key, the ignored keys included."""
         return identity.comparable_config({**self.record, "config": self.config, "ignored_keys": []})
 
     def _final_score(self) -> Score | None:

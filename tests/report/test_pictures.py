@@ -108,6 +108,14 @@ def test_halvings_one_survivor_is_bright_among_the_stopped(mode, tmp_path):
     assert sum(axes.patches[0].get_facecolor()[:2]) > 1.8  # yellow
 
 
+def test_a_cell_that_lost_a_seed_says_so(tmp_path):
+    write_job(tmp_path, 0.5, {"x": 1, "y": 1})
+    write_job(tmp_path, 0.1, {"x": 2, "y": 2})
+    write_job(tmp_path, None, {"x": 2, "y": 2}, 1, status="failed")
+    axes, colour_bar = figure_of(key_plots.draw_pair, ranking_of(tmp_path), "x", "y").axes
+    assert texts(axes.texts) == ["0.5000", "0.1000\n1 of 2 seeds"] and colour_bar.get_ylim() == (0.1, 0.5)
+
+
 def test_a_search_has_no_lines_and_no_labels_that_overprint(tmp_path):
     draw = random.Random(0)
     for _ in range(6):
