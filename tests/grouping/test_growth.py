@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+import re
 
 import pytest
 from torch import nn
@@ -19,6 +20,7 @@ def test_four_times_the_blocks_take_at_most_four_times_the_calls(varied):
             cfg["grouping"]["layers"] = [f"{at}.*" for at in range(count)]
         if varied == "rules":
             cfg["grouping"]["rules"] = {f"rule{at}": {"match": f"{at}.norm", "lr_mult": 2} for at in range(count)}
+        re.purge()  # or the second call would find its patterns compiled
         profile = cProfile.Profile()
         profile.runcall(hydra_optim.plan, cfg, model, example_inputs=models.VECTORS if varied == "example" else None)
         return pstats.Stats(profile).total_calls
