@@ -51,8 +51,8 @@ class ScheduleChecks:
             return position + (length - done) * steps / stretch
 
         # The next stretch may have an update more or less, as when gradients accumulate.
-        ends_early = end_after(steps + 1) < (1 - _TOLERANCE) * total and pace.clock.total_is_used
-        ends_late = end_after(steps - 1) > (1 + _TOLERANCE) * total and alone and pace.depends_on_end()
+        ends_early = end_after(steps + 1) < (1 - _TOLERANCE) * total and pace.minds_early_end()
+        ends_late = end_after(steps - 1) > (1 + _TOLERANCE) * total and alone and pace.minds_late_end()
         if (ends_early or ends_late) and not pace.schedule.is_overridden(self._scheduler.optimizer):
             raise ConfigError(
                 f"The schedule has total_steps={total}, but at this pace the run ends at its step "

@@ -79,7 +79,7 @@ class Pace:
         self._skips: Tensor | int = 0  # skipped updates over which the loop held the schedule
         self._found_inf: Tensor | None = None
         self.restart()
-        self._hook = optimizer.register_step_pre_hook(self._before_update)
+        self._hook = optimizer.register_step_pre_hook(self._hook_before_update)
         add_mark(optimizer, self)  # a later scheduler of the same optimizer takes over from this one
 
     def undo(self, _optimizer: Any) -> None:
@@ -100,13 +100,27 @@ class Pace:
         """The schedule's position, had the loop not held it over skipped updates."""
         return self.schedule.position + int(self._skips)
 
-    def depends_on_end(self) -> bool:
-        """Whether it makes a difference that the loop goes on past `total_steps`, where every curve stands still."""
+    def minds_early_end(self) -> bool:
+        """Whether it makes a difference if the loop ends before `total_steps`."""
+        return self.clock.total_is_used and self.schedule.changes_after(self.schedule.position)
+
+    def minds_late_end(self) -> bool:
+        """Whether it makes a difference if the loop goes on past `total_steps`, where every curve stands still."""
         total = self.clock.total_steps or 0
         return self.clock.total_is_used or self.schedule.changes_after(total // 2)
 
-    @never_compiled  # its counts would cause a recompilation in every step
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _hook_before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # Compiled, the counts would cause a recompilation in every step. But `never_compiled` costs more than they do.
+        if torch.compiler.is_compiling():
+            self._before_compiled_update(optimizer)
+        else:
+            self._before_update(optimizer)
+
+    @never_compiled
+    def _before_compiled_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._before_update(optimizer)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         position = self.schedule.position
         steps, self._position = position - self._position, position
         if self.objection and not self.schedule.is_overridden(optimizer):
@@ -212,7 +226,7 @@ def _trains(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def watch_own_scheduler(scheduler: Any, clock: Clock, arguments: list[str], *, counts_updates: bool) -> None:
-    """Check a user's own scheduler, which was made with `arguments`. Unless it `counts_updates`, it may count epochs."""
+    """Check a user's own scheduler, made with `arguments`. Unless it `counts_updates`, it may count epochs."""
     if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "last_epoch"):
         return
     clock.total_is_used = counts_updates

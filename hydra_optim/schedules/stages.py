@@ -124,11 +124,17 @@ class StageSwitch:
             return _FSDP2_CAN_UNFREEZE
         return not _has_ranks()  # with ranks, a framework may have a DDP that we can't see, or add one later
 
-    @never_compiled
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._needs_check:
+            self._check_optimizer(optimizer)
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._gradient_check and self._gradient_check.is_done_after_update(optimizer, self._schedule):
+            self._gradient_check = None
+
+    @never_compiled
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Check that the optimizer fits the stages, at the first update after `build` and after each load."""
-        if not self._needs_check:
-            return
         if self._switched_off_without_ranks and _has_ranks():
             raise ConfigError(
                 "The grouping has stages, and build was called before the process group was started, so DDP won't "
@@ -143,11 +149,6 @@ class StageSwitch:
         else:
             self._refuse_missing_state(optimizer, self._started)
         self._needs_check = False
-
-    @never_compiled
-    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._gradient_check and self._gradient_check.is_done_after_update(optimizer, self._schedule):
-            self._gradient_check = None
 
     def _skip_groups_that_start_now(self, optimizer: torch.optim.Optimizer) -> None:
         """Drop the gradients of groups that start now, so they get no optimizer state: the checkpoint has none."""
@@ -188,6 +189,7 @@ class _GradientCheck:
         self._updates_left, self._has_paused = updates, has_paused
         self._reached: set[int] = set()
 
+    @never_compiled
     def is_done_after_update(self, optimizer: Any, schedule: GroupWriter) -> bool:
         by_stage: dict[Stage, list[nn.Parameter]] = {}
         for group, stage in zip(optimizer.param_groups, schedule.stages, strict=False):

@@ -145,7 +145,8 @@ class GroupWriter:
     def bases_through(self, by_hand: dict[int, float]) -> tuple[list[float], dict[int, str]]:
         """The base values with which the curve passes through `by_hand` now, and what is wrong where it can't."""
         changed = {i: lr for i, lr in by_hand.items() if not math.isclose(lr, self.lrs[i], rel_tol=_ROUNDING)}
-        bases, refused = list(self.bases), {}
+        bases = list(self.bases)
+        refused: dict[int, str] = {}
         if not changed:
             return bases, refused
         top = max(self.timeline.times_from(self.position), key=self.factor)

@@ -1,7 +1,6 @@
 """Earlier formats of schedulers' pickles and state dicts, and of what stages left on a model."""
 
 import json
-from types import SimpleNamespace
 from typing import Any
 
 # The keys that the first release's schedules lacked, with the values that match its behaviour.
@@ -19,8 +18,9 @@ def state_dict(state: dict[str, Any]) -> dict[str, Any]:
     """A scheduler's state dict in today's format."""
     if state["version"] != 1:
         return state
-    later = {**_LATER_KEYS, "stages": {}, "lrs_by_hand": {}, "lr": None, "past_warmup": None, "past_stages": {}}
-    return {**state, "version": 2, "config": json.dumps(later | json.loads(state["config"]))}
+    config = {**_LATER_KEYS, "stages": {}, "lrs_by_hand": {}, **json.loads(state["config"])}
+    config.update(lr=None, past_warmup=None, past_stages={})
+    return {**state, "version": 2, "config": json.dumps(config)}
 
 
 def pickled(state: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +40,8 @@ def pickled(state: dict[str, Any]) -> dict[str, Any]:
         "stages": {group.get("name", at): stage for at, (group, stage) in enumerate(zip(groups, stages, strict=False))},
         "lrs_by_hand": {index: pair for index, pair in enumerate(lrs) if pair[0] != pair[1]},
     }
-    counts = vars(state.get("_stalls") or state.get("_counts") or SimpleNamespace())
+    plateau = state.get("_stalls") or state.get("_counts")
+    counts = vars(plateau) if plateau else {}
     return {
         "optimizer": state["optimizer"],
         "_target_": f"hydra_optim.schedules.options.{settings.option}",

@@ -40,7 +40,7 @@ def schedule(args: argparse.Namespace) -> None:
 class _IdleOptimizer(torch.optim.Optimizer):
     """Its step runs only the hooks."""
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         return None
 
 

@@ -89,8 +89,8 @@ def test_a_wrong_pace_is_an_error_within_about_ten_updates(overrides, per_epoch,
         pytest.param([], "us" * 200, id="after every update"),
         pytest.param([], "su" * 200, id="before every update"),
         pytest.param([], "uuuuus" * 30, id="a critic"),
-        pytest.param([STAGE], "x" * 25 + "us" * 5 + "xus" * 20, id="held over skipped updates"),
-        pytest.param([], "xs" * 25 + "us" * 20, id="stepped over skipped updates"),
+        pytest.param([STAGE], "x" * 20 + "us" * 5 + "xus" * 20, id="held over skipped updates"),
+        pytest.param([], "xs" * 20 + "us" * 20, id="stepped over skipped updates"),
         pytest.param([STAGE], ("us" * 9 + "u") * 15, id="an uncounted update at each epoch's end"),
         pytest.param([], "s" * 500, id="drawing"),
         pytest.param([], "s" * 100 + "us" * 30 + "s" * 20 + "us" * 30, id="fast-forwarding"),
@@ -184,6 +184,14 @@ def test_the_step_with_which_torch_distributed_checkpoint_makes_its_state():
     loop = Loop("schedule.warmup=10", STAGE, per_epoch=2)
     dcp.get_optimizer_state_dict(loop.model, loop.optimizer)
     assert loop.play("us" * 10).lr == pytest.approx(0.1)
+
+
+def test_a_compiled_step_is_checked_and_not_recompiled():
+    loop = Loop("schedule=constant", STAGE)
+    loop.optimizer.step = torch.compile(loop.optimizer.step, backend="eager")
+    loop.play("us" * 3)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(ConfigError, match="stand at update 8"):
+        loop.play("us" * 5 + "u" * 11)
 
 
 def by_hand(optimizer):
@@ -334,6 +342,7 @@ def test_a_run_tells_short_epochs_from_a_critic():
         pytest.param([], 30, ["", "", "", "us"] * 30, True, id="steps that accumulate"),
         pytest.param([], 45, ["", "us" * 5, "us" * 20, "us" * 20], False, id="one of several starts late"),
         pytest.param(["schedule=constant", "schedule.warmup=2"], 4, ["us" * 20] * 4, True, id="no difference"),
+        pytest.param(["schedule=constant", "schedule.warmup=5%"], 80, ["us" * 4 + "u" * 16] * 4, True, id="flat"),
         pytest.param(["schedule=inverse_sqrt"], 999, ["us" * 20] * 4, True, id="no use of the length"),
     ],
 )
