@@ -77,7 +77,7 @@ class WeightAverage:
         if not self.warmup and start_share > _LARGEST_START_SHARE:
             raise ConfigError(
                 f"With optimizer.ema_decay={self.decay}, {start_share:.0%} of the weight average would still be the "
-                f"starting weights after the run's {total_steps} updates. Set optimizer.ema_warmup=true, or lower "
+                f"starting weights after {total_steps} updates. Set optimizer.ema_warmup=true, or lower "
                 "optimizer.ema_decay."
             )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers.layout import local
+from hydra_optim.optimizers.layout import is_sharded, local
 from hydra_optim.optimizers.table import TableEntry
 from hydra_optim.torch_private import foreach
 
@@ -24,17 +24,21 @@ class Batch:
         self.params = [local(entry.param) for entry in entries]
         self.weights = [local(entry.weight) for entry in entries]  # the masters, or else the parameters
         self.device = self.weights[0].device
+        self._has_shards = any(is_sharded(entry.param) for entry in entries)
+
+    def _shards(self, tensors: list[Any]) -> list[Tensor]:
+        return list(map(local, tensors)) if self._has_shards else tensors
 
     def raw_gradients(self) -> list[Tensor]:
         """The parameters' gradients, as the backward pass left them."""
-        return [local(entry.param.grad) for entry in self.entries]
+        return self._shards([entry.param.grad for entry in self.entries])
 
     def gradients(self) -> list[Tensor]:
         """The gradients of `weights`. A master's is in fp32."""
-        return [local(entry.weight.grad) for entry in self.entries]
+        return self._shards([entry.weight.grad for entry in self.entries])
 
     def state(self, key: str) -> list[Tensor]:
-        return [local(entry.state[key]) for entry in self.entries]
+        return self._shards([entry.state[key] for entry in self.entries])
 
     @functools.cached_property
     def singles(self) -> list["Batch"]:
@@ -68,11 +72,13 @@ class Scaling(NamedTuple):
 
     def for_kernel(self, batch: Batch) -> dict[str, Any]:
         """The arguments that make one of torch's fused kernels divide and skip."""
-        if not batch.fused:
-            return {}
-        given = {"grad_scale": self.divisor, "found_inf": self.skip}
-        is_async = batch.device.type != "cpu"  # a copy to the CPU has to be waited for
-        return {key: value.to(batch.device, non_blocking=is_async) for key, value in given.items() if value is not None}
+        arguments = {}
+        for key, value in (("grad_scale", self.divisor), ("found_inf", self.skip)):
+            if value is not None and batch.fused:
+                # A copy to the CPU has to be waited for.
+                is_there = value.device == batch.device
+                arguments[key] = value if is_there else value.to(batch.device, non_blocking=batch.device.type != "cpu")
+        return arguments
 
 
 @dataclass

@@ -4,7 +4,9 @@ Kernels trust this table with raw addresses. So before every step, `is_current` 
 parameters and state, and `collect_gradients` checks the gradients.
 """
 
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -73,7 +75,10 @@ class ParameterTable:
         for entry in self.entries:
             entry.state = algorithm.state.get(entry.param, {})
         self.started = [entry for entry in self.entries if entry.started]
-        self.counting = [entry for entry in self.entries if "step" in self.used_keys(entry)]
+        self.counting: dict[torch.device, list[TableEntry]] = defaultdict(list)  # by the device of their `step`
+        for entry in self.entries:
+            if "step" in self.used_keys(entry):
+                self.counting[entry.state["step"].device].append(entry)
         self.has_shards = any(layout.is_sharded(entry.param) for entry in self.entries)
         self.gradient_dtypes_differ = False  # whether a gradient of the latest step differs in dtype from its parameter
 
@@ -171,16 +176,22 @@ class ParameterTable:
             return False
         return self._take_fingerprint() == self._fingerprint
 
-    def collect_gradients(self) -> list[Any]:
-        """This rank's gradient for each started entry, or None. It is dense, and laid out as its parameter."""
+    def collect_gradients(self) -> tuple[list[Any], list[TableEntry]]:
+        """This rank's gradient or None for each started entry, and the entries that have one.
+
+        A gradient is dense, and laid out as its parameter.
+        """
         self.gradient_dtypes_differ = False
         gradients = list(map(_sharded_like_parameter if self.has_shards else _GRADIENT, self._started_params))
-        params = self._shards(self._started_params)
-        # A parameter stands in for its missing gradient.
-        present = [shard if found is None else found for shard, found in zip(params, gradients, strict=True)]
+        present: list[Any] = gradients
+        active = self.started
+        if any(map(operator.is_, gradients, itertools.repeat(None))):
+            pairs = zip(self._shards(self._started_params), gradients, strict=True)
+            present = [shard if found is None else found for shard, found in pairs]  # it stands in for its gradient
+            active = [entry for entry, found in zip(self.started, gradients, strict=True) if found is not None]
         for index in self._gradient_layouts.mismatches(present):
             gradients[index] = self._fix_gradient(self.started[index])
-        return gradients
+        return gradients, active
 
     def _fix_gradient(self, entry: TableEntry) -> Tensor:
         """Make a gradient dense and lay it out as its parameter, or raise if it can't belong to the parameter."""

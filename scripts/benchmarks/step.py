@@ -1,6 +1,7 @@
 """One optimizer step: its time, its launches and its memory."""
 
 import argparse
+import functools
 import importlib.util
 import os
 import statistics
@@ -236,8 +237,14 @@ class _Operations(TorchDispatchMode):
 def triton_without_launches() -> Iterator[list[Any]]:
     """Let the Triton back end take CPU tensors, and note its launches in place of making them."""
     launches: list[Any] = []
+
+    def launch(kernel: Any, *arguments: Any, **_: Any) -> None:
+        launches.append(None)
+        if kernel.__name__ == "decide":
+            arguments[-1].zero_()  # the skip flag, which the step reads now and then
+
     with (
-        mock.patch("triton.runtime.KernelInterface.__getitem__", lambda *_: lambda *_, **__: launches.append(None)),
+        mock.patch("triton.runtime.KernelInterface.__getitem__", lambda kernel, _: functools.partial(launch, kernel)),
         mock.patch.object(self_check, "find_fault", return_value=None),
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
     ):

@@ -70,8 +70,8 @@ def step_against(args: argparse.Namespace) -> None:
 
 
 def host_share_against(args: argparse.Namespace) -> None:
-    """The Python around Triton's launches, in CPU time."""
-    _compare(args, MODELS, HOST_CASES, 10 * args.rounds, in_cpu_time=True, stubs_triton=True)
+    """The Python around Triton's launches, in CPU time. It doesn't depend on the parameters' sizes."""
+    _compare(args, {"A tiny ViT": TINY}, HOST_CASES, 10 * args.rounds, in_cpu_time=True, stubs_triton=True)
 
 
 def overhead_against(args: argparse.Namespace) -> None:

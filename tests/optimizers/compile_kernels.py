@@ -1,6 +1,6 @@
 """Run by test_triton.py, without the interpreter: compiles every kernel variant for GPUs that aren't there.
 
-It prints one line of JSON for each variant. With `--sample`, it compiles only the updates of bf16 weights with masters.
+It prints one line of JSON for each variant. With `--sample`, it compiles only one algorithm's update of bf16 weights.
 """
 
 import itertools
@@ -32,8 +32,8 @@ DTYPES = [(tl.float32, tl.float32), *((half, tl.float32) for half in HALVES), *(
 ALGORITHMS = sgd.SGD, adam.Adam, lamb.Lamb, lion.Lion
 
 
-def updates(dtype, state_dtype):
-    for algorithm in ALGORITHMS:
+def updates(algorithms, dtype, state_dtype):
+    for algorithm in algorithms:
         for constants in passes_of(algorithm.kernel):
             yield kernels.update, {**constants, "DTYPE": dtype, "STATE_DTYPE": state_dtype}
 
@@ -41,14 +41,14 @@ def updates(dtype, state_dtype):
 def variants(is_sample):
     yield adam.count_steps, {}
     if is_sample:
-        yield from updates(tl.bfloat16, tl.float32)
+        yield from updates([adam.Adam], tl.bfloat16, tl.float32)
         return
     for kernel, maximum in itertools.product((kernels.sum_chunks, kernels.decide), (False, True)):
         yield kernel, {"MAXIMUM": maximum}
     for dtype, state_dtype in DTYPES:
         for is_l2 in (True, False):
             yield kernels.measure, {"IS_L2": is_l2, "DTYPE": dtype, "STATE_DTYPE": state_dtype}
-        yield from updates(dtype, state_dtype)
+        yield from updates(ALGORITHMS, dtype, state_dtype)
 
 
 if __name__ == "__main__":

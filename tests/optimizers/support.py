@@ -50,6 +50,10 @@ def sampled(*axes):
     return [pytest.param(*case, marks=() if case in sample else pytest.mark.zoo) for case in itertools.product(*axes)]
 
 
+def zoo_except(values, sample):
+    return [pytest.param(value, marks=() if value in sample else pytest.mark.zoo) for value in values]
+
+
 def through_a_file(state):
     torch.save(state, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)

@@ -38,6 +38,7 @@ from tests.optimizers.support import (
     through_a_file,
     with_gaps,
     zeros,
+    zoo_except,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:A penalty comes on top")
@@ -69,8 +70,10 @@ def test_updates_with_every_clip_and_penalty(option):
         compare(option, clip, penalties[(turn // 2 + index) % 3], dtype=dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("option", ["sgd", "sgd optimizer.dampening=0.3", "adamw", "lamb", "lion", "muon"])
+@pytest.mark.parametrize(
+    ("option", "dtype"),
+    sampled(["sgd", "sgd optimizer.dampening=0.3", "adamw", "lamb", "lion", "muon"], [torch.float32, torch.bfloat16]),
+)
 def test_the_path_that_accelerators_take(option, dtype, monkeypatch):
     """Multi-tensor batches, with the skip kept as a tensor, run here on the CPU."""
     monkeypatch.setattr("hydra_optim.optimizers.layout.one_at_a_time", lambda device: False)
@@ -190,10 +193,6 @@ def test_the_triples_cover_every_pair():
         assert {(triple[one], triple[other]) for triple in triples} == expected
 
 
-def zoo_except(values, sample):
-    return [pytest.param(value, marks=() if value in sample else pytest.mark.zoo) for value in values]
-
-
 @pytest.mark.parametrize("grouping", zoo_except(options("grouping"), ["layer_decay"]))
 def test_every_optimizer_grouping_and_schedule_steps(grouping):
     model = small_swin() if "swin" in grouping else small_vit()
@@ -241,8 +240,13 @@ def test_every_name_of_timm_trains_or_is_refused_with_the_reason(name):
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
 
 
-@pytest.mark.parametrize("prepare", [missing, channels_last_midway, with_gaps])
-@pytest.mark.parametrize("option", ["sgd optimizer.dampening=0.3", "adamw optimizer.amsgrad=true", "lamb"])
+@pytest.mark.parametrize(
+    ("option", "prepare"),
+    sampled(
+        ["sgd optimizer.dampening=0.3", "adamw optimizer.amsgrad=true", "lamb"],
+        [missing, channels_last_midway, with_gaps],
+    ),
+)
 def test_large_parameters_with_masters_are_updated_in_tiles(option, prepare, monkeypatch):
     monkeypatch.setattr("hydra_optim.optimizers.backends.cpu._FITS_CACHE", 50)
     compare(option, "global_norm", dtype=torch.bfloat16, prepare=prepare)

@@ -21,7 +21,17 @@ from hydra_optim.optimizers.backends import triton as triton_backend
 from hydra_optim.torch_private import TorchDispatchMode
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients, net
 from tests.optimizers import support
-from tests.optimizers.support import CLIPS, ORACLES, PENALTIES, build, compare, config, sampled, through_a_file
+from tests.optimizers.support import (
+    CLIPS,
+    ORACLES,
+    PENALTIES,
+    build,
+    compare,
+    config,
+    sampled,
+    through_a_file,
+    zoo_except,
+)
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 pytestmark = [
@@ -76,7 +86,7 @@ def side_by_side(*overrides, make=small, steps=3, prepare=None, keys=None, **tol
     torch.testing.assert_close(*results, **(tolerances or {"rtol": 1e-5, "atol": 1e-6}), check_device=False)
 
 
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", zoo_except(OPTIONS, ["sgd optimizer.dampening=0.3", "adam", "lamb", "lion"]))
 def test_every_option_against_torch_and_timm(option):
     turn = OPTIONS.index(option)
     clip, penalty = list(CLIPS)[turn % len(CLIPS)], list(PENALTIES)[turn // 2 % 3]
@@ -97,17 +107,19 @@ def test_every_clip_with_every_algorithm(option, clip):
     ("option", "prepare"),
     [
         ("sgd optimizer.dampening=0.3", support.missing),
-        ("lamb", support.missing),
-        ("lamb", support.zeros),
-        ("lion", support.zeros),
-        ("adamw", support.channels_last_midway),
+        pytest.param("lamb", support.missing, marks=pytest.mark.zoo),
+        pytest.param("lamb", support.zeros, marks=pytest.mark.zoo),
+        pytest.param("lion", support.zeros, marks=pytest.mark.zoo),
+        pytest.param("adamw", support.channels_last_midway, marks=pytest.mark.zoo),
     ],
 )
 def test_awkward_gradients_and_layouts(option, prepare):
     compare(option, dtype=torch.bfloat16, prepare=prepare, backend="triton", steps=4)
 
 
-@pytest.mark.parametrize(("option", "dtype"), [("adamw", torch.float32), ("lamb", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("option", "dtype"), [("adamw", torch.float32), pytest.param("lamb", torch.bfloat16, marks=pytest.mark.zoo)]
+)
 def test_full_chunks_tails_and_unaligned_views(option, dtype):
     def in_flat_buffers(model, optimizer, step):
         """As DDP's buckets and shards may be."""
@@ -239,7 +251,9 @@ def test_what_changes_between_steps_is_followed():
     side_by_side(make=lambda: small(torch.bfloat16), steps=4, prepare=meddle)
 
 
-@pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton"), ("triton", "triton")])
+@pytest.mark.parametrize(
+    "backends", zoo_except([("triton", "torch"), ("torch", "triton"), ("triton", "triton")], [("torch", "triton")])
+)
 def test_checkpoints_load_across_back_ends(backends):
     def start(backend):
         model = small(torch.bfloat16)
@@ -358,9 +372,11 @@ def checked(monkeypatch, as_if_on_a_gpu):
     [
         ("optimizer=sgd clip=norm penalty=l1", torch.float32),
         ("optimizer=adamw clip=global_norm optimizer.ema_decay=0.9", torch.bfloat16),
-        ("optimizer=lamb optimizer.master_weights=false", torch.bfloat16),
+        pytest.param("optimizer=lamb optimizer.master_weights=false", torch.bfloat16, marks=pytest.mark.zoo),
         ("optimizer=lion clip=global_norm penalty=l1 optimizer.master_weights=false", torch.bfloat16),
-        ("optimizer=adam clip=global_norm optimizer.master_weights=false", torch.float16),
+        pytest.param(
+            "optimizer=adam clip=global_norm optimizer.master_weights=false", torch.float16, marks=pytest.mark.zoo
+        ),
     ],
 )
 def test_the_check_at_first_use_passes_and_draws_no_random_number(overrides, dtype, checked):
@@ -389,7 +405,7 @@ def test_faulty_kernels_never_train(fault, checked, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "count"), [(["--sample", "90"], 6), pytest.param(["80", "90"], 80, marks=pytest.mark.zoo)]
+    ("arguments", "count"), [(["--sample", "90"], 2), pytest.param(["80", "90"], 80, marks=pytest.mark.zoo)]
 )
 def test_the_variants_compile_for_a100_and_h100_with_vector_loads(arguments, count):
     """Triton keeps what it has compiled, so this is slow only after a kernel has changed."""

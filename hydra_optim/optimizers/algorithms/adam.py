@@ -31,16 +31,16 @@ from hydra_optim.optimizers.triton_kernels import (
 )
 from hydra_optim.torch_private import foreach, fused_adam_, fused_adamw_
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+STATE_KEYS = ("exp_avg", "exp_avg_sq", "step")
 
 _MEAN, _SQUARE, _LARGEST_SQUARE = state_columns(3)
 DECOUPLED_DECAY, _MEAN_ADDED, _SQUARE_KEPT, _SQUARE_ADDED, _EPS, _LOG_BETA1, _LOG_BETA2 = own_settings(7)
 
 
 def _settings(group: Group) -> tuple[float, ...]:
-    sign = -1.0 if group["maximize"] else 1.0
-    decays = (0.0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0.0)
-    return sign, *decays, *moment_settings(*group["betas"], group["eps"])
+    sign, decay = -1.0 if group["maximize"] else 1.0, group["weight_decay"]
+    coupled_decay, decoupled_decay = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
+    return sign, coupled_decay, decoupled_decay, *moment_settings(*group["betas"], group["eps"])
 
 
 @functools.lru_cache(maxsize=64)
@@ -98,11 +98,11 @@ def direction_again(row, group, corrections, at, end, weight, gradient, STATE_DT
 
 
 class Adam(BuiltIn, torch.optim.Adam):
-    all_state_keys = (*MOMENTS, "max_exp_avg_sq", "step")
+    all_state_keys = (*STATE_KEYS, "max_exp_avg_sq")
     kernel = Kernel(direction, _settings, count_steps)
 
     def state_keys(self, group: Group) -> tuple[str, ...]:
-        return self.all_state_keys if group["amsgrad"] else (*MOMENTS, "step")
+        return self.all_state_keys if group["amsgrad"] else STATE_KEYS
 
     def update(self, batch: Batch, scaling: Scaling) -> None:
         options = {key: batch.group[key] for key in ("weight_decay", "decoupled_weight_decay", "maximize", "amsgrad")}
@@ -111,8 +111,8 @@ class Adam(BuiltIn, torch.optim.Adam):
 
 def run_on_batch(batch: Batch, scaling: Scaling, targets: list[Tensor], lr: Any, **options: Any) -> None:
     """`run_adam` with the batch's gradients, state and settings."""
-    keys = (*MOMENTS, "max_exp_avg_sq") if options.get("amsgrad") else MOMENTS
-    state = {key: batch.state(key) for key in (*keys, "step")}
+    keys = Adam.all_state_keys if options.get("amsgrad") else STATE_KEYS
+    state = {key: batch.state(key) for key in keys}
     run_adam(
         targets, batch.gradients(), state, batch.group, lr, fused=batch.fused, **options, **scaling.for_kernel(batch)
     )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers import layout, multi_tensor
-from hydra_optim.optimizers.algorithms.adam import MOMENTS, run_adam
+from hydra_optim.optimizers.algorithms.adam import STATE_KEYS, run_adam
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
 from hydra_optim.torch_private import concatenate, foreach, split_like, step_without_global_hooks
 
@@ -241,7 +241,7 @@ def _run_adamw(members: list[_ActiveParameter]) -> None:
     for member in members:
         if "step" not in member.state:
             member.state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-    state = {key: _shards(_state(members, key)) for key in (*MOMENTS, "step")}
+    state = {key: _shards(_state(members, key)) for key in STATE_KEYS}
     foreach.add_(state["step"], 1)
     weights, grads = _shards(member.param for member in members), _shards(member.param.grad for member in members)
     directions = list(foreach.mul(weights, [member.group["weight_decay"] for member in members]))

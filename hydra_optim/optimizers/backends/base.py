@@ -117,9 +117,7 @@ class Backend(ABC):
 
     def collect(self, scaling: Scaling) -> Gradients:
         """The gradients for one step, with a GradScaler's scale and flag."""
-        tensors = self.table.collect_gradients()
-        active = [entry for entry, tensor in zip(self.table.started, tensors, strict=True) if tensor is not None]
-        return Gradients(tensors, active, scaling.divisor, scaling.skip)
+        return Gradients(*self.table.collect_gradients(), scaling.divisor, scaling.skip)
 
     def transform(
         self, gradients: Gradients, clip: GradientTransform | None, penalty: GradientTransform | None
@@ -182,14 +180,12 @@ def batches_of(entries: list[TableEntry]) -> list[Batch]:
 
 def count_steps(table: ParameterTable, gradients: Gradients) -> None:
     """Advance the step counters, unless the update is skipped."""
-    counting = table.counting
-    if len(gradients.active) < len(table.entries):
-        counting = [entry for entry in counting if entry.counts_idle_steps or entry.param.grad is not None]
-    counters = [entry.state["step"] for entry in counting]
-    for indices in multi_tensor.batches(counters):
-        batch = multi_tensor.pick(counters, indices)
-        count = torch.ones_like(batch[0]) if gradients.skip is None else 1 - gradients.skip.to(batch[0].device)
-        foreach.add_(batch, [count] * len(batch))
+    for device, entries in table.counting.items():
+        if len(gradients.active) < len(table.entries):
+            entries = [entry for entry in entries if entry.counts_idle_steps or entry.param.grad is not None]
+        if counters := [entry.state["step"] for entry in entries]:
+            count = torch.ones_like(counters[0]) if gradients.skip is None else 1 - gradients.skip.to(device)
+            foreach.add_(counters, [count] * len(counters))
 
 
 def divide_unless_fused(batch: Batch, scaling: Scaling) -> None:

@@ -152,7 +152,8 @@ class Cpu(Backend):
                 master.grad = None
 
     def _update_batch(self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: Scaling) -> None:
-        gradients.apply_transforms(batch.entries)
+        if gradients.clip is not None or gradients.penalty is not None:
+            gradients.apply_transforms(batch.entries)
         divide_unless_fused(batch, scaling)
         algorithm.update_in_cache(batch, scaling, self._for_algorithm)
         if batch.has_masters:

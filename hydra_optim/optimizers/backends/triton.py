@@ -77,10 +77,9 @@ class Triton(Backend):
         self._started_params = [entry.param for entry in table.started]
 
     def collect(self, scaling: Scaling) -> Gradients:
-        found = super().collect(scaling)
         # The kernels read both as fp32 on their own device.
         divisor, skip = (None if value is None else value.to(self._one) for value in scaling)
-        gradients = _DeviceGradients(found.tensors, found.active, divisor, skip)
+        gradients = _DeviceGradients(*self.table.collect_gradients(), divisor, skip)
         if self.table.gradient_dtypes_differ:
             self.load_into_masters(gradients)
         if self._has_first_updates and not self.table.has_first_updates():
@@ -209,7 +208,7 @@ class _DeviceTable:
     """The kernels' `table` and `owners`. The rows are the started entries, and then those that only count steps."""
 
     def __init__(self, table: ParameterTable):
-        counting_only = [entry for entry in table.counting if entry.counts_idle_steps and not entry.started]
+        counting_only = [entry for entry in table.entries if entry.counts_idle_steps and not entry.started]
         entries = table.started + counting_only
         self.device = layout.local(table.entries[0].param).device
         self.row_count = len(entries)
