@@ -49,6 +49,8 @@ class Optimizer(torch_private.UnscalingOptimizer):
     The other arguments are the config keys `optimizer.*` of the same names.
     """
 
+    _watchdog: ModelWatchdog | None  # None without a model, as in a copy
+
     def __init__(
         self,
         make: Callable[[list[Group]], torch.optim.Optimizer],
@@ -99,7 +101,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
         self._step.follow_groups()
         self._built = built
         self._skips = SkipStreak()
-        self._watchdog: ModelWatchdog | None = None
+        self._watchdog = None
         self._add_param_group_hooks: list[Callable[[Optimizer], None]] = []
         had_differentiable = "differentiable" in self.defaults
         super().__setstate__({})

@@ -53,9 +53,9 @@ class _Suspect:
     """A parameter outside our optimizer that gets gradients, as it was when that was first seen."""
 
     param: Tensor
-    since: int
     writes: int
     checksum: Tensor
+    updates: int = 0  # of ours, in which it has had a gradient since
 
     def has_moved(self) -> bool:
         """A write through `.data` isn't counted, and one at a learning rate of 0 changes no value."""
@@ -99,7 +99,7 @@ class ModelWatchdog:
         self._registries_then = [dict(registry) for registry in self._registries]
         self._held = set(parameters_in(groups))
         self._held_count = sum(len(group["params"]) for group in groups)
-        self._outsiders = [param for param in model.parameters() if param not in self._held]
+        self._outsiders: list[Tensor] = [param for param in model.parameters() if param not in self._held]
         self._trained_elsewhere.intersection_update(self._outsiders)
         self._suspects = {param: self._suspects[param] for param in self._outsiders if param in self._suspects}
 
@@ -143,16 +143,17 @@ class ModelWatchdog:
 
     def _is_untrained(self, param: Tensor) -> bool:
         if param not in self._suspects:
-            self._suspects[param] = _Suspect(param, self._steps, write_count(param), _checksum(param))
+            self._suspects[param] = _Suspect(param, write_count(param), _checksum(param))
         suspect = self._suspects[param]
-        if self._steps - suspect.since < _PATIENCE:
+        suspect.updates += 1
+        if suspect.updates <= _PATIENCE:
             return False
         if suspect.has_moved():
             self._clear([param])
             return False
         if suspect.should_move():
             return True
-        suspect.since = self._steps
+        suspect.updates = 0
         return False
 
     def _clear(self, params: list[Tensor]) -> None:
