@@ -112,7 +112,7 @@ def _printable(text: str) -> str:
 
 def _csv(sweep: Sweep) -> str:
     jobs = sweep.jobs
-    columns = [["job", *map(sweep.name_of, jobs)], ["status", *(job.status for job in jobs)]]
+    columns: list[list[Any]] = [["job", *map(sweep.name_of, jobs)], ["status", *(job.status for job in jobs)]]
     keys = sweep.differences.keys
     seed_keys = list(dict.fromkeys(job.seed_keys[-1] for job in jobs if job.seed_keys))
     columns += [[key, *(job.value(key) for job in jobs)] for key in keys]

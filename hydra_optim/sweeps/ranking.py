@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hydra_optim.errors import ConfigError
 from hydra_optim.sweeps import folder as sweep_folder
 from hydra_optim.sweeps.differences import find_differences, split
-from hydra_optim.sweeps.result import Goal, Result, Score
+from hydra_optim.sweeps.result import Objective, Result, Score
 from hydra_optim.sweeps.values import show_value, sort_key, without_noise
 
 END = 1.0  # as a rung
@@ -33,7 +33,7 @@ class Setting:
     reached. `values` has its value of each key that tells settings apart.
     """
 
-    def __init__(self, jobs: list[Result], goal: Goal, keys: Sequence[str] = (), rung: float | None = None):
+    def __init__(self, jobs: list[Result], goal: Objective, keys: Sequence[str] = (), rung: float | None = None):
         self.values: dict[str, Any] = {key: jobs[0].value(key) for key in keys}
         self.jobs = sorted(jobs, key=lambda job: sort_key(job.seed))
         self.seeds = _one_per_seed(self.jobs)
@@ -46,7 +46,7 @@ class Setting:
         self.tie_break = _mean([score.tie_break for score in self.scores.values()]) if goal.tie_break else None
         self.standing = self._standing(goal)
 
-    def _standing(self, goal: Goal) -> Standing:
+    def _standing(self, goal: Objective) -> Standing:
         if self.mean is None:
             return Standing(*[math.inf] * 5)
         missing = [job for job in self.seeds if job not in self.scores]
@@ -116,7 +116,7 @@ def _mean(numbers: list[float | None]) -> float | None:
 class Ranking:
     """The settings that share a goal, with the best first. Only those with a finished seed have a rank."""
 
-    def __init__(self, jobs: list[Result], goal: Goal, keys: list[str]):
+    def __init__(self, jobs: list[Result], goal: Objective, keys: list[str]):
         self.jobs, self.goal, self.keys = jobs, goal, keys
         self.seed_key = next(iter(reversed(jobs[0].seed_keys)), None)
         settings = [Setting(repeats, goal, keys) for repeats in split(jobs, keys)]
@@ -131,7 +131,7 @@ class Sweep:
     def __init__(self, folder: Path, jobs: list[Result]):
         self.folder, self.jobs = folder, jobs
         by_goal: dict[str, list[Result]] = defaultdict(list)
-        goals: dict[str, Goal] = {}
+        goals: dict[str, Objective] = {}
         for job in jobs:
             if job.goal:
                 by_goal[str(job.goal)].append(job)

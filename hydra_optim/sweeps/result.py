@@ -76,7 +76,7 @@ def _damaged(path: Path, fault: str) -> RunError:
 
 
 @dataclass(frozen=True)
-class Goal:
+class Objective:
     """What an app ranks by."""
 
     metric: str
@@ -189,11 +189,11 @@ class Result:
         return scores
 
 
-def _goal_of(record: dict[str, Any]) -> Goal:
+def _goal_of(record: dict[str, Any]) -> Objective:
     metric, tie_break = record["metric"], record.get("tie_break")
     if str(tie_break).startswith(TEST_PREFIX) and not metric.startswith(TEST_PREFIX):
         tie_break = None
-    return Goal(metric, record["mode"] == "min", tie_break)
+    return Objective(metric, record["mode"] == "min", tie_break)
 
 
 def seed_keys(seed_key: str | None, written: dict[str, Any]) -> list[str]:

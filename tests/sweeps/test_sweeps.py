@@ -133,8 +133,9 @@ def test_two_launches_end_together(tmp_path):
 SEARCH = "hydra/sweeper=search", "grouping=layer_decay", "hydra.sweeper.n_trials=3"
 
 
+@pytest.mark.zoo
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("mode", "best"), [("min", 1.0), pytest.param("max", 2.0, marks=pytest.mark.zoo)])
+@pytest.mark.parametrize(("mode", "best"), [("min", 1.0), ("max", 2.0)])
 def test_optuna_follows_the_apps_mode_and_a_failed_trial_fails_the_command(mode, best, tmp_path):
     returned = iter([1.0, "bad", 2.0])
     outcome = apps.sweep(tmp_path, *SEARCH, function=lambda cfg: next(returned), mode=mode, status=1)
