@@ -51,8 +51,8 @@ class WatchedSchedule(Protocol):
     def changes_after(self, t: int) -> bool:
         """Whether it makes a difference to move on from `t`."""
 
-    def is_overridden(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether someone else is setting the learning rates."""
+    def is_overridden(self, optimizer: torch.optim.Optimizer, *, is_stepped: bool = False) -> bool:
+        """Whether someone else is setting the learning rates. `is_stepped`: the loop still steps this schedule."""
 
     def is_below(self, share: float) -> bool:
         """Whether the learning rates are now below this share of their peaks."""
@@ -90,6 +90,7 @@ class Pace:
         self._position = self.schedule.position  # at the last update
         self._updates = 0
         self._since_step = 0  # the updates at that position
+        self._is_stepped_seldom = False  # the last step came after many updates
         self._behind, self._skips_before = 0, self._skips  # updates with no step after them, skipped ones included
         self._ahead = 0  # updates with several steps after them
         self._ahead_since = self._position
@@ -150,7 +151,7 @@ class Pace:
             return
         if not self.schedule.changes_after(self._position):
             self._flat_at = self._position
-        elif not self.schedule.has_stages and self.schedule.is_overridden(optimizer):
+        elif self._is_replaced(optimizer, is_stepped=self._is_stepped_seldom):
             self._forgive()
         elif self._missed_steps() >= self._patience:
             raise ConfigError(
@@ -161,6 +162,7 @@ class Pace:
 
     def _after_steps(self, optimizer: torch.optim.Optimizer, steps: int) -> None:
         updates, self._since_step = self._since_step, 0
+        self._is_stepped_seldom = updates > _PATIENCE
         may_be_critic = updates <= _CRITIC_UPDATES and updates != self.clock.steps_per_epoch
         must_keep_up = self.schedule.has_stages or self.awaits_metric
         if updates == 1 or not self.counts_updates or (may_be_critic and not must_keep_up):
@@ -175,8 +177,7 @@ class Pace:
         if self._ahead < _PATIENCE - 1:
             return
         self._ahead = 0
-        is_overridden = not self.schedule.has_stages and self.schedule.is_overridden(optimizer)
-        if self.schedule.changes_after(self._ahead_since) and not is_overridden:
+        if self.schedule.changes_after(self._ahead_since) and not self._is_replaced(optimizer, is_stepped=True):
             raise ConfigError(
                 f"scheduler.step() is called {steps} times for each update, so the schedule runs too fast. Call it "
                 "once after every optimizer.step(), and not for batches that only accumulate gradients. Give "
@@ -203,6 +204,10 @@ class Pace:
                 f"The schedule ended after {end} updates, and the loop is at update {end + overrun}, at a learning "
                 "rate of 0. Give total_steps as the updates of the whole run: epochs times the updates in an epoch."
             )
+
+    def _is_replaced(self, optimizer: torch.optim.Optimizer, *, is_stepped: bool) -> bool:
+        """Whether someone else does the schedule's work. Nobody else starts its stages."""
+        return not self.schedule.has_stages and self.schedule.is_overridden(optimizer, is_stepped=is_stepped)
 
     def _missed_steps(self) -> int:
         """How many updates the schedule is behind, leaving out the skipped ones. This waits for the accelerator."""
@@ -257,7 +262,7 @@ class _OwnScheduler:
     def changes_after(self, t: int) -> bool:
         return True
 
-    def is_overridden(self, optimizer: torch.optim.Optimizer) -> bool:
+    def is_overridden(self, optimizer: torch.optim.Optimizer, *, is_stepped: bool = False) -> bool:
         return any(
             float(group["lr"]) != float(lr) for group, lr in zip(optimizer.param_groups, self._lrs, strict=False)
         )

@@ -298,11 +298,11 @@ class _HookedWriter(GroupWriter):
     def changes_after(self, t: int) -> bool:
         return any(time > t for stage in self.stages for time in stage.changes()) or self.timeline.changes_after(t)
 
-    def is_overridden(self, optimizer: torch.optim.Optimizer) -> bool:
+    def is_overridden(self, optimizer: torch.optim.Optimizer, *, is_stepped: bool = False) -> bool:
         if self.set_by_others(optimizer.param_groups):
             return True
         # torch's schedulers may write only once an epoch. Many scale what they find, which must not be a warm-up.
-        return has_torch_scheduler(optimizer) and (self.position > 0 or self.factor(0) == 1)
+        return not is_stepped and has_torch_scheduler(optimizer) and (self.position > 0 or self.factor(0) == 1)
 
     def is_below(self, share: float) -> bool:
         return self.factor(self.position) < share

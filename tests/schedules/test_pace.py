@@ -223,6 +223,15 @@ def test_someone_else_writes_the_learning_rates_once_an_epoch(attach, steps_befo
     assert loop.scheduler.last_epoch == steps_before
 
 
+def test_torchs_recipe_for_weight_averaging_makes_its_scheduler_long_before_it_takes_over():
+    right, wrong = Loop(), Loop()
+    for loop in (right, wrong):
+        SWALR(loop.optimizer, 0.01)
+    assert right.play("us" * 30 + "u" * 30).updates == 60
+    with pytest.raises(ConfigError, match=NOT_STEPPED):
+        wrong.play(("u" * 30 + "s") * 2)
+
+
 def test_a_loop_that_overwrites_every_learning_rate_of_ours():
     loop = Loop("schedule.warmup=10", total=20)
     for _ in range(50):
