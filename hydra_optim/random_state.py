@@ -8,6 +8,8 @@ from typing import Any
 import numpy
 import torch
 
+_GPU_BACKENDS = {"cuda": torch.cuda, "xpu": torch.xpu}
+
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
@@ -25,8 +27,9 @@ class RandomState:
             "numpy": (kind, numpy.asarray(words).tolist(), *rest),
             "torch": torch.get_rng_state(),
         }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
+        for name, backend in _GPU_BACKENDS.items():
+            if backend.is_initialized():
+                state[name], state[f"{name}_devices"] = backend.get_rng_state(), backend.get_rng_state_all()
         if torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
         return state
@@ -35,8 +38,11 @@ class RandomState:
         random.setstate(state["python"])
         numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+        for name, backend in _GPU_BACKENDS.items():
+            if name in state and backend.is_available():
+                for index, device_state in enumerate(state.get(f"{name}_devices", [])[: backend.device_count()]):
+                    backend.set_rng_state(device_state, index)
+                backend.set_rng_state(state[name])  # the current device, which may be another one in this launch
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])
 

@@ -1,4 +1,4 @@
-"""What a run has measured: its rows, its best row, and its result.json."""
+"""What a run has measured: checking the numbers that an app logs, and making its rows and its result.json."""
 
 import math
 from collections.abc import Callable
@@ -7,91 +7,91 @@ from typing import Any
 import torch
 
 from hydra_optim import files
-from hydra_optim.errors import ConfigError, diverged, some, suggest, warn
+from hydra_optim.distributed import Ranks
+from hydra_optim.errors import ConfigError, RunError, diverged, some, suggest
 from hydra_optim.runs.app import RESERVED_NAMES
 from hydra_optim.runs.folder import RunFolder
 from hydra_optim.runs.job import Job
-from hydra_optim.runs.progress import Progress
+from hydra_optim.runs.progress import Progress, Row
 
-Row = dict[str, Any]
-_POSITION_KEYS = ("kind", "epoch", "update")
+_SAME_ON_ALL_RANKS = 1e-5  # ranks that compute one number may round it differently
 
 
 class Logbook:
-    """Every rank has a logbook. Only the first rank's gets the rows, and its progress is sent to the others."""
+    """Every rank has a logbook, and only the first rank's writes. `agree` gives the others its progress."""
 
-    def __init__(self, job: Job, folder: RunFolder):
-        self._job, self._app, self._folder = job, job.app, folder
-        self.progress = Progress()
-        self.length: int | None = None  # of the loop, once it has started
-        self.counts_epochs = False
-        self.patience: int | None = None
-        self._warned_of_patience = False
+    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, progress: Progress):
+        self._job, self._app, self._ranks, self._folder, self._progress = job, job.app, ranks, folder, progress
         self.listeners: list[Callable[[Row], Any]] = []
         self.early_rows: list[Row] = []  # logged before the loop started
-        self.unjudged: Row | None = None  # the last row with the metric, until `judge` has seen it
-        self.notes: dict[str, Any] = {}
-        # The keys of result.json that say what was run.
-        self.facts: dict[str, Any] = {
+        self._notes: dict[str, Any] = {}
+        # What this rank has to tell the others.
+        self._own_metric: tuple[int, float] | None = None  # the update, and the metric's value there
+        self._own_error: Exception | None = None
+        # The keys of result.json and of each checkpoint that say what was run.
+        self.identity: dict[str, Any] = {**job.describe_config(), "data": None}
+        # The keys of result.json that say how it was launched.
+        self.launch: dict[str, Any] = {
             "command": job.command_to_repeat(),
             "overrides": job.overrides,
             "arguments": job.arguments,
             "choices": job.choices,
-            **job.describe_config(),
-            "data": None,
             "resumed_from": None,
+            "drawn_seed": None,
         }
 
-    def add(self, values: dict[str, Any]) -> None:
-        metric, progress = self._app.metric, self.progress
-        numbers = {name: self._as_number(name, value) for name, value in values.items()}
-        kind = "epoch" if metric in numbers else "train"
-        row = {"kind": kind, "epoch": None, "update": 0, **numbers}
-        # An app's own `epoch` or `update` is used only where we don't count them.
-        row["epoch"] = self._current_epoch() or row["epoch"]
-        row["update"] = progress.updates or row["update"]
-        progress.latest.update({name: value for name, value in numbers.items() if name not in _POSITION_KEYS})
-        progress.rows += 1
-        if self.length is None:
+    def go_on_from(self, record: dict[str, Any]) -> None:
+        """The run's earlier result or checkpoint knows what other code has trained it."""
+        self.identity["code"] = list(dict.fromkeys([*record.get("code", ()), *self.identity["code"]]))
+
+    def add_row(self, values: dict[str, Any]) -> None:
+        if (numbers := self._checked(values)) is None:
+            return
+        row = self._progress.add_row(numbers)
+        if not self._progress.started:
             self.early_rows.append(row)
-        elif metric in numbers:
-            self.unjudged = {**row, "update": progress.updates}
         if self._folder.writable:
-            self._folder.add_row(files.METRICS, row)
+            try:
+                self._folder.add_row(files.METRICS, row)
+            except RunError as error:
+                self._raise_together(error)
             for listener in self.listeners:
                 listener(dict(row))
 
-    def count_update(self, *_: Any) -> None:
-        """An optimizer's step hook."""
-        self.progress.updates += 1
+    def add_layer_row(self, row: Row) -> None:
+        self._progress.layer_rows += 1
+        if self._folder.writable:
+            self._folder.add_row(files.LAYERS, row)
 
-    def leave_best(self, *_: Any) -> None:
-        """The weights have moved on. This is every kept optimizer's step hook."""
-        self.progress.is_at_best = False
-
-    def set_final(self, values: dict[str, Any]) -> None:
+    def add_returned(self, returned: Any) -> None:
         """What the app's function returned goes into the result, and is no row."""
-        self.progress.latest.update({name: self._as_number(name, value) for name, value in values.items()})
+        values = returned if isinstance(returned, dict) else {self._app.metric: returned}
+        self._progress.add_numbers(self._checked(values) or {})
 
     def note(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             self._check_name(name)
-            self.notes[name] = value if isinstance(value, str) else self._as_number(name, value)
+            self._notes[name] = value if isinstance(value, str) else self._as_number(name, value)
+
+    def _checked(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            numbers = {name: self._as_number(name, value) for name, value in values.items()}
+        except (ConfigError, RunError) as error:
+            self._raise_together(error)
+            return None
+        if (metric := numbers.get(self._app.metric)) is not None:
+            self._own_metric = self._progress.updates, metric
+        return numbers
+
+    def _raise_together(self, error: Exception) -> None:
+        """Apps often log on one rank alone. So with several ranks, an error is held until `agree` raises it on all."""
+        if self._ranks.size == 1:
+            raise error
+        self._own_error = self._own_error or error
 
     def _check_name(self, name: str) -> None:
-        if name in RESERVED_NAMES or name == f"best_{self._app.metric}":
+        if name in RESERVED_NAMES or name in self.identity or name in (*self.launch, f"best_{self._app.metric}"):
             raise ConfigError(f"{name} is a key of result.json, so no value of yours can have that name.")
-
-    def add_layer_row(self, row: Row) -> None:
-        self.progress.layer_rows += 1
-        if self._folder.writable:
-            self._folder.add_row(files.LAYERS, row)
-
-    def _current_epoch(self) -> int | None:
-        """The epoch of a row logged now, counted from 1. Rows after the loop belong to its last epoch."""
-        if not self.counts_epochs:
-            return None
-        return self.progress.done if self.loop_has_ended() else self.progress.done + 1
 
     def _as_number(self, name: str, value: Any) -> int | float | None:
         is_metric = name == self._app.metric
@@ -106,81 +106,73 @@ class Logbook:
         if math.isfinite(value):
             return value
         if is_metric:
-            raise diverged(self.progress.updates, f"{name} is {value}")
+            raise diverged(self._progress.updates, f"{name} is {value}")
         return None  # JSON has no NaN
 
-    def judge(self) -> bool:
-        """Count the newly logged metric towards halving and early stopping. Returns whether it is a new best."""
-        row, progress, metric = self.unjudged, self.progress, self._app.metric
-        if row is None or self.length is None:
-            return False
-        self.unjudged = None
-        if rungs := self._job.rungs:
-            measured = {"share": progress.done / self.length, "epoch": row["epoch"], "value": row[metric]}
-            measured["tie_break"] = progress.latest.get(self._app.tie_break or "")
-            passed = rungs.between(progress.judged_at, progress.done, self.length)
-            progress.rungs += [{"rung": rung, "length": self.length, **measured} for rung in passed]
-        progress.judged_at = progress.done
+    @property
+    def has_news(self) -> bool:
+        """Whether the ranks need to `agree`."""
+        return self._own_metric is not None or self._own_error is not None
 
-        # A metric from the middle of an epoch is of weights that are gone, so best.pt can't hold them.
-        if row["update"] != progress.updates:
-            self._warn_if_early_stopping_is_blind()
-            return False
-        if progress.best is not None and self._app.gain(row[metric], over=progress.best[metric]) <= 0:
-            progress.stalled += 1
-            return False
-        progress.best, progress.stalled, progress.is_at_best = row, 0, True
-        return True
+    def agree(self) -> ConfigError | None:
+        """Take the first rank's progress. If the ranks logged different metrics, drop them and give the error."""
+        own_metric, self._own_metric = self._own_metric, None
+        if self._ranks.size == 1:
+            return None
+        progress, name = self._progress, self._app.metric
+        states, metrics, errors = zip(
+            *self._ranks.gather((progress.state_dict(), own_metric, self._own_error)), strict=True
+        )
+        if error := next(filter(None, errors), None):
+            raise error
+        progress.load_state_dict(states[0])
+        values = [value for update, value in filter(None, metrics) if metrics[0] and update == metrics[0][0]]
+        if all(math.isclose(value, values[0], rel_tol=_SAME_ON_ALL_RANKS) for value in values):
+            return None
+        progress.unjudged = progress.latest[name] = None
+        return ConfigError(
+            f"The ranks logged different values of {name}: {some(f'{value:g}' for value in values)}. Reduce it over "
+            "the ranks first, as with torch.distributed.all_reduce, or evaluate all the data on the first rank and "
+            "log only there."
+        )
 
-    def _warn_if_early_stopping_is_blind(self) -> None:
-        if self.patience is not None and not self._warned_of_patience:
-            self._warned_of_patience = True
-            warn(
-                f"{self._app.metric} was logged before the last update of its epoch or step, so it doesn't count "
-                "towards patience or best.pt. Evaluate and log after the update."
+    def check_metric(self, is_overdue: bool) -> None:
+        """At the run's end: refuse a result that has no metric, or one that measured weights from long ago."""
+        progress, metric, unit = self._progress, self._app.metric, self._progress.goal.unit
+        if progress.outcome.get(metric) is None:
+            raise ConfigError(self.never_logged())
+        if is_overdue:
+            when = f"in {unit} {progress.measured_at}" if progress.measured_at else "before the loop"
+            raise ConfigError(
+                f"{metric} was last logged {when}, and the run has trained until {unit} {progress.done}, so that value "
+                "isn't its result. Log it after the loop too, and run the same command again: the checkpoint is kept."
             )
-
-    def loop_has_ended(self) -> bool:
-        return self.is_complete() or self.is_at_rung()
-
-    def is_complete(self) -> bool:
-        if self.length is None:
-            return False
-        out_of_patience = self.patience is not None and self.progress.stalled >= self.patience
-        return self.progress.done >= self.length or out_of_patience
-
-    def is_at_rung(self) -> bool:
-        rungs = self._job.rungs
-        if rungs is None or self.length is None:
-            return False
-        return rungs.must_stop(self.progress.judged_at, self.length)
 
     def never_logged(self) -> str:
         """The message for a metric that has no value yet."""
-        metric, logged = self._app.metric, list(self.progress.latest)
+        metric = self._app.metric
+        logged = [name for name in self._progress.latest if name != metric]
         if not logged:
-            return f"The metric {metric} hasn't been logged. Call run.log({metric}=...), or return it from main."
+            argument = f"{metric}=..." if metric.isidentifier() else f"**{{{metric!r}: ...}}"
+            return f"The metric {metric} hasn't been logged. Call run.log({argument}), or return it from main."
         hint = suggest(metric, logged) if len(logged) > 1 else ""
         return f"The metric {metric} hasn't been logged, only {some(logged, 8)}. {hint}".strip()
 
     def result(self, status: str, **more: Any) -> dict[str, Any]:
         """The content of result.json."""
-        app, progress = self._app, self.progress
+        app, progress, goal = self._app, self._progress, self._progress.goal
         best = progress.best or {}
         null_until_logged = dict.fromkeys(name for name in (app.metric, app.tie_break) if name)
         summary = {f"best_{app.metric}": best.get(app.metric), "best_epoch": best.get("epoch")}
-        summary["epochs"] = progress.done if self.counts_epochs else None
-        latest = progress.latest
-        if self.patience is not None:  # with early stopping, best.pt is what the run is for
-            latest = {**latest, **{name: value for name, value in best.items() if name not in _POSITION_KEYS}}
-        measures = {**null_until_logged, **summary, **self.notes, **latest}
+        summary["epochs"] = progress.done if goal.counts_epochs else None
+        measures = {**null_until_logged, **summary, **self._notes, **progress.outcome}
         return {
             "version": files.RESULT_VERSION,
             "status": status,
             **more,
             **measures,
             "updates": progress.updates,
-            "share_done": progress.done / self.length if self.length else None,
+            "share_done": progress.done / goal.length if goal.length else None,
             "rungs": progress.rungs,
             "threads": torch.get_num_threads(),
             "shared": self._job.parallel != 1,
@@ -189,5 +181,6 @@ class Logbook:
             "tie_break": app.tie_break,
             "seed_key": app.seed_key,
             "measures": list(measures),
-            **self.facts,
+            **self.launch,
+            **self.identity,
         }

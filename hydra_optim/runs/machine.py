@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from hydra_optim import environment
 from hydra_optim.runs.job import Job
 
 
@@ -16,18 +17,18 @@ def take_share(job: Job, stack: ExitStack) -> torch.device:
     """Set torch's threads and current GPU until `stack` closes, and give the job's device."""
     cores = _count_cores()
     parallel_jobs = job.parallel if job.parallel > 0 else max(1, cores + 1 + job.parallel)  # -1 is all cores
-    processes = parallel_jobs * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    processes = parallel_jobs * environment.local_world_size()
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     if processes > 1:
         torch.set_num_threads(max(1, cores // processes))
 
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    slot = int(os.environ.get("LOCAL_RANK", 0))
+    slot = environment.local_rank()
     if parallel_jobs > 1 and job.sweep is not None:
         slot = _take_slot(job.sweep / ".slots", stack)
     device = torch.device("cuda", slot % torch.cuda.device_count())
-    if processes > 1:
+    if processes > 1 or environment.is_launched_as_rank():
         torch.cuda.set_device(device)
     return device
 

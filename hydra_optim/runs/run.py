@@ -1,6 +1,7 @@
 """The `run` that `hydra_optim.main` gives to an app."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.runs import explaining
+from hydra_optim.runs import explanation
+from hydra_optim.runs.batches import Batches, BatchPosition
 from hydra_optim.runs.changes import Change
-from hydra_optim.runs.schedule_checks import ScheduleChecks
+from hydra_optim.runs.kept import BATCHES
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
@@ -28,11 +30,11 @@ class Run:
     """
 
     def __init__(self, session: Session, device: torch.device):
-        self._session, self._logbook, self._device = session, session.logbook, device
+        self._session, self._device = session, device
+        self._logbook, self._progress = session.logbook, session.progress
         self._builder: Builder | None = None
-        self._counts_updates = False
         self._layer_monitor: LayerMonitor | None = None
-        self._schedule_checks: ScheduleChecks | None = None
+        self._batch_position = BatchPosition()
 
     @property
     def folder(self) -> Path:
@@ -52,7 +54,7 @@ class Run:
     @property
     def command(self) -> list[str]:
         """The words of the command that repeats this job. The ranking prints it; an app may add to it."""
-        return self._logbook.facts["command"]
+        return self._logbook.launch["command"]
 
     @property
     def plan(self) -> Plan | None:
@@ -77,12 +79,12 @@ class Run:
     @property
     def ended(self) -> bool:
         """Whether the loop should end: it has run its length, or early stopping or halving says so."""
-        return self._logbook.loop_has_ended()
+        return self._progress.has_ended
 
     @property
     def paused(self) -> bool:
         """Whether halving ended the loop before its end. Skip a final test or export then."""
-        return self.ended and not self._logbook.is_complete()
+        return self._progress.is_paused
 
     def check_data(self, fingerprint: str, keys: Sequence[str] = ("data",)) -> None:
         """Refuse to resume, skip or rank a run whose data has changed behind the config's back.
@@ -126,10 +128,11 @@ class Run:
         Returns:
             The optimizer and the scheduler.
         """
+        if self._progress.started:
+            raise ConfigError("run.build came after the loop had started. Call it first.")
         if self._session.kept.has("optimizer"):
             raise ConfigError(
-                "run.build makes one optimizer. For several, call hydra_optim.build for each, and pass the "
-                "models, optimizers and schedulers to run.keep."
+                "run.build makes one optimizer. For more, call hydra_optim.build for each: the run keeps those too."
             )
         if self._builder is None:
             self._builder = self._plan(model, example_inputs, batch_size)
@@ -138,7 +141,6 @@ class Run:
         optimizer, scheduler = self._builder.build(model, total_steps, steps_per_epoch)
         self.keep(model=model, optimizer=optimizer, scheduler=scheduler)
         self._layer_monitor = LayerMonitor(optimizer, self._logbook.add_layer_row, plan=self.plan)
-        self._schedule_checks = ScheduleChecks(self._session.job.app, scheduler, total_steps)
         return optimizer, scheduler
 
     def _plan(self, model: nn.Module, example_inputs: Any, batch_size: int | None) -> Builder:
@@ -155,24 +157,20 @@ class Run:
             as_json: Print one line of JSON in place of the table.
             plot: Draw `explain.png`.
         """
-        self._session.explanation = explaining.Request(list(parameters), as_json, plot)
+        self._session.explain_options = explanation.ExplainOptions(list(parameters), as_json, plot)
 
     def keep(self, **objects: Any) -> None:
-        """Add objects to the checkpoint, before the loop starts.
+        """Add objects to the checkpoint, before the loop starts. What `build` has made is there already.
 
         Args:
             objects: By name: a `torch.Generator`, or anything with `state_dict()` and `load_state_dict()`.
         """
-        if self._session.started:
+        if self._progress.started:
             raise ConfigError(f"run.keep({', '.join(objects)}) came after the checkpoint was restored. Call it first.")
         for name, thing in objects.items():
             self._session.kept.add(name, thing)
-            if not isinstance(thing, torch.optim.Optimizer):
-                continue
-            thing.register_step_post_hook(self._logbook.leave_best)
-            if not self._counts_updates:
-                self._counts_updates = True
-                thing.register_step_post_hook(self._logbook.count_update)
+            if isinstance(thing, torch.optim.Optimizer):
+                self._session.optimizers.count(thing)
 
     def attach(self, **values: Any) -> None:
         """Store values in every checkpoint, for whoever opens it. They are never restored.
@@ -188,8 +186,8 @@ class Run:
 
         Args:
             count: The epochs in the whole run.
-            patience: Stop early when the metric has had no new best this many times in a row. After the loop, the
-                model then has the best epoch's weights.
+            patience: Stop early when the metric has had no new best this many times in a row, counted from the last
+                stage's start. After the loop, the model then has the best epoch's weights.
 
         Returns:
             The epochs' numbers, from 0.
@@ -207,8 +205,28 @@ class Run:
         Returns:
             The steps' numbers, from 0.
         """
-        save_every = _positive("save_every", save_every)
+        save_every = checks.checked("save_every", save_every, checks.whole(1))
         return self._loop(self.restore(steps=count, patience=patience), save_every)
+
+    def batches(self, loader: Iterable[Any], *, minutes: float | None = 30) -> Batches:
+        """The training loader's batches for this epoch of `epochs`, so that the run can resume in the middle of it.
+
+        It saves between two updates, calls `set_epoch`, and shows a progress bar on a terminal.
+
+        Args:
+            loader: A `DataLoader`, a `StatefulDataLoader`, or anything else that gives the same batches when it is
+                started with the same random state.
+            minutes: The time between two checkpoints. With None, only a signal makes it save.
+
+        Returns:
+            The batches that are left. Its `start` is the number of the first one, which is 0 unless the run resumes.
+        """
+        if not self._progress.goal.counts_epochs or self.ended:
+            raise ConfigError("run.batches belongs inside the loop `for epoch in run.epochs(...)`.")
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise ConfigError(f"run.batches needs a loader to loop over, but got a {type(loader).__name__}.")
+        minutes = math.inf if minutes in (None, math.inf) else checks.checked("minutes", minutes, checks.number(0))
+        return Batches(self._session, self._batch_position, loader, 60 * minutes)
 
     def _loop(self, done: int, save_every: int) -> Iterator[int]:
         while not self.ended:
@@ -218,14 +236,13 @@ class Run:
             is_first_save_of_run = done == save_every
             if is_first_save_of_run and self._session.ranks.first:
                 self._warn_of_a_misspelt_metric()
-        if self._logbook.patience is not None and not self.paused:
+        if self._progress.goal.patience is not None and not self.paused:
             self._session.restore_best()
 
     def _warn_of_a_misspelt_metric(self) -> None:
         """An app may evaluate seldom, so a missing metric is an error only at the run's end."""
-        latest = self._logbook.progress.latest
-        if self._session.job.app.metric not in latest and self._logbook.counts_epochs:
-            warn(f"{self._logbook.never_logged()} Without it the run will fail at its end.")
+        if self._session.job.app.metric not in self._progress.latest and self._progress.goal.counts_epochs:
+            warn(f"{self._logbook.never_logged()} Unless that comes later, the run will fail at its end.")
 
     def restore(self, *, epochs: int | None = None, steps: int | None = None, patience: int | None = None) -> int:
         """Start a loop of your own: restore the checkpoint if there is one. `epochs` and `steps` call this.
@@ -239,46 +256,29 @@ class Run:
             The epochs or steps that are already done.
         """
         self._raise_if_nothing_to_do()
-        session, logbook = self._session, self._logbook
+        session, kept = self._session, self._session.kept
         if self.explaining:
-            raise explaining.nothing_was_built()
-        if session.started:
-            raise ConfigError("A run has one loop, and this one has already started. Count its phases together.")
-        if (epochs is None) == (steps is None):
-            raise ConfigError("run.restore needs the run's length, as either epochs or steps.")
-        if not session.kept.has_model():
+            raise explanation.nothing_was_built()
+        if not self._progress.started:
+            kept.add(BATCHES, self._batch_position)
+            kept.start(session.optimizers.builds)
+        if not kept.of_kind(nn.Module):
             raise ConfigError("A checkpoint would hold no model. Call run.build or run.keep before the loop.")
-        length = _positive("The run's length", steps if epochs is None else epochs)
-        if session.job.rungs:
-            session.job.rungs.check_length(length)
-        logbook.patience = None if patience is None else _positive("patience", patience)
-        logbook.length, logbook.counts_epochs = length, epochs is not None
-        session.start()
+        done = session.start(kept, epochs=epochs, steps=steps, patience=patience)
         if self._layer_monitor is not None:
-            self._layer_monitor.load_state_dict({"updates": logbook.progress.updates})
-        if not self.resuming:  # a checkpoint may be from the middle of an epoch
-            self._check_schedule()
-        return logbook.progress.done
+            self._layer_monitor.load_state_dict({"updates": self._progress.updates})
+        return done
 
     def checkpoint(self, done: int, *, save: bool = True) -> None:
         """Mark a point from which the loop could resume. After SIGTERM or Ctrl-C, this saves and exits.
 
         Args:
-            done: The epochs or steps that are done. In the middle of an epoch, keep your own position with `keep`.
+            done: The epochs or steps that are done. In the middle of an epoch, `batches` keeps the position.
             save: If false, save only where that is needed: at a new best, at the end, or on a signal.
         """
-        if not self._session.started:
-            raise ConfigError("run.checkpoint came before run.restore. Call that first.")
-        has_advanced = done != self._logbook.progress.done
-        self._session.checkpoint(done, save)
-        if has_advanced:
-            self._check_schedule()
-
-    def _check_schedule(self) -> None:
-        progress, length = self._logbook.progress, self._logbook.length
-        if self._schedule_checks is not None and length is not None:
-            self._schedule_checks.check_pace(progress.done, length, progress.updates)
-            self._schedule_checks.check_plateau_mode(progress.latest.get(self._session.job.app.metric))
+        decision = self._session.report(done, save=save)
+        if decision.save:
+            self._session.save(decision)
 
     def interrupted(self) -> bool:
         """Whether a signal has asked the run to stop. Leave a long stretch of work then, and call `checkpoint`."""
@@ -293,8 +293,8 @@ class Run:
         self._raise_if_nothing_to_do()
         if self.explaining:
             return
-        self._session.log(numbers)
-        if self._logbook.progress.updates and not self._session.started:
+        self._logbook.add_row(numbers)
+        if self._progress.updates and not self._progress.started:
             warn("The app trains without run.epochs, run.steps or run.restore, so it saves no checkpoint.")
 
     def note(self, **values: Any) -> None:
@@ -316,10 +316,3 @@ class Run:
     def _raise_if_nothing_to_do(self) -> None:
         if self._session.claim.nothing_to_do:
             raise NothingToDo
-
-
-def _positive(name: str, value: Any) -> int:
-    try:
-        return int(checks.whole(1)(value))
-    except checks.Invalid as problem:
-        raise ConfigError(f"{name} is {value!r}, but {problem}") from None

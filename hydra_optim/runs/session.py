@@ -1,29 +1,40 @@
 """One launch of one run, from claiming its folder to its final status. `Run` is the app's view of it."""
 
 import logging
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
 
 from hydra_optim import files
 from hydra_optim.api import Built
+from hydra_optim.checkpoint_files import BEST, FRAMEWORK, LAST, find_damage
+from hydra_optim.config import checks
 from hydra_optim.distributed import Ranks
 from hydra_optim.errors import ConfigError, ConfigWarning, Diverged, RunError, diverged, some, warn
 from hydra_optim.grouping.plan import Plan
-from hydra_optim.runs import data_checks, explaining
+from hydra_optim.random_state import seed_all
+from hydra_optim.runs import explanation, seed
 from hydra_optim.runs.changes import Change, find_changes
-from hydra_optim.runs.claiming import Claim, read_run_checkpoint
-from hydra_optim.runs.folder import RunFolder, best_row_in
+from hydra_optim.runs.checkpointer import Checkpointer
+from hydra_optim.runs.claim import Claim, check_data_against_sweep, claim_folder
+from hydra_optim.runs.folder import RunFolder, best_row_in, overwritten
 from hydra_optim.runs.job import Job
 from hydra_optim.runs.kept import Kept
 from hydra_optim.runs.logbook import Logbook
-from hydra_optim.runs.progress import Progress
+from hydra_optim.runs.optimizers import Optimizers
+from hydra_optim.runs.progress import Decision, Goal, Progress
 from hydra_optim.runs.signals import Signals
 from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
+
+_SUBMITIT_NOTICE_SECONDS = 120  # the default of its launcher's `signal_delay_s`
 
 
 class NothingToDo(BaseException):
@@ -36,56 +47,74 @@ class Session:
     def __init__(self, job: Job, ranks: Ranks, stack: ExitStack):
         self.job, self.ranks, self._stack = job, ranks, stack
         self._folder = RunFolder(job)
-        self.logbook = Logbook(job, self._folder)
-        self.kept = Kept(ranks)
+        self.progress = Progress(Goal(job.app, job.rungs))
+        self.logbook = Logbook(job, ranks, self._folder, self.progress)
+        self.optimizers = Optimizers(self.progress)
+        self.kept = Kept(ranks, self.progress, reserved_names=self.logbook.identity)
         self.claim = Claim(job.folder)
         self.changes: list[Change] = []  # from the checkpoint's config
         self.plan: Plan | None = None
-        self.explanation = explaining.Request()
-        self.signals = Signals(self._report_stop)
+        self.explain_options = explanation.ExplainOptions()
+        self.seed = seed.configured_seed(job)
+        self.saved_at = time.monotonic()
+        launcher: Any = HydraConfig.get().launcher
+        self.signals = Signals(self._report_stop, launcher.get("signal_delay_s", _SUBMITIT_NOTICE_SECONDS))
+        self._checkpointer: Checkpointer = self.kept
         self._checkpoint: dict[str, Any] | None = None  # until it is restored
         self._saved_updates: int | None = None  # the updates in this launch's latest checkpoint
-        self._updates_at_checkpoint = 0  # at the loop's latest call of `checkpoint`, whether that saved or not
-        self._log_error: Exception | None = None  # see `log`
-
-    @property
-    def started(self) -> bool:
-        return self.logbook.length is not None
+        self._reported_updates = 0  # the updates at the latest `report`
+        self._mistake: ConfigError | None = None  # raised once the checkpoint is safe
 
     def on_build(self, built: Built) -> None:
         self.plan = self.plan or built.plan
         if self.job.flags.explain:
-            self.ranks.on_first(explaining.explain, self.job, built, self.explanation)
-            raise explaining.Explained
+            self.ranks.on_first(explanation.explain, self.job, built, self.explain_options)
+            raise explanation.Explained
+        if not self.progress.started:
+            self.optimizers.add_build(built)
+        elif self._checkpointer is not self.kept:  # a framework builds once it has started
+            self.optimizers.add_build(built)
+            self.optimizers.count(built.optimizer)
+        elif not self.progress.has_ended and self.kept.add_build_in_loop(built):
+            self.optimizers.watch(built.optimizer)
 
     def open(self) -> None:
-        """Claim the folder, and read the checkpoint that the run goes on from."""
-        self.claim = claim = self.ranks.on_first(self._folder.claim, self._stack)
-        if claim.nothing_to_do:
-            return
-        if claim.earlier:
-            self.logbook.facts["resumed_from"] = claim.earlier.get("resumed_from")
-        if claim.checkpoint and claim.checkpoint.parent.resolve() != claim.folder.resolve():
-            self.logbook.facts["resumed_from"] = str(claim.checkpoint)
-        resumes_earlier_run = claim.earlier is not None and claim.checkpoint is not None
-        if not resumes_earlier_run:  # otherwise the folder is taken over once the checkpoint has been restored
+        """Claim the folder, read the checkpoint that the run goes on from, and settle the seed."""
+        self.ranks.on_first(self._folder.lock, self._stack)
+        self.claim = claim = self.ranks.on_first(claim_folder, self.job)
+        earlier, launch = claim.earlier or {}, self.logbook.launch
+        launch["drawn_seed"] = earlier.get("drawn_seed")
+        if not claim.nothing_to_do:
+            launch["resumed_from"] = (
+                str(claim.checkpoint) if claim.resumes_another_folder else earlier.get("resumed_from")
+            )
+            if claim.checkpoint or earlier.get("share_done") is None:  # or the run starts again, with this code alone
+                self.logbook.go_on_from(earlier)
+            if claim.checkpoint:
+                self._checkpoint = self._read_checkpoint()
+        if self.seed is None:
+            if launch["drawn_seed"] is None:
+                launch["drawn_seed"] = self.ranks.on_first(seed.draw_seed, self.job.sweep)
+            self.seed = self.progress.drawn_seed = launch["drawn_seed"]
+        else:
+            launch["drawn_seed"] = None
+        has_a_run_to_restore = claim.earlier is not None and claim.checkpoint is not None
+        if not claim.nothing_to_do and not has_a_run_to_restore:  # or it is taken over once that has worked
             self.ranks.on_first(self._folder.take_over, self.logbook.result("running"))
-        if claim.checkpoint:
-            self._checkpoint = read_run_checkpoint(claim.checkpoint, self.job)
-            self.changes = find_changes(self._checkpoint, self.job)
-            if seed_changes := [change for change in self.changes if change.key == self.job.app.seed_key]:
-                raise _another_runs_checkpoint(some(seed_changes))
 
-    def has_data_to_check(self) -> bool:
-        """Whether the finished run in the folder noted its data, which only the app can compare."""
-        return self.ranks.on_first(self._earlier_fingerprint) is not None
-
-    def _earlier_fingerprint(self) -> str | None:
-        return data_checks.stored_fingerprint(self.claim.folder, self.claim.earlier or {"data": None})
+    def _read_checkpoint(self) -> dict[str, Any]:
+        assert self.claim.checkpoint is not None
+        checkpoint = self.claim.read_checkpoint(self.claim.checkpoint, self.job.app.resume_key)
+        self.changes = find_changes(checkpoint, self.job)
+        if seed_changes := [change for change in self.changes if change.key == self.job.app.seed_key]:
+            raise _another_runs_checkpoint(some(seed_changes))
+        self.logbook.go_on_from(checkpoint)
+        self.logbook.launch["drawn_seed"] = checkpoint["run"]["drawn_seed"]
+        return checkpoint
 
     def check_data(self, fingerprint: str, keys: Sequence[str]) -> None:
         if self.claim.nothing_to_do:
-            if self.ranks.on_first(self._earlier_fingerprint) != fingerprint:
+            if (self.claim.earlier or {}).get("data") != fingerprint:
                 raise ConfigError(
                     f"{self.claim.folder} holds a run with these settings on other data. Put the data back, or "
                     f"choose another {self.job.folder_key}."
@@ -93,189 +122,232 @@ class Session:
             raise NothingToDo
         if self._checkpoint and self._checkpoint.get("data") not in (None, fingerprint):
             raise _another_runs_checkpoint("the samples, or their split")
-        self.ranks.on_first(data_checks.check_against_sweep, self.job, fingerprint, keys)
-        self.logbook.facts["data"] = fingerprint
+        self.ranks.on_first(check_data_against_sweep, self.job, fingerprint, keys)
+        self.logbook.identity["data"] = fingerprint
 
-    def log(self, values: dict[str, Any]) -> None:
-        """Apps often log on one rank alone. So with several ranks, an error is held until all can raise it together."""
-        if self.ranks.size == 1:
-            self.logbook.add(values)
-        elif self.ranks.first:
-            try:
-                self.logbook.add(values)
-            except (ConfigError, RunError) as error:
-                self._log_error = self._log_error or error
+    def start(
+        self,
+        checkpointer: Checkpointer,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        patience: int | None = None,
+    ) -> int:
+        """Start the loop, from the checkpoint if there is one. Returns the epochs or steps that are done."""
+        progress = self.progress
+        if progress.started:
+            raise ConfigError("A run has one loop, and this one has already started. Count its phases together.")
+        if (epochs is None) == (steps is None):
+            raise ConfigError("run.restore needs the run's length, as either epochs or steps.")
+        length = checks.checked(*(("steps", steps) if epochs is None else ("epochs", epochs)), checks.whole(1))
+        patience = checks.checked("patience", patience, checks.optional(checks.whole(1)))
+        if self.job.rungs:
+            self.job.rungs.check_length(length)
+        progress.goal = replace(progress.goal, length=length, counts_epochs=epochs is not None, patience=patience)
+        self._checkpointer = checkpointer
+        if self.optimizers.builds:
+            self.optimizers.count(self.optimizers.builds[0].optimizer)
+        if progress.drawn_seed == torch.initial_seed() and not self.ranks.first:
+            # The ranks have drawn the same split and weights. From here on, each needs its own batches and dropout.
+            seed_all((torch.initial_seed() + self.ranks.rank) % 2**64)
 
-    def start(self) -> None:
-        """Restore the checkpoint, if there is one. The logbook already knows the loop's length."""
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint:
-            self._restore(checkpoint)
+            self._restore(checkpoint, length)
+        else:
+            self.optimizers.check_schedules(length)
         self._stack.enter_context(self.signals)
-        self.logbook.progress = self.ranks.on_first(self._prepare_folder)
-        self._updates_at_checkpoint = self.logbook.progress.updates
-        if self.logbook.loop_has_ended() and self.claim.checkpoint != self.claim.folder / files.LAST:
-            self._save(is_best=False)  # another folder's checkpoint, from its very end
+        progress.load_state_dict(self.ranks.on_first(self._prepare_folder))
+        self._reported_updates, self.saved_at = progress.updates, time.monotonic()
+        if progress.has_ended and self.claim.checkpoint != self.claim.folder / LAST:
+            self._write_checkpoint(is_best=False)  # another checkpoint than last.pt, from the run's very end
+        return progress.done
 
-    def restore_best(self) -> None:
-        """With early stopping the result is the best row's, so the app gets the model that it measured."""
-        progress = self.logbook.progress
-        if progress.best is not None and not progress.is_at_best:
-            self.kept.restore(read_run_checkpoint(self.claim.folder / files.BEST, self.job))
-            log.info(
-                "Ended at update %d. The model is now best.pt's, from update %s.",
-                progress.updates,
-                progress.best.get("update"),
-            )
-
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
-        progress = Progress.of_checkpoint(checkpoint)
-        length = self.logbook.length or 0
-        if progress.done > length or (self.changes and progress.done == length):
-            unit = "epochs" if self.logbook.counts_epochs else "steps"
+    def _restore(self, checkpoint: dict[str, Any], length: int) -> None:
+        assert self.claim.checkpoint is not None
+        progress, done = self.progress, checkpoint["run"]["done"]
+        if done > length or (self.changes and done == length):
             raise ConfigError(
-                f"A run of {length} {unit} leaves nothing to train: the checkpoint has finished {progress.done}. "
+                f"A run of {length} {progress.goal.unit}s leaves nothing to train: the checkpoint has finished {done}. "
                 "Make the run longer."
             )
-        if self.changes:
-            self._restore_with_changed_config(checkpoint)
-            progress.stalled = 0
-        else:
-            self.kept.restore(checkpoint)
-        if progress.best and self.job.app.metric not in progress.best:  # the app now ranks by another metric
-            progress.best, progress.is_at_best = None, False
-        self.logbook.progress = progress
-        log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)
-
-    def _restore_with_changed_config(self, checkpoint: dict[str, Any]) -> None:
-        """Gives one warning, with the changed keys first and then their effects on the optimizer and the schedule."""
         with warnings.catch_warnings(record=True) as effects:
             warnings.simplefilter("always", ConfigWarning)
-            self.kept.restore(checkpoint)
-        changes = "; ".join(map(str, self.changes))
-        headline = f"The config differs from the checkpoint's, and the new values are used: {changes}."
-        warn("\n  ".join([headline, *(str(effect.message) for effect in effects)]))
+            progress.load_state_dict({**checkpoint["run"], "drawn_seed": progress.drawn_seed})
+            self._checkpointer.restore(checkpoint, self.claim.checkpoint.parent / FRAMEWORK)
+            if progress.position is not None:
+                self.optimizers.resume_schedules(progress.position, length)
+        lines = [str(effect.message) for effect in effects]
+        if self.changes:  # one warning, with the changed keys first and then their effects
+            changes = "; ".join(map(str, self.changes))
+            lines.insert(0, f"The config differs from the checkpoint's, and the new values are used: {changes}.")
+            progress.stalled = 0
+        if lines:
+            warn("\n  ".join(lines))
+        if progress.position == done:
+            self.optimizers.check_schedules(length)
+        log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)
 
-    def _prepare_folder(self) -> Progress:
+    def _prepare_folder(self) -> dict[str, Any]:
         """Bring the folder's files to where the loop starts. Returns the progress for all ranks to start from."""
-        logbook, checkpoint = self.logbook, self.claim.checkpoint
-        progress = logbook.progress
-        is_from_first_release = progress.best and "update" not in progress.best
-        if self.changes and is_from_first_release:
-            # Its best.pt could be ahead of last.pt. With another config the run won't come to that best again.
-            progress.best = best_row_in(self.claim.folder) or progress.best
-        if self._folder.writable:
-            self._folder.write_result(logbook.result("running"))
+        if self.claim.checkpoint:
+            self._folder.rewind_to(self.claim.checkpoint, self.progress)
+            self._match_best_to_its_file()
         else:
-            self._folder.take_over(logbook.result("running"))
-        self.write_plan()
-        if checkpoint:
-            self._folder.rewind_to(checkpoint, progress)
-        else:
-            self._folder.replace_rows(files.METRICS, logbook.early_rows)
+            self._folder.replace_rows(files.METRICS, self.logbook.early_rows)
             self._folder.replace_rows(files.LAYERS, [])
-        return progress
+        if self._folder.writable:
+            self._folder.write_result(self.logbook.result("running"))
+        else:
+            self._folder.take_over(self.logbook.result("running"))
+        self._write_plan()
+        return self.progress.state_dict()
 
-    def write_plan(self) -> None:
+    def _match_best_to_its_file(self) -> None:
+        progress, path = self.progress, self._folder.path / BEST
+        if progress.best and self.changes:  # with another config, the run won't come again to a best.pt that is ahead
+            progress.best = best_row_in(self._folder.path) or progress.best
+        if progress.best and self.job.app.metric not in progress.best:  # the app now ranks by another metric
+            progress.forget_best()
+        if progress.best and (damage := find_damage(path)):
+            warn(f"{path} {damage}, so the best is counted from here on.")
+            progress.forget_best()
+
+    def _write_plan(self) -> None:
         if self.plan is not None:
             self._folder.write_plan(self.plan.to_dict())
 
     def is_interrupted(self) -> bool:
         return self.ranks.any(bool(self.signals.caught))[0]
 
-    def checkpoint(self, done: int, save: bool) -> None:
-        logbook = self.logbook
-        if done != logbook.progress.done:  # also for a loop that changes the weights without a torch optimizer
-            logbook.leave_best()
-        logbook.progress.done = done
-        self._updates_at_checkpoint = logbook.progress.updates
-        must_judge = logbook.unjudged is not None or self._log_error is not None
-        interrupted, must_judge = self.ranks.any(bool(self.signals.caught), must_judge)
-        is_best = False
-        if must_judge:
-            is_best, logbook.progress = self.ranks.on_first(self._judge)
-        if interrupted:
-            self.signals.reached_checkpoint()
-        must_save = is_best or interrupted or logbook.loop_has_ended()
-        if save or must_save:
-            self._save(is_best)
-        if interrupted:
+    def report(self, done: int, metrics: dict[str, Any] | None = None, *, save: bool = False) -> Decision:
+        """The loop has come to a point from which it could resume. If the decision says so, call `save` next.
+
+        Args:
+            done: The epochs or steps that are done.
+            metrics: Numbers to log first.
+            save: Whether a checkpoint is due in any case.
+        """
+        progress, goal = self.progress, self.progress.goal
+        if goal.length is None:
+            raise ConfigError("run.checkpoint came before run.restore. Call that first.")
+        if metrics:
+            self.logbook.add_row(metrics)
+        interrupted, has_news = self.ranks.any(bool(self.signals.caught), self.logbook.has_news)
+        if has_news:
+            self._mistake = self.logbook.agree()
+        if goal.patience is not None and progress.has_stale_row:
+            self._mistake = ConfigError(
+                f"{goal.app.metric} was logged before the last update of its {goal.unit}, so no checkpoint has the "
+                "weights that it measured, and patience can't count it. Evaluate and log after the update."
+            )
+        has_advanced = done != progress.done
+        self._reported_updates = progress.updates
+        decision = progress.report(done, save=save, counts_for_patience=not self.optimizers.have_a_stage_to_come)
+        try:
+            if has_advanced:
+                self.optimizers.check_schedules(goal.length)
+        except ConfigError as mistake:
+            self._mistake = mistake
+        return replace(decision, save=True) if interrupted or self._mistake else decision
+
+    def save(self, decision: Decision | None = None) -> None:
+        """Write a checkpoint. Then raise the mistake that `report` found, or exit if a signal has asked for that."""
+        self.signals.reached_checkpoint()
+        self._write_checkpoint(is_best=decision is not None and decision.is_best)
+        mistake, self._mistake = self._mistake, None
+        if mistake:
+            raise mistake
+        if self.is_interrupted():
             self._report_stop()
             self.signals.deliver()
 
-    def _judge(self) -> tuple[bool, Progress]:
-        if self._log_error:
-            raise self._log_error
-        return self.logbook.judge(), self.logbook.progress
+    def save_inside(self, share: float | None) -> None:
+        """Save when `share` of an epoch is done. The metric isn't judged: the clock must not change the result."""
+        self.progress.share_of_current = share
+        self.save()
 
-    def _save(self, is_best: bool) -> None:
-        progress, facts = self.logbook.progress, self.logbook.facts
-        broken = self.kept.find_not_finite()
-        if self.ranks.any(broken is not None)[0]:
-            raise diverged(progress.updates, f"{broken or 'a weight'} isn't finite")
-        identity = {key: facts[key] for key in ("config", "interpolations", "data")}
-        checkpoint = {**identity, **self.kept.take_states(), "run": asdict(progress)}
-        self.ranks.on_first(self._write_checkpoint, checkpoint, is_best)
-        self._saved_updates = progress.updates
+    def _write_checkpoint(self, *, is_best: bool) -> None:
+        entries = self._checkpointer.save(self.claim.folder / FRAMEWORK)
+        checkpoint = {**self.logbook.identity, **entries, "run": self.progress.state_dict()}
+        if apps_own := self.ranks.on_first(self._write_files, checkpoint, is_best):
+            self._mistake = self._mistake or ConfigError(overwritten(apps_own[0]))
+        self._saved_updates, self.saved_at = self.progress.updates, time.monotonic()
 
-    def _write_checkpoint(self, checkpoint: dict[str, Any], is_best: bool) -> None:
+    def _write_files(self, checkpoint: dict[str, Any], is_best: bool) -> list[str]:
+        apps_own = self._folder.set_aside_apps_checkpoints()
         self._folder.save(checkpoint, is_best=is_best)
         self._folder.write_result(self.logbook.result("running"))
         if self._saved_updates is None:  # by now the first forward pass has checked the plan
-            self.write_plan()
+            self._write_plan()
+        return apps_own
+
+    def restore_best(self) -> None:
+        """With early stopping the result is the best row's, so the app gets the model that it measured."""
+        best, updates = self.progress.best, self.progress.updates
+        if best is not None and not self.progress.is_at_best:
+            self.kept.go_back_to(self.claim.read_checkpoint(self.claim.folder / BEST, None))
+            log.info("Ended at update %d. The model is now %s's, from update %s.", updates, BEST, best.get("update"))
 
     def _report_stop(self) -> None:
         self._folder.write_result(self.logbook.result("interrupted"))
-        updates = self.logbook.progress.updates
+        updates = self.progress.updates
         saved = "and saved" if self._saved_updates == updates else "with no time to reach the next checkpoint"
         log.warning("Stopped at update %d, %s. To go on:\n  %s", updates, saved, self.job.how_to_resume())
 
     def finish(self, returned: Any) -> dict[str, Any]:
         """The app's function has returned. Gives the result."""
-        logbook = self.logbook
-        paused = logbook.is_at_rung() and not logbook.is_complete()
-        if self.started and not logbook.loop_has_ended():
+        progress = self.progress
+        status = "stopped" if progress.is_paused else "finished"
+        if returned is not None:
+            self.logbook.add_returned(returned)
+        mistake = self.logbook.agree()
+        metric_is_overdue = progress.metric_is_overdue
+        if progress.started and not progress.has_ended:
             self._save_after_break()
-        result = self.ranks.on_first(self._write_final_result, returned, "stopped" if paused else "finished")
-        if self.started and self.job.sweep and self.is_interrupted():
+        if mistake:
+            raise mistake
+        if progress.started:
+            self._repair_checkpoints()
+        if status == "finished" and self.optimizers.skipped_every_update:
+            raise diverged(progress.updates, "every update was skipped, since its gradients weren't finite")
+        self.logbook.check_metric(metric_is_overdue)
+        if self.job.rungs:
+            _check_that_it_could_pause(progress, has_resumed=self.claim.checkpoint is not None)
+        result = self.ranks.on_first(self._write_final_result, status)
+        if progress.started and self.job.sweep and self.is_interrupted():
             self.signals.deliver()  # the signal came too late to stop this job, but it ends the sweep
         return result
 
     def _save_after_break(self) -> None:
         """A `break` after the work of an epoch or step leaves that uncounted. One before the work leaves nothing."""
-        progress = self.logbook.progress
-        counts_updates = progress.updates > 0
-        broke_before_work = counts_updates and progress.updates == self._updates_at_checkpoint
-        self.checkpoint(progress.done if broke_before_work else progress.done + 1, save=True)
+        progress = self.progress
+        broke_before_work = 0 < progress.updates == self._reported_updates
+        done = progress.done if broke_before_work else progress.done + 1
+        if progress.has_stale_row:  # the loop is over, so patience has nothing left to count
+            progress.unjudged = None
+        self.save(progress.report(done, save=True))
 
-    def _write_final_result(self, returned: Any, status: str) -> dict[str, Any]:
-        logbook, metric = self.logbook, self.job.app.metric
-        if self._log_error:
-            raise self._log_error
-        if returned is not None:
-            logbook.set_final(returned if isinstance(returned, dict) else {metric: returned})
-        if logbook.progress.latest.get(metric) is None:
-            raise ConfigError(logbook.never_logged())
-        if self.job.rungs:
-            self._check_that_it_could_pause()
-        result = logbook.result(status)
+    def _repair_checkpoints(self) -> None:
+        """After its loop, an app may have saved a last.pt or a best.pt of its own over ours."""
+        progress, apps_own = self.progress, self.ranks.on_first(self._folder.set_aside_apps_checkpoints)
+        if not apps_own:
+            return
+        if BEST in apps_own and progress.best and not progress.is_at_best:
+            raise ConfigError(f"{overwritten(BEST)} The run's best checkpoint is lost.")
+        if self._checkpointer is not self.kept or not self.kept.is_as_saved():
+            raise ConfigError(f"{overwritten(apps_own[0])} The run's checkpoint of that name is lost.")
+        self._write_checkpoint(is_best=progress.is_at_best)
+        warn(overwritten(apps_own[0]))
+
+    def _write_final_result(self, status: str) -> dict[str, Any]:
         if not self._folder.writable:
             raise ConfigError("The folder has a checkpoint, but the app never restored it. Loop with run.epochs.")
+        result = self.logbook.result(status)
         self._folder.write_result(result)
-        if not self.started:
-            self.write_plan()
+        if not self.progress.started:
+            self._write_plan()
         return result
-
-    def _check_that_it_could_pause(self) -> None:
-        if not self.started:
-            raise CannotHalve("the app doesn't loop with run.epochs, run.steps or run.restore, so it can't pause.")
-        progress = self.logbook.progress
-        first_measured_share = progress.rungs[0]["share"] if progress.rungs else 1
-        ran_from_start_to_end = not self.claim.checkpoint and progress.done == self.logbook.length
-        if first_measured_share == 1 and ran_from_start_to_end:
-            raise CannotHalve(
-                f"{self.job.app.metric} isn't logged before the run's end, so there is nothing to compare."
-            )
 
     def fail(self, error: BaseException, reason: str) -> None:
         status = "failed"
@@ -285,6 +357,16 @@ class Session:
             status = "interrupted"
         with suppress(RunError):  # the disk may be the cause
             self._folder.write_result(self.logbook.result(status, reason=reason))
+
+
+def _check_that_it_could_pause(progress: Progress, has_resumed: bool) -> None:
+    if not progress.started:
+        raise CannotHalve("the app doesn't loop with run.epochs, run.steps or run.restore, so it can't pause.")
+    first_measured_share = progress.rungs[0]["share"] if progress.rungs else 1
+    if first_measured_share == 1 and not has_resumed and progress.done == progress.goal.length:
+        raise CannotHalve(
+            f"{progress.goal.app.metric} isn't logged before the run's end, so there is nothing to compare."
+        )
 
 
 def _another_runs_checkpoint(difference: str) -> ConfigError:

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-# How long a loop may take to reach its next checkpoint. Slurm and Kubernetes kill 30 seconds after SIGTERM.
+# How long a loop may take to reach its next checkpoint. Docker and Kubernetes usually kill soon after.
 GRACE_SECONDS = 20
+_SECONDS_TO_REQUEUE = 20  # of submitit's notice, which are left for its own handler
 _SIGINTS_TO_STOP_AT_ONCE = 3  # not 2, since under torchrun one Ctrl-C arrives twice
 
 
@@ -17,10 +18,13 @@ class Stopped(SystemExit):
 
 
 class Signals:
-    def __init__(self, on_giving_up: Callable[[], None]):
-        """`on_giving_up` is called when the run stops without having reached a checkpoint."""
+    def __init__(self, on_giving_up: Callable[[], None], notice_seconds: float):
+        """`on_giving_up` is called when the run stops without having reached a checkpoint.
+
+        `notice_seconds` is how long before a job's time runs out submitit's signal comes.
+        """
         self.caught: list[int] = []
-        self._on_giving_up = on_giving_up
+        self._on_giving_up, self._notice_seconds = on_giving_up, notice_seconds
         self._earlier_handlers: dict[int, Any] = {}
         self._process = os.getpid()
         self._timer: threading.Timer | None = None
@@ -51,17 +55,32 @@ class Signals:
         self.caught.append(number)
         if self.caught.count(signal.SIGINT) >= _SIGINTS_TO_STOP_AT_ONCE:
             raise KeyboardInterrupt
-        if self._timer is None:
-            if number == signal.SIGINT:  # not through `logging`, which this handler may have interrupted
-                os.write(2, b"\nStopping at the next checkpoint. Press Ctrl-C twice more to stop at once.\n")
-            self._timer = threading.Timer(GRACE_SECONDS, self._give_up, [number])
+        if sys.platform != "win32" and signal.SIGCHLD not in self._earlier_handlers:
+            # The signal may have ended a loader's workers too, and torch would raise that before the run has saved.
+            self._earlier_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if self.caught == [signal.SIGINT]:  # not through `logging`, which this handler may have interrupted
+            os.write(2, b"\nStopping at the next checkpoint. Press Ctrl-C twice more to stop at once.\n")
+        seconds = self._grace_seconds(number)
+        if self._timer is None and seconds is not None:
+            self._timer = threading.Timer(seconds, self._give_up, [number])
             self._timer.daemon = True
             self._timer.start()
+
+    def _grace_seconds(self, number: int) -> float | None:
+        """How long to work on towards the next checkpoint. None is for as long as the process lives."""
+        if number == signal.SIGINT:
+            return GRACE_SECONDS
+        if number == signal.SIGTERM:  # Slurm kills the job itself, after a time that only it knows
+            return None if "SLURM_JOB_ID" in os.environ else GRACE_SECONDS
+        return max(self._notice_seconds - _SECONDS_TO_REQUEUE, self._notice_seconds / 2)
 
     def _give_up(self, number: int) -> None:
         """The grace period is over. This runs in the timer's thread, so it signals again to stop the main one."""
         self._overdue = True
-        os.kill(self._process, number)
+        if sys.platform == "win32":  # where os.kill would end the process without calling a handler
+            signal.raise_signal(number)
+        else:
+            os.kill(self._process, number)
 
     def reached_checkpoint(self) -> None:
         """Cancel the grace period's timer: saving may take as long as it needs."""
@@ -70,6 +89,7 @@ class Signals:
 
     def deliver(self) -> None:
         """Do what the deferred signals would have done. This returns if a launcher's own handlers choose to go on."""
+        self.reached_checkpoint()
         self._timer, self._overdue = None, False
         self.caught = self.caught or [signal.SIGTERM]  # if there is none, another rank caught it
         while self.caught:

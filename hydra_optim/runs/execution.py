@@ -9,13 +9,12 @@ from typing import Any
 
 from hydra_optim import api
 from hydra_optim.distributed import join_ranks
-from hydra_optim.errors import ConfigError, ConfigWarning, RunError, warn
+from hydra_optim.errors import ConfigError, ConfigWarning, RunError
 from hydra_optim.random_state import seed_all
-from hydra_optim.runs import explaining, machine
+from hydra_optim.runs import explanation, machine
 from hydra_optim.runs.job import Job
 from hydra_optim.runs.run import Run
 from hydra_optim.runs.session import NothingToDo, Session
-from hydra_optim.sweeps import pruning
 from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
@@ -29,9 +28,9 @@ def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
         if not session.ranks.first:
             _log_only_errors(stack)
         if job.flags.explain:
-            with suppress(explaining.Explained):
+            with suppress(explanation.Explained):
                 _call(function, session, stack)
-                raise explaining.nothing_was_built()
+                raise explanation.nothing_was_built()
             return None
         try:
             return _train(function, session, stack)
@@ -77,7 +76,8 @@ def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> 
     if job.rungs and not _takes_run(function):
         raise CannotHalve("main takes no `run`, so its jobs can't stop and go on. Loop with run.epochs or run.steps.")
     session.open()
-    if session.claim.nothing_to_do and not session.has_data_to_check():
+    has_data_to_check = (session.claim.earlier or {}).get("data") is not None  # only the app can compare that
+    if session.claim.nothing_to_do and not has_data_to_check:
         return _skip(session)
     try:
         returned = _call(function, session, stack)
@@ -94,8 +94,6 @@ def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> 
         best = result[f"best_{job.app.metric}"]
         best_note = "" if best is None else f" (best {best:.4f})"
         log.info("Finished: %s %.4f%s.", job.app.metric, value, best_note)
-    if job.sweep and job.flags.keep_checkpoints is not None:
-        session.ranks.on_first(pruning.keep_best_checkpoints, job.sweep, job.flags.keep_checkpoints, job.seeds)
     return result
 
 
@@ -116,22 +114,13 @@ def _takes_run(function: Callable[..., Any]) -> bool:
     return len(inspect.signature(function).parameters) > 1
 
 
-def _seed_generators(key: str, seed: Any) -> None:
-    if isinstance(seed, str) and seed.isdecimal():  # as `${oc.env:SEED}` gives it
-        seed = int(seed)
-    if isinstance(seed, int):
-        seed_all(seed)
-    elif seed is not None:
-        warn(f"{key}={seed} is not a whole number, so the random generators aren't seeded. Seed them yourself.")
-
-
 def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> Any:
     job = session.job
-    if job.app.seed_key:
-        _seed_generators(job.app.seed_key, job.value_of(job.app.seed_key, "seed"))
+    if session.seed is not None:
+        seed_all(session.seed)
     device = machine.take_share(job, stack)
 
     stack.callback(api.current_run.reset, api.current_run.set(session))
-    if _takes_run(function):
-        return function(job.cfg, Run(session, device))
-    return function(job.cfg)
+    arguments = (job.cfg, Run(session, device)) if _takes_run(function) else (job.cfg,)
+    with job.shared_with_new_ranks(session.seed):
+        return function(*arguments)

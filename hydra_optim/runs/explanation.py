@@ -22,7 +22,7 @@ class Explained(BaseException):
 
 
 @dataclass
-class Request:
+class ExplainOptions:
     """The arguments of `run.explain`."""
 
     parameters: list[str] = field(default_factory=list)
@@ -34,9 +34,9 @@ def nothing_was_built() -> ConfigError:
     return ConfigError("--explain has no plan to show: the app called neither run.build nor hydra_optim.build.")
 
 
-def explain(job: Job, built: Built, request: Request) -> None:
+def explain(job: Job, built: Built, options: ExplainOptions) -> None:
     plan = built.plan.to_dict()
-    chosen = {name: plan["tensors"][name] for pattern in request.parameters for name in built.plan.find(pattern)}
+    chosen = {name: plan["tensors"][name] for pattern in options.parameters for name in built.plan.find(pattern)}
     config_name = [text for text in job.arguments if text.startswith("--config-name")]
     overrides = [text for text in job.overrides if not text.startswith("explain.")]
     title = " ".join([*config_name, *overrides]) or "The default config"
@@ -45,14 +45,14 @@ def explain(job: Job, built: Built, request: Request) -> None:
 
     written = ["explain.json"]
     files.write_json(job.folder / "explain.json", record)
-    if request.plot:
+    if options.plot:
         from hydra_optim.report.plots import draw_plan
 
         with files.atomically(job.folder / "explain.png") as file:
             file.write(draw_plan(record))
         written.append("explain.png")
 
-    if request.as_json:
+    if options.as_json:
         print(json.dumps(record, default=str))
         return
     if job.sweep:

@@ -1,0 +1,89 @@
+"""What a run hears of the app's optimizers: their builds and their steps."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hydra_optim.api import Built
+from hydra_optim.runs.progress import Progress
+from hydra_optim.runs.schedule_checks import ScheduleChecks
+from hydra_optim.schedules.scheduler import Scheduler
+
+
+class Optimizers:
+    def __init__(self, progress: Progress):
+        self._progress = progress
+        self.builds: list[Built] = []
+        self._checks: list[ScheduleChecks] = []
+        self.watched: list[Optimizer] = []
+        self.stepped: set[Optimizer] = set()  # since `run.batches` last cleared it
+        self._counted: Optimizer | None = None  # the one whose steps are the run's updates
+        self._has_skipped = False
+
+    def add_build(self, built: Built) -> None:
+        """A build that lasts as long as the loop, and so has a schedule that must fit it."""
+        self.builds.append(built)
+        self._checks.append(ScheduleChecks(self._progress.goal.app, built.scheduler, built.total_steps))
+        self.watch(built.optimizer)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.watched:
+            self.watched.append(optimizer)
+            # If torch.compile traced the hook, its counter would make it recompile the step at every update.
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
+
+    def count(self, optimizer: Optimizer) -> None:
+        """Count this optimizer's steps as the run's updates, unless another one's are."""
+        self.watch(optimizer)
+        self._counted = self._counted or optimizer
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        progress = self._progress
+        self.stepped.add(optimizer)
+        progress.is_at_best = False
+        if optimizer is self._counted:
+            progress.updates += 1
+        if not progress.any_update_applied:  # asking waits for the device, so only until one has been
+            self._has_skipped = bool(getattr(optimizer, "skipped", False) or getattr(optimizer, "found_inf", False))
+            progress.any_update_applied = not self._has_skipped
+
+    @property
+    def skipped_every_update(self) -> bool:
+        progress = self._progress
+        return not progress.any_update_applied and (self._has_skipped or progress.updates > 0)
+
+    def hold_unused_gradients(self) -> bool:
+        """Whether an optimizer that hasn't just stepped is accumulating gradients."""
+        waiting = [optimizer for optimizer in self.watched if optimizer not in self.stepped]
+        just_used = {parameter for optimizer in self.stepped for parameter in parameters_of(optimizer)}
+        return any(
+            parameter.grad is not None and parameter not in just_used and bool(parameter.grad.any())
+            for optimizer in waiting
+            for parameter in parameters_of(optimizer)
+        )
+
+    @property
+    def have_a_stage_to_come(self) -> bool:
+        """Whether some parameters have yet to get their first update."""
+        schedulers = [built.scheduler for built in self.builds if isinstance(built.scheduler, Scheduler)]
+        return any(
+            stage.start > 0 and stage.start >= scheduler.last_epoch
+            for scheduler in schedulers
+            for stage in scheduler.stages
+        )
+
+    def resume_schedules(self, done: float, length: int) -> None:
+        for checks in self._checks:
+            checks.resume(done, length, alone=len(self._checks) == 1)
+
+    def check_schedules(self, length: int) -> None:
+        """Call this where an epoch or a step ends. It raises if a schedule doesn't fit the loop."""
+        progress = self._progress
+        for checks in self._checks:
+            checks.check_pace(progress.done, length, alone=len(self._checks) == 1)
+            checks.check_plateau_mode(progress.latest.get(progress.goal.app.metric))
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
