@@ -1,13 +1,8 @@
 """One run of a user's app."""
 
-import functools
 import json
 import math
-import os
-import shlex
-import shutil
-import signal
-import time
+import zlib
 
 import pytest
 import torch
@@ -15,41 +10,9 @@ from PIL import Image
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.runs import signals
-from tests.commands import checkpoint, contents, die_at, result, rows, start
+from tests.commands import checkpoint, contents, result, rows
 from tests.runs import apps
-from tests.runs.apps import Problem, assert_same_run, launch, once, scripted
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    once(folder := tmp_path_factory.mktemp("unbroken"))
-    return folder
-
-
-def fail_in_epoch(number):
-    def function(cfg, run):
-        problem = Problem(cfg, run)
-        run.log(first_loss=problem.loss())
-        for epoch in run.epochs(cfg.epochs):
-            problem.train_epoch()
-            run.log(val_loss=problem.loss(), lr=problem.scheduler.get_last_lr()[0])
-            if epoch == number:
-                raise OSError("the app's own")
-
-    return function
-
-
-@pytest.fixture(scope="module")
-def _half_done(tmp_path_factory):
-    with pytest.raises(OSError, match="the app's own"):  # with its traceback
-        once(folder := tmp_path_factory.mktemp("half"), function=fail_in_epoch(2))
-    return folder
-
-
-@pytest.fixture
-def half_done(_half_done, tmp_path):
-    return shutil.copytree(_half_done, tmp_path / "half")
+from tests.runs.apps import Problem, once, scripted
 
 
 def test_the_files_of_a_run(unbroken):
@@ -62,81 +25,6 @@ def test_the_files_of_a_run(unbroken):
     assert found["best_val_loss"] == min(row["val_loss"] for row in logged[1:])
     assert checkpoint(unbroken, "best.pt")["run"]["done"] == found["best_epoch"]
     assert json.loads((unbroken / "plan.json").read_text())["tensors"]["0.bias"]["weight_decay"] == 0
-
-
-def test_the_same_command_continues_and_then_does_nothing(half_done, unbroken):
-    assert result(half_done)["status"] == "failed" and "the app's own" in result(half_done)["reason"]
-    assert "at update 8" in once(half_done, "workers=3").out
-    assert_same_run(half_done, unbroken)
-    before = contents(half_done)
-    assert "is finished" in once(half_done, function=lambda cfg, run: 1 / 0).out
-    assert contents(half_done) == before
-
-
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 10, 13])
-def test_killed_before_a_write(count, unbroken, tmp_path):
-    kill = functools.partial(die_at, "replace", count)
-    process = start([f"hydra.run.dir={tmp_path}/run"], tmp_path / "log", kill, apps.main)
-    process.join()
-    assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
-    once(tmp_path / "run")
-    assert_same_run(tmp_path / "run", unbroken)
-
-
-def test_a_changed_config_is_refused_until_it_is_asked_for(half_done):
-    before = contents(half_done)
-    said = once(half_done, "optimizer.lr=0.5", "+extra=1", status=1).err
-    assert "optimizer.lr 0.02 -> 0.5" in said and "extra None -> 1" in said and "add --resume" in said
-    assert "seed 0 -> 1" in once(half_done, "seed=1", "--resume", status=1).err
-    assert contents(half_done) == before
-    assert "optimizer.lr 0.02 -> 0.002" in once(half_done, "optimizer.lr=0.002", "--resume", "schedule.min_lr=0").out
-    assert rows(half_done)[3]["lr"] == pytest.approx(0.002 * (1 + math.cos(math.pi * 12 / 16)) / 2)
-
-
-def test_a_value_from_the_environment_is_part_of_the_config(tmp_path, monkeypatch):
-    monkeypatch.setenv("WIDTH", "1")
-    once(tmp_path, "+width=${oc.env:WIDTH}", function=lambda cfg: 0.5)
-    monkeypatch.setenv("WIDTH", "2")
-    assert "width 1 -> 2" in once(tmp_path, "+width=${oc.env:WIDTH}", function=lambda cfg: 0.5, status=1).err
-
-
-def signalled(number, sleep=0):
-    def function(cfg, run):
-        problem = Problem(cfg, run)
-        run.log(first_loss=problem.loss())
-        for epoch in run.epochs(cfg.epochs):
-            if epoch == 1:
-                os.kill(os.getpid(), number)
-            problem.train_epoch()
-            time.sleep(sleep * epoch)
-            run.log(val_loss=problem.loss(), lr=problem.scheduler.get_last_lr()[0])
-
-    return function
-
-
-def test_sigterm_saves_at_the_end_of_the_epoch_and_says_how_to_go_on(unbroken, tmp_path):
-    said = once(tmp_path, function=signalled(signal.SIGTERM), status=143).out
-    assert result(tmp_path)["status"] == "interrupted" and checkpoint(tmp_path)["run"]["done"] == 2
-    command = shlex.split(said.split("To go on:")[1])
-    assert command[:2] == ["python", "app.py"]
-    launch(apps.regression, *command[2:])
-    assert_same_run(tmp_path, unbroken)
-
-
-def test_an_epoch_that_outlasts_the_grace_period_is_given_up(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.2)
-    said = once(tmp_path, function=signalled(signal.SIGINT, sleep=100), status=130).out
-    assert "no time to reach the next checkpoint" in said and checkpoint(tmp_path)["run"]["done"] == 1
-    once(tmp_path)
-    assert_same_run(tmp_path, unbroken)
-
-
-@pytest.mark.parametrize("damage", [lambda text: text.replace(b"\n", b"\r\n"), lambda text: text + b'{"kin\0\0\0\0'])
-def test_whole_rows_survive_crlf_and_a_power_cut(damage, half_done, unbroken):
-    path = half_done / "metrics.jsonl"
-    path.write_bytes(damage(path.read_bytes()))
-    once(half_done)
-    assert_same_run(half_done, unbroken)
 
 
 def test_early_stopping_keeps_and_ranks_the_best_epoch(tmp_path):
@@ -155,14 +43,28 @@ def test_early_stopping_keeps_and_ranks_the_best_epoch(tmp_path):
     assert checkpoint(tmp_path, "best.pt")["run"]["updates"] == 16
 
 
-def looping(total_steps, scheduler_steps, report=False):
+def test_patience_counts_from_the_last_stages_start(tmp_path):
+    late = "+grouping.rules.late={match:'0.*',start:3ep}"
+    once(tmp_path, "epochs=8", "patience=2", late, function=scripted(lambda cfg, epoch: 1.0))
+    assert result(tmp_path)["epochs"] == 5
+
+
+def test_with_patience_a_rung_has_the_best_value(tmp_path):
+    function = scripted(lambda cfg, epoch: [0.1, 0.9][epoch > 0] if cfg.optimizer.lr == 0.01 else 0.5)
+    halving = "hydra/sweeper=halving", "hydra.sweeper.rungs=[0.5]", "patience=9"
+    apps.sweep(tmp_path, *halving, "optimizer.lr=0.01,0.02", function=function)
+    winner = result(tmp_path / "optimizer.lr=0.01")
+    assert winner["status"] == "finished" and winner["rungs"][0]["value"] == winner["val_loss"] == 0.1
+
+
+def looping(total_steps, report=False):
     def function(cfg, run):
-        optimizer, scheduler = run.build(torch.nn.Linear(1, 1), total_steps=total_steps)
+        model = torch.nn.Linear(1, 1)
+        optimizer, scheduler = run.build(model, total_steps=total_steps)
         for epoch in run.epochs(4):
-            for update in range(10):
-                optimizer.step()
-                if update < scheduler_steps:
-                    scheduler.step()
+            for _ in range(10):
+                model(torch.ones(1)).backward()
+                optimizer.step(), scheduler.step()
             if report:
                 scheduler.step(metric=1.0 + epoch)
             run.log(val_loss=1.0 + epoch)
@@ -170,33 +72,62 @@ def looping(total_steps, scheduler_steps, report=False):
     return function
 
 
-def never_loops(cfg, run):
-    Problem(cfg, run).train_epoch()
-    run.log(val_loss=1.0)
-
-
 @pytest.mark.parametrize(
     ("function", "override", "words"),
-    [
-        (looping(4, 10), "seed=0", "is 4 steps long, and at this pace the run ends at its step 40"),
-        (looping(40, 1), "seed=0", "the last 10 updates came with 1 calls"),
-        (looping(4, 1), "seed=0", None),
-        (looping(40, 10, report=True), "schedule=plateau", "Set schedule.mode=max"),
-        (never_loops, "seed=0", "saves no checkpoint"),
-    ],
+    [(looping(400), "seed=0", "total_steps=400"), (looping(40, report=True), "schedule=plateau", "schedule.mode=max")],
 )
-def test_a_loop_that_does_not_fit_its_schedule_gets_a_warning(function, override, words, tmp_path):
-    said = once(tmp_path, override, function=function, mode="max").out
-    assert said.count("Warning") == bool(words) and (words or "") in said
+def test_a_schedule_that_does_not_fit_is_an_error_after_the_checkpoint(function, override, words, tmp_path):
+    assert words in once(tmp_path, override, function=function, mode="max", status=1).err
+    assert checkpoint(tmp_path)["run"]["done"] == 1
 
 
-def test_an_apps_own_files_of_our_names_are_set_aside(tmp_path):
+def test_an_app_that_trains_without_a_loop_is_told_that_it_saves_nothing(tmp_path):
     def function(cfg, run):
-        apps.regression(cfg, run)
-        (run.folder / "result.json").write_text("mine")
+        Problem(cfg, run).train_epoch()
+        run.log(val_loss=1.0)
 
-    assert "app_result.json" in once(tmp_path, "epochs=1", function=function).out
-    assert (tmp_path / "app_result.json").read_text() == "mine" and result(tmp_path)["status"] == "finished"
+    assert "saves no checkpoint" in once(tmp_path, function=function).out
+
+
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_short_run_whose_every_update_was_skipped_has_diverged(has_run, tmp_path):
+    def train(cfg, epochs):
+        model = torch.nn.Linear(1, 1)
+        optimizer, scheduler = hydra_optim.build(cfg, model, total_steps=3)
+        for _ in epochs():
+            model(torch.tensor([math.nan])).backward()
+            optimizer.step(), scheduler.step()
+        return 0.5
+
+    function = (
+        (lambda cfg, run: train(cfg, lambda: run.epochs(3))) if has_run else (lambda cfg: train(cfg, "abc".__iter__))
+    )
+    assert "every update was skipped" in once(tmp_path, "clip=global_norm", function=function, status=1).err
+    assert result(tmp_path)["status"] == "diverged"
+
+
+def evaluating(epochs, at_end=False):
+    def function(cfg, run):
+        problem = Problem(cfg, run)
+        for epoch in run.epochs(cfg.epochs):
+            problem.train_epoch()
+            if epoch + 1 in epochs:
+                run.log(val_loss=epoch + 1)
+        if at_end:
+            run.log(val_loss=0)
+
+    return function
+
+
+def test_a_metric_from_long_before_the_end_is_no_result_and_costs_no_training(tmp_path):
+    assert "last logged in epoch 1" in once(tmp_path, "epochs=5", function=evaluating([1]), status=1).err
+    assert "at update 20" in once(tmp_path, "epochs=5", function=evaluating([1], at_end=True)).out
+    assert result(tmp_path)["val_loss"] == 0
+
+
+def test_a_regular_evaluation_need_not_fall_on_the_last_epoch(tmp_path):
+    once(tmp_path, "epochs=5", function=evaluating([2, 4]))
+    assert result(tmp_path)["val_loss"] == 4
 
 
 def test_a_loop_that_is_left_by_break_is_saved(tmp_path):
@@ -251,29 +182,29 @@ def test_the_best_weights_survive_a_resume_whatever_moves_the_weights(moved_by, 
     assert weights_at_end == [checkpoint(tmp_path, "best.pt")["model"]["bias"].item()] == [-1]
 
 
-def test_patience_that_never_sees_the_metric_says_so(tmp_path):
+def test_patience_that_can_never_see_the_metric_is_an_error(tmp_path):
     def function(cfg, run):
         problem = Problem(cfg, run)
         for _ in run.epochs(cfg.epochs, patience=1):
             run.log(val_loss=1.0)
             problem.train_epoch()
 
-    outcome = once(tmp_path, function=function)
-    assert (outcome.out + outcome.err).count("doesn't count towards patience") == 1
+    assert "Evaluate and log after the update" in once(tmp_path, function=function, status=1).err
+    assert checkpoint(tmp_path)["run"]["done"] == 1
 
 
-def test_a_seed_from_the_environment_seeds_and_one_that_cannot_is_named(tmp_path, monkeypatch):
+def test_any_value_of_the_seed_key_seeds(tmp_path, monkeypatch):
     monkeypatch.setenv("SEED", "7")
-    once(tmp_path / "number", "seed='${oc.env:SEED}'", function=lambda cfg: torch.initial_seed())
-    assert result(tmp_path / "number")["val_loss"] == 7
-    outcome = once(tmp_path / "word", "seed=first", function=lambda cfg: 0.0)
-    assert "seed=first is not a whole number" in outcome.out + outcome.err
+    for name, seed in (("text", "'${oc.env:SEED}'"), ("word", "first")):
+        once(tmp_path / name, f"seed={seed}", function=lambda cfg: torch.initial_seed())
+    assert [result(tmp_path / name)["val_loss"] for name in ("text", "word")] == [7, zlib.crc32(b"first")]
 
 
 def test_listeners_get_every_row_and_mlflow_stores_them(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    mlflow = pytest.importorskip("mlflow")
+    import mlflow
+
     from tests import manual
 
     mlflow.set_tracking_uri((tmp_path / "mlruns").as_uri())
@@ -344,12 +275,14 @@ def keeps_late(cfg, run):
         (lambda cfg, run: run.log(val_loss=torch.ones(3)), {}, "a Tensor of shape (3,)"),
         (lambda cfg, run: run.log(status=1), {}, "status is a key of result.json"),
         (lambda cfg: math.nan, {}, "diverged at update 0: val_loss is nan"),
+        (lambda cfg: None, {"metric": "val/loss"}, "run.log(**{'val/loss': ...})"),
+        (lambda cfg, run: run.batches([1]), {}, "run.batches belongs inside"),
         (keeps([1, 2]), {}, "run.keep(thing=...) got a list"),
         (keeps(Opaque(lambda: 0)), {}, "The state of thing can't go into a checkpoint"),
         (keeps(Opaque(Opaque(1))), {}, "Opaque"),
         (keeps_late, {}, "came after the checkpoint was restored"),
         (lambda cfg, run: run.epochs(3), {}, "would hold no model"),
-        (lambda cfg, run: (Problem(cfg, run), run.epochs(0)), {}, "length is 0"),
+        (lambda cfg, run: (Problem(cfg, run), run.epochs(0)), {}, "epochs=0"),
         (lambda cfg, run: (Problem(cfg, run), Problem(cfg, run)), {}, "run.build makes one optimizer"),
     ],
 )
@@ -392,23 +325,3 @@ def test_a_plain_hydra_apps_folder_is_left_alone(tmp_path):
     (tmp_path / ".hydra" / "config.yaml").write_text("theirs: 1\n")
     before = contents(tmp_path)
     assert "a run of another program" in once(tmp_path, status=1).err and contents(tmp_path) == before
-
-
-RECIPE = "# @package _global_\ndefaults:\n  - override /optimizer: sgd\n"
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("mine.yaml", ("\ufeff" + RECIPE).encode(), "mine.yaml has a byte-order mark"),
-        ("mine.yaml", ("# Ours.\n" + RECIPE).encode(), "mine.yaml has another line before `# @package`"),
-        ("mine.yaml", "\ufeff# @package _global_\nepochs: 9\n".encode(), "mine.yaml has a byte-order mark"),
-        ("mine.yml", RECIPE.encode(), "mine.yml ends in .yml"),
-        ("mine.yaml", RECIPE.encode("utf-16"), "mine.yaml is not UTF-8"),
-    ],
-)
-def test_a_file_that_hydra_misreads_is_named(name, content, words, tmp_path):
-    conf = shutil.copytree(apps.CONF, tmp_path / "conf")
-    (conf / "recipe").mkdir()
-    (conf / "recipe" / name).write_bytes(content)
-    assert words in once(tmp_path / "run", "recipe=mine", conf=conf, status=1).err

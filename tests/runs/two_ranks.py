@@ -1,41 +1,50 @@
-"""A user's DDP app, which starts its own process group. It stops once, so that the second job resumes the first."""
+"""A user's DDP and FSDP2 apps, which start their own process group. One torchrun launches them all in turn."""
 
-import os
+import contextlib
+import signal
+import sys
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.runs.apps import as_app
 
 
 def train(cfg, run):
+    """With `workers=1`, the second rank alone gets SIGTERM in the middle of the second epoch."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 1))
-    torch.manual_seed(dist.get_rank())
+    data = torch.randn(16, 4)
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data))
     run.freeze(model)
-    wrapped = nn.parallel.DistributedDataParallel(model)
-    optimizer, scheduler = run.build(wrapped, total_steps=cfg.epochs)
-    own_data = torch.Generator().manual_seed(dist.get_rank())
-    run.keep(own_data=own_data)
+    wrapped = fully_shard(model) if cfg.get("shard") else nn.parallel.DistributedDataParallel(model)
+    optimizer, scheduler = run.build(wrapped, total_steps=cfg.epochs * len(loader))
+    noise = torch.Generator().manual_seed(dist.get_rank())
+    run.keep(noise=noise)
     for epoch in run.epochs(cfg.epochs):
-        if epoch == 2 and cfg.workers == 1:
-            raise RuntimeError("on purpose")
-        loss = wrapped(torch.randn(8, 4, generator=own_data)).square().mean()
-        loss.backward()
-        optimizer.step(), scheduler.step(), optimizer.zero_grad()
-        if dist.get_rank() == 0:
+        batches = run.batches(loader)
+        for number, batch in enumerate(batches, batches.start):
+            if (epoch, number, dist.get_rank(), cfg.workers) == (1, 1, 1, 1):
+                signal.raise_signal(signal.SIGTERM)
+            loss = wrapped(batch + torch.randn(4, generator=noise)).square().mean()
+            loss.backward()
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        if dist.get_rank() == 0 or cfg.get("all_log"):
             run.log(val_loss=loss)
-    (run.folder / f"rank{os.environ['RANK']}").touch()
+    (run.folder / f"rank{dist.get_rank()}").write_text(f"{data.sum()} {torch.rand(())}")
 
 
 if __name__ == "__main__":
-    import contextlib
-    import sys
-
-    for folder, workers in (("unbroken", 0), ("resumed", 1), ("resumed", 0)):
-        sys.argv[1:] = ["grouping.freeze=0.bias", f"workers={workers}", f"hydra.run.dir={folder}"]
-        with contextlib.suppress(RuntimeError) if workers else contextlib.nullcontext():
+    launches = ["all_log +all_log=true"]
+    for name, keys in (("ddp", ""), ("fsdp", "+shard=true")):
+        launches += [f"{name} {keys}", f"{name}_resumed {keys} workers=1", f"{name}_resumed {keys}"]
+    for folder, *overrides in map(str.split, launches):
+        sys.argv[1:] = ["grouping.freeze=0.bias", "seed=null", "epochs=3", *overrides, f"hydra.run.dir={folder}"]
+        torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)  # as if each had drawn its own
+        with contextlib.suppress(SystemExit):
             as_app(train)()
     dist.destroy_process_group()
