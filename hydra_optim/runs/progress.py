@@ -1,6 +1,7 @@
 """Where a run stands, and what it should do next. Nothing here knows who writes the checkpoints."""
 
-from dataclasses import asdict, dataclass, field
+import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra_optim.runs.app import App
@@ -59,10 +60,17 @@ class Progress:
         return None if self.share_of_current is None else self.done + self.share_of_current
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "goal"}
+        state = {name: value for name, value in vars(self).items() if name != "goal"}
+        return {**copy.deepcopy(state), "metric": self.goal.app.metric}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Progress(self.goal, **state)))
+        fields, metric = copy.deepcopy(state), self.goal.app.metric
+        has_same_metric = fields.pop("metric") == metric
+        vars(self).update(vars(Progress(self.goal, **fields)))
+        if not has_same_metric:  # as after a spelling mistake. When this one was logged isn't known
+            self.measured_at, self.unjudged = self.done, None
+        if self.best and metric not in self.best:
+            self.forget_best()
 
     @property
     def started(self) -> bool:

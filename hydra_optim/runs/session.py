@@ -206,9 +206,8 @@ class Session:
     def _match_best_to_its_file(self) -> None:
         progress, path = self.progress, self._folder.path / BEST
         if progress.best and self.changes:  # with another config, the run won't come again to a best.pt that is ahead
-            progress.best = best_row_in(self._folder.path) or progress.best
-        if progress.best and self.job.app.metric not in progress.best:  # the app now ranks by another metric
-            progress.forget_best()
+            stored = best_row_in(self._folder.path) or {}
+            progress.best = stored if self.job.app.metric in stored else progress.best
         if progress.best and (damage := find_damage(path)):
             warn(f"{path} {damage}, so the best is counted from here on.")
             progress.forget_best()

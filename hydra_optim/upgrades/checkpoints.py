@@ -21,7 +21,7 @@ def upgrade(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
     run = {
         **run,
         "share_of_current": 0 if _is_between_epochs(checkpoint, run) else None,
-        "measured_at": run["judged_at"],
+        "metric": None,  # not stored
         "longest_gap": run["judged_at"],
         "any_update_applied": run["updates"] > 0,
         "drawn_seed": _seed_of_process(checkpoint),
