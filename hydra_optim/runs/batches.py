@@ -3,13 +3,14 @@
 import copy
 import logging
 import multiprocessing.util
+import os
 import signal
 import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -17,7 +18,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
-from hydra_optim import torch_private
 from hydra_optim.errors import ConfigError
 from hydra_optim.random_state import RandomState
 from hydra_optim.runs.kept import check_loadable
@@ -250,27 +250,31 @@ def _iterate(loader: Any) -> Iterator[Any]:
     if not is_torchs_own or not loader.num_workers:
         return iter(loader)
     apps_own = loader.worker_init_fn
-    loader.worker_init_fn = partial(_init_worker, apps_own)
+    loader.worker_init_fn = partial(_init_worker, apps_own, _flag_set_at_exit(os.getpid()))
     try:
-        batches = iter(loader)
+        return iter(loader)
     finally:
         loader.worker_init_fn = apps_own
-    # Python ends a worker that is still there at exit with SIGTERM, and would wait for these for ever.
-    multiprocessing.util.Finalize(batches, _shut_down_workers, [weakref.ref(batches)], exitpriority=0)
-    return batches
 
 
-def _init_worker(apps_own: Callable[[int], None] | None, worker: int) -> None:
+@cache
+def _flag_set_at_exit(process: int) -> Any:
+    """At exit, Python sends SIGTERM to the workers that are left and waits for them. That one they must obey."""
+    flag = multiprocessing.RawValue("b", False)
+    multiprocessing.util.Finalize(None, setattr, (flag, "value", True), exitpriority=0)
+    return flag
+
+
+def _init_worker(apps_own: Callable[[int], None] | None, parent_is_exiting: Any, worker: int) -> None:
+    def end_only_with_parent(*_: Any) -> None:
+        if parent_is_exiting.value:
+            os._exit(0)
+
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+            signal.signal(getattr(signal, name), end_only_with_parent)
     if apps_own is not None:
         apps_own(worker)
-
-
-def _shut_down_workers(reference: "weakref.ref[Any]") -> None:
-    if (batches := reference()) is not None:
-        torch_private.shut_down_workers(batches)
 
 
 def _parts_of(loader: Any) -> list[Any]:

@@ -73,15 +73,21 @@ class Optimizers:
             for stage in scheduler.stages
         )
 
-    def resume_schedules(self, done: float, length: int) -> None:
+    def resume_schedules(self) -> None:
+        """Each schedule goes on from the same share of the run, even if an epoch now has other updates."""
+        position, length = self._progress.position, self._progress.goal.length
+        if position is None or length is None:
+            return
         for checks in self._checks:
-            checks.resume(done, length, alone=len(self._checks) == 1)
+            checks.resume(position, length, alone=len(self._checks) == 1)
 
-    def check_schedules(self, length: int) -> None:
-        """Call this where an epoch or a step ends. It raises if a schedule doesn't fit the loop."""
+    def check_schedules(self) -> None:
+        """Raise if a schedule doesn't fit the loop."""
         progress = self._progress
+        if progress.position is None or progress.goal.length is None:
+            return
         for checks in self._checks:
-            checks.check_pace(progress.done, length, alone=len(self._checks) == 1)
+            checks.check_pace(progress.position, progress.goal.length, alone=len(self._checks) == 1)
             checks.check_plateau_mode(progress.latest.get(progress.goal.app.metric))
 
 

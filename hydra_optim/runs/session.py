@@ -154,8 +154,7 @@ class Session:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint:
             self._restore(checkpoint, length)
-        else:
-            self.optimizers.check_schedules(length)
+        self.optimizers.check_schedules()
         self._stack.enter_context(self.signals)
         progress.load_state_dict(self.ranks.on_first(self._prepare_folder))
         self._reported_updates, self.saved_at = progress.updates, time.monotonic()
@@ -175,8 +174,7 @@ class Session:
             warnings.simplefilter("always", ConfigWarning)
             progress.load_state_dict({**checkpoint["run"], "drawn_seed": progress.drawn_seed})
             self._checkpointer.restore(checkpoint, self.claim.checkpoint.parent / FRAMEWORK)
-            if progress.position is not None:
-                self.optimizers.resume_schedules(progress.position, length)
+            self.optimizers.resume_schedules()
         lines = [str(effect.message) for effect in effects]
         if self.changes:  # one warning, with the changed keys first and then their effects
             changes = "; ".join(map(str, self.changes))
@@ -184,8 +182,6 @@ class Session:
             progress.stalled = 0
         if lines:
             warn("\n  ".join(lines))
-        if progress.position == done:
-            self.optimizers.check_schedules(length)
         log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)
 
     def _prepare_folder(self) -> dict[str, Any]:
@@ -228,7 +224,7 @@ class Session:
             save: Whether a checkpoint is due in any case.
         """
         progress, goal = self.progress, self.progress.goal
-        if goal.length is None:
+        if not progress.started:
             raise ConfigError("run.checkpoint came before run.restore. Call that first.")
         if metrics:
             self.logbook.add_row(metrics)
@@ -240,15 +236,16 @@ class Session:
                 f"{goal.app.metric} was logged before the last update of its {goal.unit}, so no checkpoint has the "
                 "weights that it measured, and patience can't count it. Evaluate and log after the update."
             )
-        has_advanced = done != progress.done
         self._reported_updates = progress.updates
         decision = progress.report(done, save=save, counts_for_patience=not self.optimizers.have_a_stage_to_come)
+        self._check_schedules()
+        return replace(decision, save=True) if interrupted or self._mistake else decision
+
+    def _check_schedules(self) -> None:
         try:
-            if has_advanced:
-                self.optimizers.check_schedules(goal.length)
+            self.optimizers.check_schedules()
         except ConfigError as mistake:
             self._mistake = mistake
-        return replace(decision, save=True) if interrupted or self._mistake else decision
 
     def save(self, decision: Decision | None = None) -> None:
         """Write a checkpoint. Then raise the mistake that `report` found, or exit if a signal has asked for that."""
@@ -264,6 +261,7 @@ class Session:
     def save_inside(self, share: float | None) -> None:
         """Save when `share` of an epoch is done. The metric isn't judged: the clock must not change the result."""
         self.progress.share_of_current = share
+        self._check_schedules()
         self.save()
 
     def _write_checkpoint(self, *, is_best: bool) -> None:
