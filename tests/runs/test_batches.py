@@ -201,7 +201,8 @@ def test_with_two_optimizers_it_waits_for_the_one_that_accumulates(tmp_path):
 
 
 def augmented_in_a_worker():
-    return DataLoader(Numbers(augmented=True), BATCH, shuffle=True, num_workers=1, persistent_workers=True)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return DataLoader(Numbers(augmented=True), BATCH, shuffle=True, **workers)
 
 
 def signal_the_whole_group():
