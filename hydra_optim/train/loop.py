@@ -128,7 +128,7 @@ class Loop:
     def _finish_update(self) -> None:
         progress, update = self.progress, self.learner.finish()
         progress.count_update(update)
-        if progress.skipped == self.total:  # in a longer run, the optimizer ends a streak of skips itself
+        if progress.skipped == self.total:  # the run would say so too, but only after the test and the export
             raise self._diverged("no gradient was finite")
         if not update.skipped and not math.isfinite(update.loss):
             raise self._diverged(f"the loss is {update.loss}")

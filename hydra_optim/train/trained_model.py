@@ -37,7 +37,7 @@ class TrainedModel:
     @classmethod
     def load(cls, path: Path) -> "TrainedModel":
         """`path` is a checkpoint, or a run's folder for its best.pt."""
-        path = path / files.BEST if path.is_dir() else path
+        path = path / checkpoint_files.BEST if path.is_dir() else path
         checkpoint = checkpoint_files.read(path)
         if not checkpoint_files.is_ours(checkpoint) or "classes" not in checkpoint:
             raise ConfigError(f"{path} is no checkpoint of hydra-optim-train.")

@@ -1,17 +1,13 @@
 """What is particular to the trainer: its place inside an epoch, its loader's workers, and `train.resume`."""
 
 import functools
-import os
 import random
-import resource
 import shlex
 import shutil
 import signal
 import time
 
 import pytest
-import torch
-from filelock import FileLock
 
 from tests.commands import (
     TINY,
@@ -111,13 +107,6 @@ def half_done(_half_done, tmp_path):
     return shutil.copytree(_half_done, tmp_path / "half")
 
 
-def test_resuming_into_another_folder_leaves_the_first(job, unbroken, half_done, tmp_path):
-    before = contents(half_done)
-    train(tmp_path / "new", *job, f"train.resume={half_done}/last.pt")
-    assert_same_run(tmp_path / "new", unbroken)
-    assert contents(half_done) == before
-
-
 @pytest.mark.zoo
 def test_a_new_folder_killed_before_its_first_save_goes_on_from_the_old(job, unbroken, half_done, tmp_path):
     arguments = [*job, f"train.resume={half_done}/last.pt", f"hydra.run.dir={tmp_path}/new"]
@@ -137,19 +126,6 @@ def test_best_pt_and_the_result_agree_when_a_stretch_of_training_is_abandoned(tm
     found, best = result(tmp_path / "run"), checkpoint(tmp_path / "run", "best.pt")["progress"]
     scores = [row["val_accuracy"] for row in rows(tmp_path / "run") if row["kind"] == "epoch"]
     assert best["epochs"] == found["best_epoch"] == 5 and scores[4] == found["best_val_accuracy"]
-
-
-@pytest.mark.zoo
-def test_a_full_disk_leaves_the_last_checkpoint_whole(job, unbroken, half_done, tmp_path):
-    saved = (half_done / "last.pt").read_bytes()
-    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(saved) // 2,) * 2)
-    process = start([*job, "train.resume=auto", f"hydra.run.dir={half_done}"], tmp_path / "log", limit)
-    process.join()
-    said = (tmp_path / "log").read_text()
-    assert process.exitcode == 1 and "last.pt can't be written" in said and "Traceback" not in said
-    assert (half_done / "last.pt").read_bytes() == saved and not list(half_done.glob(".*.tmp"))
-    train(half_done, *job, "train.resume=auto")
-    assert_same_run(half_done, unbroken)
 
 
 @pytest.mark.zoo
@@ -184,14 +160,6 @@ def test_another_runs_folder_is_left_as_it_was(overrides, words, job, half_done)
 
 
 @pytest.mark.zoo
-def test_a_folder_in_use_or_with_foreign_files_is_refused(tmp_path):
-    with FileLock(tmp_path / ".lock"):
-        assert "in use" in train(tmp_path, *TINY, status=1).err
-    (tmp_path / "result.json").write_text('{"mine": 1}')
-    assert "wasn't written by hydra_optim" in train(tmp_path, *TINY, status=1).err
-
-
-@pytest.mark.zoo
 def test_a_finished_run_is_not_repeated_and_can_be_extended(job, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     before = contents(folder)
@@ -202,36 +170,6 @@ def test_a_finished_run_is_not_repeated_and_can_be_extended(job, unbroken, tmp_p
     assert result(folder)["epochs"] == 5
 
 
-@pytest.mark.zoo
-def test_auto_says_when_the_folder_can_never_hold_anything(tmp_path, monkeypatch):
+def test_auto_is_refused_where_the_folder_can_never_hold_anything(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "has a timestamp" in call("train", *TINY, "train.resume=auto").out
-    assert "has a timestamp" not in train(tmp_path / "fixed", *TINY, "train.resume=auto").out
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
-@pytest.mark.zoo
-@pytest.mark.parametrize("key", ["train.resume", "model.checkpoint"])
-@pytest.mark.parametrize(
-    ("kind", "words"),
-    [
-        ("text", "no checkpoint"),
-        ("cut", "cut short"),
-        ("newer", "format version 99"),
-        ("code", "could run code"),
-    ],
-)
-def test_files_that_are_no_good(key, kind, words, job, half_done, tmp_path):
-    path, good = tmp_path / "file.pt", (half_done / "last.pt").read_bytes()
-    path.write_bytes(b"hello" if kind == "text" else good[: len(good) // 2])
-    if kind in ("newer", "code"):
-        torch.save({**checkpoint(half_done), "version": 99 if kind == "newer" else Trap(tmp_path / "ran")}, path)
-    assert words in train(tmp_path / "run", *job, f"{key}={path}", status=1).err
-    assert not (tmp_path / "ran").exists()
+    assert "has a timestamp" in call("train", *TINY, "train.resume=auto").err

@@ -1,4 +1,5 @@
 import argparse
+import os
 import re
 
 import numpy
@@ -118,3 +119,18 @@ def test_our_own_checkpoint_keeps_its_head_only_for_the_same_classes(tmp_path):
     torch.testing.assert_close(same.state_dict(), saved, **EXACT)
     assert torch.equal(other.encoder[0].weight, saved["encoder.0.weight"])
     assert not torch.equal(other.fc.weight, saved["fc.weight"])
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_file_of_weights_runs_no_code(tmp_path):
+    torch.save({"model": Trap(tmp_path / "ran")}, tmp_path / "w.pt")
+    with pytest.raises(ConfigError, match=r"model\.checkpoint=.*could run code"):
+        load_weights(Tiny(4), str(tmp_path / "w.pt"), CLASSES)
+    assert not (tmp_path / "ran").exists()
