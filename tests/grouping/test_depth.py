@@ -10,6 +10,7 @@ from torch import nn
 
 from hydra_optim import ConfigError
 from tests.helpers import Block, Holder, blocks, levels, meta, tensors, vit_tiny
+from tests.structure.models import in_zoo_but
 from tests.structure.oracle import line_to_paste
 
 
@@ -40,13 +41,8 @@ def assert_blocks(found, pattern, stem, head, count):
             assert 0 < last < len(paths) and level in (last, last + 1), name
 
 
-def in_zoo_unless_sampled(family):
-    is_sampled = family in ("vision_transformer", "resnet", "convnext", "vgg")
-    return pytest.param(family, marks=() if is_sampled else pytest.mark.zoo)
-
-
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", list(map(in_zoo_unless_sampled, timm.list_modules())))
+@pytest.mark.parametrize("family", in_zoo_but(["vision_transformer", "resnet", "vgg"], timm.list_modules()))
 def test_each_family_of_timm(family):
     model = meta(timm.create_model, smallest(family), num_classes=10)
     ours = rates(model)
@@ -66,38 +62,41 @@ def test_each_family_of_timm(family):
 
 @pytest.mark.parametrize(
     ("name", "pattern", "stem", "head", "count"),
-    [
-        ("resnet50", r"layer\d\.\d", "conv1|bn1", "fc", 16),
-        ("vit_b_16", r"encoder.layers.\w+", "class_token|conv_proj|encoder.pos", "encoder.ln|heads", 12),
-        ("swin_t", r"features.[1357]\.\d", r"features.0", "norm|head", 12),
-        ("convnext_tiny", r"features.[1357]\.\d", "features.0", "classifier", 18),
-        ("efficientnet_b0", r"features.[1-7]\.\d", "features.0", "features.8|classifier", 16),
-        ("efficientnet_v2_s", r"features.[1-6]\.\d+", "features.0", "features.7|classifier", 40),
-        ("mobilenet_v3_small", r"features.([1-9]|1[01])", "features.0", "features.12|classifier", 11),
-        (
-            "densenet121",
-            r"features.denseblock\d.\w+",
-            "features.(conv|norm)0",
-            "features.norm5|classifier",
-            58,
-        ),
-        ("regnet_y_400mf", r"trunk_output.block\d.block\d-\d", "stem", "fc", 16),
-        ("maxvit_t", r"blocks.\d.layers.\d", "stem", "classifier", 11),
-        ("shufflenet_v2_x0_5", r"stage\d.\d", "conv1", "conv5|fc", 16),
-        ("mnasnet0_5", r"layers.([89]|1[0-3])\.\d", r"layers.[0-7]\.", "layers.1[45]|classifier", 16),
-        ("squeezenet1_1", r"features.([3-9]|1\d)", "features.0", "classifier", 8),
-        ("vgg11", r"features.([3-9]|1\d)", "features.0", "classifier", 7),
-        ("googlenet", r"inception\w+", "conv", "aux|fc", 9),
-        ("mvit_v1_b", r"blocks.\d+", "conv_proj|pos_encoding", "norm|head", 16),
-        ("deeplabv3_resnet50", r"backbone.layer\d\.\d", "backbone.(conv|bn)1", "classifier", 16),
-        (
-            "fasterrcnn_resnet50_fpn",
-            r"backbone.body.layer\d\.\d",
-            "backbone.body.(conv|bn)1",
-            "backbone.fpn|rpn|roi",
-            16,
-        ),
-    ],
+    in_zoo_but(
+        ["resnet50", "swin_t", "vgg11", "googlenet"],
+        [
+            ("resnet50", r"layer\d\.\d", "conv1|bn1", "fc", 16),
+            ("vit_b_16", r"encoder.layers.\w+", "class_token|conv_proj|encoder.pos", "encoder.ln|heads", 12),
+            ("swin_t", r"features.[1357]\.\d", r"features.0", "norm|head", 12),
+            ("convnext_tiny", r"features.[1357]\.\d", "features.0", "classifier", 18),
+            ("efficientnet_b0", r"features.[1-7]\.\d", "features.0", "features.8|classifier", 16),
+            ("efficientnet_v2_s", r"features.[1-6]\.\d+", "features.0", "features.7|classifier", 40),
+            ("mobilenet_v3_small", r"features.([1-9]|1[01])", "features.0", "features.12|classifier", 11),
+            (
+                "densenet121",
+                r"features.denseblock\d.\w+",
+                "features.(conv|norm)0",
+                "features.norm5|classifier",
+                58,
+            ),
+            ("regnet_y_400mf", r"trunk_output.block\d.block\d-\d", "stem", "fc", 16),
+            ("maxvit_t", r"blocks.\d.layers.\d", "stem", "classifier", 11),
+            ("shufflenet_v2_x0_5", r"stage\d.\d", "conv1", "conv5|fc", 16),
+            ("mnasnet0_5", r"layers.([89]|1[0-3])\.\d", r"layers.[0-7]\.", "layers.1[45]|classifier", 16),
+            ("squeezenet1_1", r"features.([3-9]|1\d)", "features.0", "classifier", 8),
+            ("vgg11", r"features.([3-9]|1\d)", "features.0", "classifier", 7),
+            ("googlenet", r"inception\w+", "conv", "aux|fc", 9),
+            ("mvit_v1_b", r"blocks.\d+", "conv_proj|pos_encoding", "norm|head", 16),
+            ("deeplabv3_resnet50", r"backbone.layer\d\.\d", "backbone.(conv|bn)1", "classifier", 16),
+            (
+                "fasterrcnn_resnet50_fpn",
+                r"backbone.body.layer\d\.\d",
+                "backbone.body.(conv|bn)1",
+                "backbone.fpn|rpn|roi",
+                16,
+            ),
+        ],
+    ),
 )
 def test_torchvision(name, pattern, stem, head, count):
     keys = {"weights_backbone": None} if "_resnet50" in name else {"init_weights": False} if "goog" in name else {}
@@ -108,19 +107,22 @@ def test_torchvision(name, pattern, stem, head, count):
 
 @pytest.mark.parametrize(
     ("name", "pattern", "stem", "count"),
-    [
-        ("swin_tiny_patch4_window7_224", r"layers_\d.blocks.\d", "patch_embed", 12),
-        ("convnext_atto", r"stages_\d.blocks.\d", "stem", 12),
-        ("resnet18", r"layer\d.\d", "conv1|bn1", 8),
-        ("res2net50d", r"layer\d.\d", "conv1|bn1", 16),
-        ("regnety_040", r"s\d.b\d+", "stem", 22),
-        ("efficientnet_b0", r"blocks.\d.\d", "conv_stem|bn1", 16),
-        ("fastvit_s12", r"stages_\d.blocks.\d", "stem", 12),
-        ("efficientvit_m0", r"stages_\d.blocks.\d", "patch_embed", 6),
-        ("mambaout_tiny", r"stages_\d.blocks.\d", "stem", 18),
-        ("halonet26t", r"stages_\d.\d", "stem", 8),
-        ("xception41", r"blocks_\d+", "stem", 13),
-    ],
+    in_zoo_but(
+        ["convnext_atto", "halonet26t"],
+        [
+            ("swin_tiny_patch4_window7_224", r"layers_\d.blocks.\d", "patch_embed", 12),
+            ("convnext_atto", r"stages_\d.blocks.\d", "stem", 12),
+            ("resnet18", r"layer\d.\d", "conv1|bn1", 8),
+            ("res2net50d", r"layer\d.\d", "conv1|bn1", 16),
+            ("regnety_040", r"s\d.b\d+", "stem", 22),
+            ("efficientnet_b0", r"blocks.\d.\d", "conv_stem|bn1", 16),
+            ("fastvit_s12", r"stages_\d.blocks.\d", "stem", 12),
+            ("efficientvit_m0", r"stages_\d.blocks.\d", "patch_embed", 6),
+            ("mambaout_tiny", r"stages_\d.blocks.\d", "stem", 18),
+            ("halonet26t", r"stages_\d.\d", "stem", 8),
+            ("xception41", r"blocks_\d+", "stem", 13),
+        ],
+    ),
 )
 def test_features_only(name, pattern, stem, count):
     assert_blocks(levels(meta(timm.create_model, name, features_only=True)), pattern, stem, "$^", count)

@@ -443,6 +443,6 @@ def test_muon_leaves_the_magnitude_of_weight_norm_to_adamw():
 
 def test_a_scheduler_of_torchs_that_flattens_the_learning_rates_is_named():
     one_cycle = {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 1e-3}
-    with pytest.warns(ConfigWarning, match="undoes the grouping"):
+    with pytest.raises(ConfigError, match="undoes the grouping"):
         hydra_optim.build({**config("grouping=layer_decay"), "schedule": one_cycle}, small_vit(), total_steps=9)
     hydra_optim.build({**config("grouping=no_decay"), "schedule": one_cycle}, small_vit(), total_steps=9)

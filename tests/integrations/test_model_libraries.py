@@ -10,6 +10,7 @@ from hydra_optim import ConfigError
 from tests.grouping.test_depth import assert_blocks, swin_summary
 from tests.helpers import levels, meta, tensors, vit_tiny
 from tests.structure import zoo
+from tests.structure.models import in_zoo_but
 from tests.structure.test_first_pass import build
 from tests.structure.test_twin import IDS, TEXT
 
@@ -24,40 +25,43 @@ FLAT, STAGED = r".*\.(layers?|h)\.\d+", r".*\.(layers|stages)\.\d\.(blocks|layer
 
 @pytest.mark.parametrize(
     ("name", "pattern", "stem", "head", "count"),
-    [
-        ("ViTForImageClassification", FLAT, "vit.embeddings", "vit.layernorm|classifier", 12),
-        ("Dinov2ForImageClassification", FLAT, "dinov2.embeddings", "dinov2.layernorm|classifier", 12),
-        ("BertForMaskedLM", FLAT, "bert.embeddings", "cls", 12),
-        ("DistilBertForSequenceClassification", FLAT, "distilbert.embeddings", "(pre_)?classifier", 6),
-        ("MobileBertForMaskedLM", FLAT, "mobilebert.embeddings", "cls", 24),
-        ("GPT2LMHeadModel", FLAT, "transformer.w[tp]e", "transformer.ln_f", 12),
-        ("OPTForCausalLM", FLAT, "model.decoder.embed", "model.decoder.final", 12),
-        ("LlamaForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
-        ("MixtralForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
-        (
-            "Wav2Vec2ForCTC",
-            r".*encoder.layers.\d+",
-            "wav2vec2.(masked|feature|encoder.(pos|layer_norm))",
-            "lm_head",
-            12,
-        ),
-        ("SwinForImageClassification", STAGED, "swin.embeddings", "swin.layernorm|classifier", 12),
-        (
-            "ConvNextForImageClassification",
-            STAGED,
-            "convnext.embeddings",
-            "convnext.layernorm|classifier",
-            18,
-        ),
-        ("ResNetForImageClassification", STAGED, "resnet.embedder", "classifier", 16),
-        (
-            "SegformerForSemanticSegmentation",
-            STAGED,
-            r".*\.0.patch_emb",
-            r".*stages.3.layer_norm|decode_head",
-            8,
-        ),
-    ],
+    in_zoo_but(
+        ["BertForMaskedLM", "GPT2LMHeadModel", "SwinForImageClassification"],
+        [
+            ("ViTForImageClassification", FLAT, "vit.embeddings", "vit.layernorm|classifier", 12),
+            ("Dinov2ForImageClassification", FLAT, "dinov2.embeddings", "dinov2.layernorm|classifier", 12),
+            ("BertForMaskedLM", FLAT, "bert.embeddings", "cls", 12),
+            ("DistilBertForSequenceClassification", FLAT, "distilbert.embeddings", "(pre_)?classifier", 6),
+            ("MobileBertForMaskedLM", FLAT, "mobilebert.embeddings", "cls", 24),
+            ("GPT2LMHeadModel", FLAT, "transformer.w[tp]e", "transformer.ln_f", 12),
+            ("OPTForCausalLM", FLAT, "model.decoder.embed", "model.decoder.final", 12),
+            ("LlamaForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
+            ("MixtralForCausalLM", FLAT, "model.embed", "model.norm|lm_head", 32),
+            (
+                "Wav2Vec2ForCTC",
+                r".*encoder.layers.\d+",
+                "wav2vec2.(masked|feature|encoder.(pos|layer_norm))",
+                "lm_head",
+                12,
+            ),
+            ("SwinForImageClassification", STAGED, "swin.embeddings", "swin.layernorm|classifier", 12),
+            (
+                "ConvNextForImageClassification",
+                STAGED,
+                "convnext.embeddings",
+                "convnext.layernorm|classifier",
+                18,
+            ),
+            ("ResNetForImageClassification", STAGED, "resnet.embedder", "classifier", 16),
+            (
+                "SegformerForSemanticSegmentation",
+                STAGED,
+                r".*\.0.patch_emb",
+                r".*stages.3.layer_norm|decode_head",
+                8,
+            ),
+        ],
+    ),
 )
 def test_transformers(name, pattern, stem, head, count):
     assert_blocks(levels(make(name)), pattern, stem, head, count)

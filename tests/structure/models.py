@@ -1,5 +1,6 @@
 """Small models that run, with the shapes on which names and the order of declaration mislead."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -126,3 +127,10 @@ def mae():
         decoder_blocks=blocks(2, 4),
         decoder_pred=nn.Linear(4, WIDTH),
     )
+
+
+def in_zoo_but(sample, cases):
+    """`cases` for `parametrize`. `make test` runs those whose name, or first value, is in `sample`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    assert {row[0] for row in rows} >= set(sample)
+    return [pytest.param(*row, marks=() if row[0] in sample else pytest.mark.zoo) for row in rows]

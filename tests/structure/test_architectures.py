@@ -10,6 +10,7 @@ from hydra_optim import ConfigError
 from hydra_optim.grouping.groups import apply_plan
 from tests.helpers import config
 from tests.structure import oracle, zoo
+from tests.structure.models import in_zoo_but
 
 
 def named(library, names, suffix=""):
@@ -47,11 +48,9 @@ REFUSED = [
     "torchvision:ssd300_vgg16",
 ]
 REFUSED_WITH_EXAMPLE = ["torchvision:ssd300_vgg16"]
-# `make test` runs these, and `make zoo` the others.
 SAMPLE = [
     *named("transformers", "T5ForConditionalGeneration CLIPModel DebertaV2ForMaskedLM/v3 XLMWithLMHeadModel"),
     *named("torchvision", "resnet18 alexnet"),
-    "peft:lora/LlamaForCausalLM",
 ]
 
 
@@ -68,11 +67,7 @@ def learning_rates(plan):
     return {entry.name: entry.lr for entry in plan.entries}
 
 
-def in_zoo_unless_sampled(name):
-    return pytest.param(name, marks=() if name in SAMPLE else pytest.mark.zoo)
-
-
-@pytest.mark.parametrize("name", list(map(in_zoo_unless_sampled, RIGHT + CONTRADICTED + REFUSED)))
+@pytest.mark.parametrize("name", in_zoo_but(SAMPLE, RIGHT + CONTRADICTED + REFUSED))
 def test_architecture(name):
     model, example = zoo.make(name)
     traced, was_refused_with_example = plan_or_paste(model, lambda: zoo.run(model, example))
