@@ -61,7 +61,7 @@ class Batch:
         foreach.add_(self.weights, directions, alpha=-lr)
 
 
-class Scaling(NamedTuple):
+class GradientScaling(NamedTuple):
     """What the gradients are still to be divided by, and whether to skip the update.
 
     Both are tensors of one element, so that an accelerator needn't be waited for.

@@ -19,7 +19,7 @@ from hydra_optim.optimizers.algorithms.base import Algorithm
 from hydra_optim.optimizers.algorithms.wrapped import Wrapped, is_zero_redundancy
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform
-from hydra_optim.optimizers.batch import Scaling
+from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import RULE_OPTIONS, Group, as_added_group, as_groups, check_labels, parameters_in
 from hydra_optim.optimizers.saved_state import settings_of
@@ -370,10 +370,10 @@ def _as_algorithm(inner: torch.optim.Optimizer, state_keys: tuple[str, ...] | No
     return inner if isinstance(inner, Algorithm) else Wrapped(inner, state_keys)
 
 
-def _scaling_from(scale: Tensor | None, found_inf: Any) -> Scaling:
+def _scaling_from(scale: Tensor | None, found_inf: Any) -> GradientScaling:
     """A GradScaler gives a count of devices for `found_inf`, or a plain 0 if it saw no gradient."""
     skip = found_inf.clamp(max=1).reshape(()) if isinstance(found_inf, Tensor) else None
-    return Scaling(None if scale is None else scale.reshape(()), skip)
+    return GradientScaling(None if scale is None else scale.reshape(()), skip)
 
 
 @functools.cache

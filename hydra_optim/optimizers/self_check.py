@@ -11,7 +11,7 @@ from torch import Tensor
 from hydra_optim.optimizers import clip, layout, penalty
 from hydra_optim.optimizers.average import WeightAverage
 from hydra_optim.optimizers.backends.base import GradientTransform
-from hydra_optim.optimizers.batch import Scaling
+from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.groups import parameters_in
 from hydra_optim.optimizers.step import Step, StepSettings
 
@@ -111,6 +111,6 @@ def _train(case: _KernelCase, backend: str) -> list[Tensor]:
         for param, sign in zip(params, signs, strict=True):
             gradient = torch.cat([sign[:offset], sign * (1 + random(len(sign)).abs())])
             param.grad = gradient.to(param)[offset:]  # at an odd offset too, as in DDP's buckets
-        step.run(Scaling())
+        step.run(GradientScaling())
     state = [value for param in params for _, value in sorted(algorithm.state[param].items())]
     return [tensor.detach().cpu() for tensor in params + state]

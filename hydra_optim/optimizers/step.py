@@ -19,7 +19,7 @@ from hydra_optim.optimizers.backends.base import (
     round_masters_into_weights,
 )
 from hydra_optim.optimizers.backends.choice import BackendChoice, choose_backend
-from hydra_optim.optimizers.batch import Scaling
+from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import (
     ParameterLabels,
@@ -70,7 +70,7 @@ class Step:
         self._choice: BackendChoice | None = None
 
     @torch.no_grad()
-    def run(self, scaling: Scaling, own_step: Callable[[], Any] | None = None) -> None:
+    def run(self, scaling: GradientScaling, own_step: Callable[[], Any] | None = None) -> None:
         """One update. `own_step` takes the place of a wrapped optimizer's `step`."""
         self.refuse_while_averaged("optimizer.step()")
         self.grad_norm = self.skip = None
@@ -131,7 +131,7 @@ class Step:
     def _count_average_update(self) -> float | Tensor | None:
         return None if self.average is None else self.average.count_update(self.skip)
 
-    def run_with_closure(self, scaling: Scaling, closure: Callable[[], Any]) -> Any:
+    def run_with_closure(self, scaling: GradientScaling, closure: Callable[[], Any]) -> Any:
         """Evaluate the closure, and update. Returns the first loss."""
         self.refuse_while_averaged("optimizer.step()")
         losses = []
@@ -156,7 +156,7 @@ class Step:
     def _clip_in_mid_update(self) -> None:
         backend: Any = self._backend
         self._drop_paused_gradients()
-        gradients = backend.collect(Scaling())
+        gradients = backend.collect(GradientScaling())
         if not gradients.active:
             return
         if self._clip_and_penalise(backend, gradients):
@@ -167,7 +167,7 @@ class Step:
     @torch.no_grad()
     def run_second_step(self, second_step: Callable[[], Any]) -> None:
         """SAM's update. It also moves the weights back, so it has to run even if the gradients aren't finite."""
-        self.run(Scaling(), second_step)
+        self.run(GradientScaling(), second_step)
         if self.skip is not None and self.skip.item():
             zero_gradients(self.algorithm.param_groups)
             with self.running_own_method():

@@ -13,7 +13,7 @@ from torch.optim.adam import adam
 
 from hydra_optim.optimizers import layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
-from hydra_optim.optimizers.batch import Batch, Scaling
+from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.triton_kernels import (
     COLUMNS,
@@ -104,12 +104,12 @@ class Adam(BuiltIn, torch.optim.Adam):
     def state_keys(self, group: Group) -> tuple[str, ...]:
         return self.all_state_keys if group["amsgrad"] else STATE_KEYS
 
-    def update(self, batch: Batch, scaling: Scaling) -> None:
+    def update(self, batch: Batch, scaling: GradientScaling) -> None:
         options = {key: batch.group[key] for key in ("weight_decay", "decoupled_weight_decay", "maximize", "amsgrad")}
         run_on_batch(batch, scaling, batch.weights, batch.lr, **options)
 
 
-def run_on_batch(batch: Batch, scaling: Scaling, targets: list[Tensor], lr: Any, **options: Any) -> None:
+def run_on_batch(batch: Batch, scaling: GradientScaling, targets: list[Tensor], lr: Any, **options: Any) -> None:
     """`run_adam` with the batch's gradients, state and settings."""
     keys = Adam.all_state_keys if options.get("amsgrad") else STATE_KEYS
     state = {key: batch.state(key) for key in keys}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers import layout
-from hydra_optim.optimizers.batch import Batch, Scaling, Scratch
+from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch
 from hydra_optim.optimizers.groups import Group, names_in, update_settings
 from hydra_optim.optimizers.state import State
 from hydra_optim.optimizers.table import TableEntry, TableSettings, cannot_fuse_error
@@ -157,14 +157,14 @@ class BuiltIn(Algorithm, torch.optim.Optimizer):
         cls.kernel = vars(cls).get("kernel")  # an inherited one would run the parent's arithmetic
 
     @abstractmethod
-    def update(self, batch: Batch, scaling: Scaling) -> None:
+    def update(self, batch: Batch, scaling: GradientScaling) -> None:
         """Update the batch's weights and state. Only a fused batch needs `scaling`: any other is divided already."""
 
-    def update_in_cache(self, batch: Batch, scaling: Scaling, scratch: Scratch) -> None:
+    def update_in_cache(self, batch: Batch, scaling: GradientScaling, scratch: Scratch) -> None:
         """`update` on the CPU, for an algorithm that gains from a buffer of the size of one parameter."""
         self.update(batch, scaling)
 
-    def update_together(self, batches: list[Batch], scaling: Scaling) -> None:
+    def update_together(self, batches: list[Batch], scaling: GradientScaling) -> None:
         """`update` on an accelerator, for an algorithm that can share launches between the batches."""
         for batch in batches:
             self.update(batch, scaling)

@@ -12,7 +12,7 @@ from hydra_optim.optimizers import layout, multi_tensor
 from hydra_optim.optimizers.algorithms import adam
 from hydra_optim.optimizers.algorithms.adam import DECOUPLED_DECAY
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
-from hydra_optim.optimizers.batch import Batch, Scaling, Scratch
+from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.norms import cached_cpu_norm, norms
 from hydra_optim.optimizers.triton_kernels import jit, tl
@@ -49,10 +49,10 @@ class Lamb(BuiltIn):
     def max_grad_norm(self) -> float | None:
         return self.defaults["max_grad_norm"]
 
-    def update(self, batch: Batch, scaling: Scaling) -> None:
+    def update(self, batch: Batch, scaling: GradientScaling) -> None:
         self.update_together([batch], scaling)
 
-    def update_in_cache(self, batch: Batch, scaling: Scaling, scratch: Scratch) -> None:
+    def update_in_cache(self, batch: Batch, scaling: GradientScaling, scratch: Scratch) -> None:
         weight_decay = batch.group["weight_decay"]
         if not weight_decay:
             adam.run_on_batch(batch, scaling, batch.weights, batch.lr)
@@ -67,7 +67,7 @@ class Lamb(BuiltIn):
             trust_ratio = weight_norm / direction_norm if weight_norm > 0 and direction_norm > 0 else 1.0
             weight.add_(direction, alpha=-batch.lr * trust_ratio)
 
-    def update_together(self, batches: list[Batch], scaling: Scaling) -> None:
+    def update_together(self, batches: list[Batch], scaling: GradientScaling) -> None:
         directions_of = {}
         for batch in batches:
             if weight_decay := batch.group["weight_decay"]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
-from hydra_optim.optimizers.batch import Batch, Scaling
+from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.triton_kernels import jit, load, own_settings, sign_of, state_columns, store, tl
 from hydra_optim.torch_private import foreach
@@ -38,7 +38,7 @@ class Lion(BuiltIn):
     def __init__(self, params: Any, maximize: bool = False, **defaults: Any):
         super().__init__(params, {**defaults, "maximize": maximize})
 
-    def update(self, batch: Batch, scaling: Scaling) -> None:
+    def update(self, batch: Batch, scaling: GradientScaling) -> None:
         group, weights, grads, means = batch.group, batch.weights, batch.gradients(), batch.state("exp_avg")
         if weights[0].is_complex():
             weights, grads, means = (list(map(torch.view_as_real, tensors)) for tensors in (weights, grads, means))

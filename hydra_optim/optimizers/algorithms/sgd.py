@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 
 from hydra_optim.optimizers import layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
-from hydra_optim.optimizers.batch import Batch, Scaling
+from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.multi_tensor import pick
 from hydra_optim.optimizers.table import TableEntry
@@ -55,7 +55,7 @@ class SGD(BuiltIn, torch.optim.SGD):
         """As in torch, the first gradient enters the momentum undamped."""
         return "momentum_buffer" in entry.new_keys and bool(entry.group["dampening"])
 
-    def update(self, batch: Batch, scaling: Scaling) -> None:
+    def update(self, batch: Batch, scaling: GradientScaling) -> None:
         group, grads = batch.group, batch.gradients()
         options = {key: group[key] for key in ("weight_decay", "momentum", "nesterov", "maximize")}
         options.update(scaling.for_kernel(batch), lr=batch.lr, fused=batch.fused or None)

@@ -13,7 +13,7 @@ from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers import clip as clips
 from hydra_optim.optimizers import multi_tensor
 from hydra_optim.optimizers.algorithms.base import BuiltIn
-from hydra_optim.optimizers.batch import Batch, Scaling
+from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.layout import local
 from hydra_optim.optimizers.state import AVERAGE, laid_out_like
 from hydra_optim.optimizers.table import ParameterTable, TableEntry, with_masters
@@ -115,7 +115,7 @@ class Backend(ABC):
     def update(self, algorithm: BuiltIn, gradients: Gradients, average_share: float | Tensor | None) -> None:
         """Run the algorithm, round the masters into the weights, and move each average by `average_share`."""
 
-    def collect(self, scaling: Scaling) -> Gradients:
+    def collect(self, scaling: GradientScaling) -> Gradients:
         """The gradients for one step, with a GradScaler's scale and flag."""
         return Gradients(*self.table.collect_gradients(), scaling.divisor, scaling.skip)
 
@@ -188,7 +188,7 @@ def count_steps(table: ParameterTable, gradients: Gradients) -> None:
             foreach.add_(counters, [count] * len(counters))
 
 
-def divide_unless_fused(batch: Batch, scaling: Scaling) -> None:
+def divide_unless_fused(batch: Batch, scaling: GradientScaling) -> None:
     if scaling.divisor is not None and not batch.fused:
         clips.divide(batch.gradients(), scaling.divisor)
 

@@ -15,7 +15,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
-from hydra_optim.optimizers.batch import Batch, Scaling, Scratch, ScratchViews
+from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch, ScratchViews
 from hydra_optim.optimizers.norms import cached_cpu_norm, cpu_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry, with_masters
 from hydra_optim.torch_private import foreach
@@ -57,7 +57,7 @@ class Cpu(Backend):
         self._batched: list[TableEntry] = []
         self._tiles_of: dict[Batch, list[Batch]] = {}
 
-    def collect(self, scaling: Scaling) -> Gradients:
+    def collect(self, scaling: GradientScaling) -> Gradients:
         gradients = super().collect(scaling)
         if gradients.active != self._batched:
             self._batched = gradients.active
@@ -131,7 +131,7 @@ class Cpu(Backend):
         if gradients.has_users_transform:
             self.apply_pending(gradients)
         count_steps(self.table, gradients)
-        scaling = Scaling(gradients.divisor, gradients.skip)
+        scaling = GradientScaling(gradients.divisor, gradients.skip)
         can_use_tiles = algorithm.is_elementwise and not gradients.transforms and not gradients.are_in_masters
         for batch, tiles in self._tiles_of.items():
             for part in tiles if can_use_tiles else (batch,):
@@ -141,7 +141,9 @@ class Cpu(Backend):
                     self._update_batch(algorithm, part, gradients, scaling)
         self.move_averages(gradients, average_share)
 
-    def _update_through_scratch(self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: Scaling) -> None:
+    def _update_through_scratch(
+        self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: GradientScaling
+    ) -> None:
         self._refresh_batch(batch)
         for master, gradient in zip(batch.weights, self._gradients_in_fp32(batch).views, strict=True):
             master.grad = gradient
@@ -151,7 +153,7 @@ class Cpu(Backend):
             for master in batch.weights:
                 master.grad = None
 
-    def _update_batch(self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: Scaling) -> None:
+    def _update_batch(self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: GradientScaling) -> None:
         if gradients.clip is not None or gradients.penalty is not None:
             gradients.apply_transforms(batch.entries)
         divide_unless_fused(batch, scaling)

@@ -12,7 +12,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
-from hydra_optim.optimizers.batch import Batch, Scaling
+from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.norms import total_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry
 
@@ -49,7 +49,7 @@ class Foreach(Backend):
             self.apply_pending(gradients)
         self.load_into_masters(gradients)
         count_steps(self.table, gradients)
-        scaling = Scaling(gradients.divisor, gradients.skip)
+        scaling = GradientScaling(gradients.divisor, gradients.skip)
         for batch in self._batches:
             divide_unless_fused(batch, scaling)
         algorithm.update_together(self._batches, scaling)

@@ -19,7 +19,7 @@ from hydra_optim.optimizers import layout
 from hydra_optim.optimizers import triton_kernels as kernels
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
 from hydra_optim.optimizers.backends.base import Backend, Gradients, GradientTransform, NormLimits
-from hydra_optim.optimizers.batch import Scaling
+from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import Norm, Value
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.norms import reduce_over_ranks
@@ -76,7 +76,7 @@ class Triton(Backend):
         self._has_first_updates = table.has_first_updates()
         self._started_params = [entry.param for entry in table.started]
 
-    def collect(self, scaling: Scaling) -> Gradients:
+    def collect(self, scaling: GradientScaling) -> Gradients:
         # The kernels read both as fp32 on their own device.
         divisor, skip = (None if value is None else value.to(self._one) for value in scaling)
         gradients = _DeviceGradients(*self.table.collect_gradients(), divisor, skip)
