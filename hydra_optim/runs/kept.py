@@ -16,13 +16,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hydra_optim.api import Built
 from hydra_optim.checkpoint_files import refused_classes
 from hydra_optim.distributed import Ranks, has_process_group, is_sharded, local
 from hydra_optim.errors import ConfigError, diverged, some, warn
 from hydra_optim.modules import unwrapped
 from hydra_optim.random_state import RandomState
-from hydra_optim.runs.optimizers import parameters_of
+from hydra_optim.runs.optimizers import Parts, parameters_of
 from hydra_optim.runs.progress import Progress
 from hydra_optim.torch_private import tree_map_only
 
@@ -84,28 +83,28 @@ class Kept:
         if self.has(name):
             raise ConfigError(f"The checkpoint already has an entry {name!r}. Choose another name.")
 
-    def start(self, builds: Iterable[Built]) -> None:
+    def start(self, builds: Iterable[Parts]) -> None:
         """The loop starts. What was built and has no name yet becomes `model`, `optimizer_2` and so on."""
-        for built in builds:
-            self._named_by_us += self._add_build(built)
+        for parts in builds:
+            self._named_by_us += self._add_build(parts)
+        if not self.of_kind(nn.Module):
+            raise ConfigError("A checkpoint would hold no model. Call run.build or run.keep before the loop.")
 
-    def add_build_in_loop(self, built: Built) -> bool:
+    def add_build_in_loop(self, parts: Parts) -> bool:
         """Keep it if it trains kept parameters, in place of an earlier such build. Any other is a passing probe."""
-        if self._parameters_of_modules().isdisjoint(parameters_of(built.optimizer)):
+        if self._parameters_of_modules().isdisjoint(parameters_of(parts["optimizer"])):
             return False
         for name in self._built_in_loop:
             del self._objects[name]
-        self._built_in_loop = self._add_build(built)
+        self._built_in_loop = self._add_build(parts)
         self._epochs_with_a_build.add(self._progress.done)
         return True
 
-    def _add_build(self, built: Built) -> list[str]:
-        things: dict[str, Any] = {"model": built.model, "optimizer": built.optimizer, "scheduler": built.scheduler}
-        if self._parameters_of_modules().issuperset(built.model.parameters()):
-            del things["model"]
+    def _add_build(self, parts: Parts) -> list[str]:
         names = []
-        for kind, thing in things.items():
-            if not self.holds(thing):
+        for kind, thing in parts.items():
+            is_inside_another = kind == "model" and self._parameters_of_modules().issuperset(thing.parameters())
+            if not is_inside_another and not self.holds(thing):
                 candidates = (kind if number == 1 else f"{kind}_{number}" for number in itertools.count(1))
                 names.append(next(name for name in candidates if not self.has(name)))
                 self.add(names[-1], thing)

@@ -1,5 +1,7 @@
 """What a run hears of the app's optimizers: their builds and their steps."""
 
+import gc
+import weakref
 from typing import Any
 
 import torch
@@ -10,26 +12,50 @@ from hydra_optim.runs.progress import Progress
 from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.schedules.scheduler import Scheduler
 
+Parts = dict[str, Any]  # a build's `model`, `optimizer` and `scheduler`
+
+
+def parts_of(built: Built) -> Parts:
+    return {"model": built.model, "optimizer": built.optimizer, "scheduler": built.scheduler}
+
 
 class Optimizers:
+    """Until the loop starts, nothing here keeps a build alive: an app may train one model after another."""
+
     def __init__(self, progress: Progress):
         self._progress = progress
-        self.builds: list[Built] = []
+        self._early_builds: list[tuple[weakref.WeakValueDictionary[str, Any], int | None]] = []  # with `total_steps`
+        self._schedulers: list[Any] = []
         self._checks: list[ScheduleChecks] = []
-        self.watched: list[Optimizer] = []
-        self.stepped: set[Optimizer] = set()  # since `run.batches` last cleared it
+        self.watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.stepped: set[int] = set()  # the ids of those that have stepped since `run.batches` last cleared this
         self._counted: Optimizer | None = None  # the one whose steps are the run's updates
         self._has_skipped = False
 
-    def add_build(self, built: Built) -> None:
-        """A build that lasts as long as the loop, and so has a schedule that must fit it."""
-        self.builds.append(built)
-        self._checks.append(ScheduleChecks(self._progress.goal.app, built.scheduler, built.total_steps))
+    def add_early_build(self, built: Built) -> None:
+        self._early_builds.append((weakref.WeakValueDictionary(parts_of(built)), built.total_steps))
         self.watch(built.optimizer)
+
+    def start(self) -> list[Parts]:
+        """The loop starts. Returns what the app still has of its builds, which are the run's from now on."""
+        if any(parts.get("optimizer") is not self._counted for parts, _ in self._early_builds):
+            gc.collect()  # or it would be chance whether a build that the app has dropped is still there
+        builds = [(dict(parts), total_steps) for parts, total_steps in self._early_builds if "optimizer" in parts]
+        self._early_builds = []
+        for parts, total_steps in builds:
+            self.add_build(parts, total_steps)
+        return [parts for parts, _ in builds]
+
+    def add_build(self, parts: Parts, total_steps: int | None) -> None:
+        """A build that lasts as long as the loop, and so has a schedule that must fit it."""
+        self.count(parts["optimizer"])
+        if "scheduler" in parts:
+            self._schedulers.append(parts["scheduler"])
+            self._checks.append(ScheduleChecks(self._progress.goal.app, parts["scheduler"], total_steps))
 
     def watch(self, optimizer: Optimizer) -> None:
         if optimizer not in self.watched:
-            self.watched.append(optimizer)
+            self.watched.add(optimizer)
             # If torch.compile traced the hook, its counter would make it recompile the step at every update.
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
 
@@ -40,7 +66,7 @@ class Optimizers:
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         progress = self._progress
-        self.stepped.add(optimizer)
+        self.stepped.add(id(optimizer))
         progress.is_at_best = False
         if optimizer is self._counted:
             progress.updates += 1
@@ -55,8 +81,9 @@ class Optimizers:
 
     def hold_unused_gradients(self) -> bool:
         """Whether an optimizer that hasn't just stepped is accumulating gradients."""
-        waiting = [optimizer for optimizer in self.watched if optimizer not in self.stepped]
-        just_used = {parameter for optimizer in self.stepped for parameter in parameters_of(optimizer)}
+        waiting = [optimizer for optimizer in self.watched if id(optimizer) not in self.stepped]
+        others = [optimizer for optimizer in self.watched if id(optimizer) in self.stepped]
+        just_used = {parameter for optimizer in others for parameter in parameters_of(optimizer)}
         return any(
             parameter.grad is not None and parameter not in just_used and bool(parameter.grad.any())
             for optimizer in waiting
@@ -66,7 +93,7 @@ class Optimizers:
     @property
     def have_a_stage_to_come(self) -> bool:
         """Whether some parameters have yet to get their first update."""
-        schedulers = [built.scheduler for built in self.builds if isinstance(built.scheduler, Scheduler)]
+        schedulers = [scheduler for scheduler in self._schedulers if isinstance(scheduler, Scheduler)]
         return any(
             stage.start > 0 and stage.start >= scheduler.last_epoch
             for scheduler in schedulers

@@ -261,9 +261,6 @@ class Run:
             raise explanation.nothing_was_built()
         if not self._progress.started:
             kept.add(BATCHES, self._batch_position)
-            kept.start(session.optimizers.builds)
-        if not kept.of_kind(nn.Module):
-            raise ConfigError("A checkpoint would hold no model. Call run.build or run.keep before the loop.")
         done = session.start(kept, epochs=epochs, steps=steps, patience=patience)
         if self._layer_monitor is not None:
             self._layer_monitor.load_state_dict({"updates": self._progress.updates})

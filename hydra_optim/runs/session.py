@@ -27,7 +27,7 @@ from hydra_optim.runs.folder import RunFolder, best_row_in, overwritten
 from hydra_optim.runs.job import Job
 from hydra_optim.runs.kept import Kept
 from hydra_optim.runs.logbook import Logbook
-from hydra_optim.runs.optimizers import Optimizers
+from hydra_optim.runs.optimizers import Optimizers, parts_of
 from hydra_optim.runs.progress import Decision, Goal, Progress
 from hydra_optim.runs.signals import Signals
 from hydra_optim.sweeps.halving import CannotHalve
@@ -71,11 +71,10 @@ class Session:
             self.ranks.on_first(explanation.explain, self.job, built, self.explain_options)
             raise explanation.Explained
         if not self.progress.started:
-            self.optimizers.add_build(built)
+            self.optimizers.add_early_build(built)
         elif self._checkpointer is not self.kept:  # a framework builds once it has started
-            self.optimizers.add_build(built)
-            self.optimizers.count(built.optimizer)
-        elif not self.progress.has_ended and self.kept.add_build_in_loop(built):
+            self.optimizers.add_build(parts_of(built), built.total_steps)
+        elif not self.progress.has_ended and self.kept.add_build_in_loop(parts_of(built)):
             self.optimizers.watch(built.optimizer)
 
     def open(self) -> None:
@@ -145,8 +144,9 @@ class Session:
             self.job.rungs.check_length(length)
         progress.goal = replace(progress.goal, length=length, counts_epochs=epochs is not None, patience=patience)
         self._checkpointer = checkpointer
-        if self.optimizers.builds:
-            self.optimizers.count(self.optimizers.builds[0].optimizer)
+        builds = self.optimizers.start()
+        if checkpointer is self.kept:
+            self.kept.start(builds)
         if progress.drawn_seed == torch.initial_seed() and not self.ranks.first:
             # The ranks have drawn the same split and weights. From here on, each needs its own batches and dropout.
             seed_all((torch.initial_seed() + self.ranks.rank) % 2**64)

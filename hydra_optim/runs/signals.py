@@ -57,7 +57,7 @@ class Signals:
             raise KeyboardInterrupt
         if sys.platform != "win32" and signal.SIGCHLD not in self._earlier_handlers:
             # The signal may have ended a loader's workers too, and torch would raise that before the run has saved.
-            self._earlier_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._earlier_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: None)
         if self.caught == [signal.SIGINT]:  # not through `logging`, which this handler may have interrupted
             os.write(2, b"\nStopping at the next checkpoint. Press Ctrl-C twice more to stop at once.\n")
         seconds = self._grace_seconds(number)

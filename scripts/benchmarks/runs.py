@@ -20,10 +20,12 @@ import torch
 
 import hydra_optim
 from benchmarks.timing import medians, show
+from hydra_optim import checkpoint_files
 from hydra_optim.config import compat
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py")]
 _JOBS = 10
+_BATCHES = 5_000
 
 
 def _one_update(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> float:
@@ -72,6 +74,51 @@ def overhead(args: argparse.Namespace) -> None:
     print(f"  hydra_optim.main adds {per_job['ours'] - per_job['hydra.main and build']:.3f} s")
 
 
+def batches(args: argparse.Namespace) -> None:
+    """The loop's body steps an optimizer with nothing to do, since only then does `run.batches` look at the clock."""
+    loader, seconds = range(_BATCHES), {}
+
+    def job(cfg: Any, run: Any) -> float:
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        run.keep(model=model, optimizer=optimizer)
+        epochs = run.epochs(1000)
+
+        def loop_over(batches: Any) -> None:
+            for _ in batches:
+                optimizer.step()
+
+        def ours() -> None:
+            next(epochs)
+            loop_over(run.batches(loader))
+            run.log(loss=0)
+
+        seconds.update(medians({"a plain loop": lambda: loop_over(loader), "run.batches": ours}, 9))
+        return 0.0
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(sys, "argv", ["app.py", f"hydra.run.dir={scratch}", "hydra/job_logging=disabled"]),
+        mock.patch("hydra_optim.runs.session.Session.save"),
+    ):
+        hydra_optim.main(None, "hydra_optim", metric="loss", mode="min")(job)()
+    show(f"An epoch of {_BATCHES:,} batches", seconds, base="a plain loop")
+    print(f"  run.batches adds {(seconds['run.batches'] - seconds['a plain loop']) / _BATCHES * 1e6:.1f} µs a batch")
+
+
+def damage(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, checkpoint_files.LAST)
+        checkpoint_files.write(path, {"model": {str(number): torch.randn(768, 768) for number in range(150)}})
+        cases = {
+            "torch.load": lambda: torch.load(path, weights_only=True),
+            "the check for damage": lambda: checkpoint_files.find_damage(path),
+        }
+        seconds = medians(cases, 5)
+        show(f"A checkpoint of {path.stat().st_size / 1e6:.0f} MB, in the page cache", seconds, base="torch.load")
+    print(f"  the check takes {seconds['the check for damage'] / seconds['torch.load']:.2f} of the time to load")
+
+
 def _memory_at(marker: str, overrides: list[str]) -> list[float]:
     """Run the trainer. Gives its memory (MB) at each line of its output that has `marker`."""
     sizes = []
@@ -117,4 +164,4 @@ def trainer(args: argparse.Namespace) -> None:
             print(f"  in an epoch of {count:,} images ({count * 256**2 * 3 / 1e6:,.0f} MB decoded): {peak:.0f} MB")
 
 
-PARTS = [overhead, trainer]
+PARTS = [overhead, batches, damage, trainer]

@@ -44,7 +44,7 @@ def main(cfg: DictConfig, run: "hydra_optim.Run") -> None:
     )
     for _ in run.epochs(cfg.epochs):
         model.train()
-        for ids, mask, targets in loader:
+        for ids, mask, targets in run.batches(loader):
             model(ids, attention_mask=mask, labels=targets).loss.backward()
             optimizer.step()
             scheduler.step()

@@ -132,7 +132,12 @@ def samples(folder):
     return [row[key] for row in rows(folder) if row["kind"] == "train" for key in ("first", "second")]
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+IN_MAKE_TEST = ("own generator", "persistent", "distributed", "stream", "stateful")
+
+
+@pytest.mark.parametrize(
+    "kind", [kind if kind in IN_MAKE_TEST else pytest.param(kind, marks=pytest.mark.zoo) for kind in LOADERS]
+)
 def test_a_loader_resumes_bit_for_bit_inside_an_epoch_and_between_two(kind, tmp_path):
     loader, resumed = LOADERS[kind], tmp_path / "resumed"
     once(tmp_path / "unbroken", "epochs=3", function=app(loader))
@@ -247,7 +252,7 @@ def test_mistakes_and_the_progress_bar(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(60)]
+    "seed", [seed if seed < 3 else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(60)]
 )
 def test_any_app_that_is_stopped_anywhere_ends_as_the_unbroken_one(seed, tmp_path):
     draw = random.Random(seed)

@@ -1,11 +1,13 @@
 """Going on with a run: what its checkpoint holds, and what happens when its folder isn't as it was left."""
 
 import functools
+import gc
 import math
 import os
 import resource
 import shutil
 import signal
+import weakref
 from unittest import mock
 
 import pytest
@@ -327,6 +329,23 @@ def test_what_the_loop_adds_resumes_only_when_it_is_set_up_again(change, tmp_pat
     assert {"group": "add_param_group", "build": "built inside its loop"}[change] in said
     once(tmp_path / "resumed", "schedule=constant", function=lambda cfg, run: function(cfg, run, None, mended=True))
     assert rows(tmp_path / "resumed") == rows(tmp_path / "unbroken")
+
+
+def test_a_build_that_the_app_drops_is_freed_and_not_kept(tmp_path):
+    def function(cfg, run):
+        def trial():
+            model = nn.Linear(2, 1)
+            update(model(torch.ones(2)), pair := hydra_optim.build(cfg, model, total_steps=9))
+            return weakref.ref(pair[0])
+
+        dropped = [trial(), trial()]
+        gc.collect()
+        assert [reference() for reference in dropped] == [None, None]
+        trial()
+        apps.regression(cfg, run)
+
+    once(tmp_path, "epochs=1", function=function)
+    assert "optimizer_2" not in checkpoint(tmp_path)
 
 
 def test_builds_that_every_epoch_makes_anew_resume(tmp_path):
