@@ -75,18 +75,16 @@ def overhead(args: argparse.Namespace) -> None:
 
 
 def batches(args: argparse.Namespace) -> None:
-    """The loop's body steps an optimizer with nothing to do, since only then does `run.batches` look at the clock."""
+    """Without an optimizer, `run.batches` takes every batch for an update, and so has the most to do."""
     loader, seconds = range(_BATCHES), {}
 
     def job(cfg: Any, run: Any) -> float:
-        model = torch.nn.Linear(1, 1)
-        optimizer = torch.optim.SGD(model.parameters())
-        run.keep(model=model, optimizer=optimizer)
+        run.keep(model=torch.nn.Linear(1, 1))
         epochs = run.epochs(1000)
 
         def loop_over(batches: Any) -> None:
             for _ in batches:
-                optimizer.step()
+                pass
 
         def ours() -> None:
             next(epochs)

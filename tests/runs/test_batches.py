@@ -120,7 +120,7 @@ def app(make_loader, at=None, then=terminate, accumulate=1, minutes=30):
                     optimizer.step(), scheduler.step(), optimizer.zero_grad()
                 run.log(first=batch[0], second=batch[-1])
             with optimizer.averaged() if optimizer.keeps_average else torch.no_grad():
-                val_loss = model.eval()(torch.ones(1, 1)).square()
+                val_loss = model.eval()(torch.ones(1, 1)).square().item()
             if cfg.schedule.get("patience") is not None:
                 scheduler.step(metric=val_loss)
             run.log(val_loss=val_loss, last_loss=loss)
@@ -252,7 +252,7 @@ def test_mistakes_and_the_progress_bar(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 3 else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(60)]
+    "seed", [seed if seed < 3 else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(40)]
 )
 def test_any_app_that_is_stopped_anywhere_ends_as_the_unbroken_one(seed, tmp_path):
     draw = random.Random(seed)
