@@ -46,8 +46,19 @@ def settings(optimizer):
     return {name: (float(g["lr"]), g["weight_decay"]) for g in groups for name in g["param_names"]}
 
 
+class _NoInitialising(torch.overrides.TorchFunctionMode):
+    """Meta tensors have no values, yet initialising them takes most of the time of building a model."""
+
+    SKIPPED = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_", "fill_", "zero_"}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in self.SKIPPED and (target := args[0] if args else kwargs["tensor"]).is_meta:
+            return target
+        return func(*args, **(kwargs or {}))
+
+
 def meta(make, *args, **kwargs):
-    with torch.device("meta"):
+    with torch.device("meta"), _NoInitialising():
         return make(*args, **kwargs)
 
 

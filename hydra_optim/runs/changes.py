@@ -25,16 +25,26 @@ def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
     current = job.describe_config(stored.get("salt"))
     stored = {**stored, "ignored_keys": current["ignored_keys"]}
     stored_keys = identity.flatten(stored["config"])
+    keys = identity.differing_keys(stored, current)
+    if job.app.seed_key and job.app.seed_key not in keys:  # however it is written, its value decides the data's split
+        keys.append(job.app.seed_key)
+
     changes = []
-    for key in identity.differing_keys(stored, current):
+    for key in keys:
         old, new = identity.value_at(stored["config"], key), identity.value_at(current["config"], key)
-        interpolation = identity.interpolation_of(new)
-        if interpolation and old is not None and not identity.interpolation_of(old):  # it has moved to the environment
-            old = identity.mask(interpolation, old, current["salt"])
+        old, new = _masked_like(new, old, current["salt"]), _masked_like(old, new, current["salt"])
         added_by_a_later_release = key not in stored_keys and _is_our_default(job.cfg, key, new)
         if not added_by_a_later_release and not identity.same(old, new):
             changes.append(Change(key, old, new))
     return changes
+
+
+def _masked_like(other: Any, value: Any, salt: str) -> Any:
+    """A value that has moved to or from the environment is compared by its digest, and isn't shown."""
+    interpolation = identity.interpolation_of(other)
+    if interpolation and value is not None and not identity.interpolation_of(value):
+        return identity.mask(interpolation, value, salt)
+    return value
 
 
 def _is_our_default(cfg: DictConfig, key: str, value: Any) -> bool:

@@ -129,3 +129,9 @@ def test_no_chain_of_references_carries_a_token_out(seed, monkeypatch):
     stored = record(written)
     assert FIRST not in str(stored).lower() and stored["config"]["s0"]["plain"] == "kept"
     assert identity.with_environment(stored)["s0"]["value"] == FIRST
+
+
+def test_a_seed_that_follows_the_jobs_number_cannot_change_unseen(tmp_path):
+    words = ["-m", "seed=${hydra:job.num}", f"hydra.sweep.dir={tmp_path}"]
+    launch(*words, "optimizer.lr=0.1,0.2")
+    assert "seed 1 -> 0" in launch(*words, "optimizer.lr=0.2", status=1)
