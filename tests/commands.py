@@ -114,7 +114,7 @@ def start(arguments, log, prepare=None, program=cli.train):
             "tests.commands",
             "tests.helpers",
             "hydra_optim.train.jobs",
-            "hydra_optim.runs.executing",
+            "hydra_optim.runs.execution",
             "sklearn.datasets",
             "torch._dynamo",
         ]

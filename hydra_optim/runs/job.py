@@ -24,7 +24,6 @@ from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
 from hydra_optim.sweeps.halving import Rungs
-from hydra_optim.sweeps.setup import SEED_COUNT
 
 CALLBACK_KEY = "hydra.callbacks.hydra_optim"
 _HANDED_DOWN = "HYDRA_OPTIM_JOB"  # the variable through which the first rank gives its job to the ranks that it starts
@@ -46,7 +45,6 @@ class Job:
     timestamped: bool  # its folder is new at every launch
     parallel: int  # jobs that share this machine; below 0, counted back from the cores as joblib does
     rungs: Rungs | None  # under successive halving
-    seeds: int  # how many this launch runs for each setting
 
     @classmethod
     def current(cls, app: App, flags: Flags, cfg: DictConfig) -> "Job":
@@ -80,7 +78,6 @@ class Job:
             timestamped="${now:" in str(folder_keys["dir"]),
             parallel=parallel,
             rungs=rungs,
-            seeds=int(hydra.job.env_set.get(SEED_COUNT, 1)),
         )
 
     @property

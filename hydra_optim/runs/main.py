@@ -49,6 +49,7 @@ def main(
         metric: The name of the logged number that a sweep ranks by.
         mode: `min` if a lower metric is better, `max` if a higher one is.
         seed: The config key that tells repeats of one setting apart. Python, NumPy and torch are seeded with it.
+            Without one, or where it is null, a seed is drawn and kept.
         tie_break: The name of a logged number whose lowest value wins a tie.
         ignore: Config keys that don't make it another run, such as the number of loader workers.
         resume: A config key that decides on resuming: null, `auto` or a checkpoint's path. Without one, the same

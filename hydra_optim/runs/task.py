@@ -49,7 +49,7 @@ class Task:
 
     def _run(self, job: Job) -> Any:
         from hydra_optim.distributed import join_ranks  # these load torch, which `--help` doesn't need
-        from hydra_optim.runs.executing import execute
+        from hydra_optim.runs.execution import execute
 
         if environment.is_slurm_task():
             _check_that_tasks_agree(join_ranks().gather(job.describe_config(salt="for this check")))
@@ -60,7 +60,7 @@ class Task:
 
     def _run_in_sweep(self, job: Job, sweep: Path) -> Any:
         from hydra_optim.distributed import join_ranks
-        from hydra_optim.runs.executing import reason_for
+        from hydra_optim.runs.execution import reason_for
 
         number = next(_job_numbers)
         if number:
