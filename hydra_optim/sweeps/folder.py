@@ -11,14 +11,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hydra_optim import files
+from hydra_optim import checkpoint_files, files
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.sweeps.result import Result
 from hydra_optim.upgrades import sweeps
 
 _RECORD, _RECORD_VERSION = "sweep.json", 2
 _MARK = ".job"
-_CHECKPOINTS = (files.BEST, files.LAST)
+_CHECKPOINTS = (checkpoint_files.LAST, checkpoint_files.BEST, checkpoint_files.FRAMEWORK)
 
 
 def read_first_launch(sweep: Path) -> dict[str, Any] | None:
@@ -96,5 +96,4 @@ def delete_checkpoints(sweep: Path, job: Result) -> None:
     with suppress(Timeout), FileLock(job.folder / files.LOCK, timeout=0):
         now = Result.read(job.folder)
         if (now.status, now.updates) == (job.status, job.updates):
-            for name in _CHECKPOINTS:
-                (job.folder / name).unlink(missing_ok=True)
+            checkpoint_files.delete_checkpoints(job.folder)

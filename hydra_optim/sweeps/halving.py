@@ -31,7 +31,7 @@ log = logging.getLogger("hydra_optim")
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
 # Hydra 1.4 lets no job change the sweeper's keys, so these reach a job in `hydra.job.env_set`.
 _STOP_AT = "HYDRA_OPTIM_STOP_AT"
-_JOB_NUMBER = "HYDRA_OPTIM_JOB"
+_JOB_NUMBER = "HYDRA_OPTIM_JOB_NUM"
 
 
 class CannotHalve(ConfigError):
