@@ -22,7 +22,6 @@ from hydra_optim.sweeps.ranking import Sweep
 from hydra_optim.sweeps.result import Result, key_of, seed_keys
 
 NAME_RESOLVER = "hydra_optim_job_name"
-SEED_COUNT = "HYDRA_OPTIM_SEEDS"
 
 _LONGEST_NAME = 120
 _HYDRAS_DEFAULT_NAME = "${hydra.job.num}"
