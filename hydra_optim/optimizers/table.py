@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hydra_optim.optimizers.algorithms.base import Algorithm
 
 _GRADIENT = operator.attrgetter("grad")
+_PARAMS = operator.itemgetter("params")
 
 
 @dataclass
@@ -156,7 +157,8 @@ class ParameterTable:
         """Identities and addresses that change when a group, a parameter or a state tensor is replaced."""
         algorithm = self.algorithm
         groups, all_state = algorithm.param_groups, algorithm.state
-        structure = [(id(group), *map(id, group["params"])) for group in groups]
+        lists = list(map(_PARAMS, groups))
+        structure = [*map(id, groups), *map(len, lists), *map(id, itertools.chain.from_iterable(lists))]
         state_ids = [*map(id, all_state), *map(id, all_state.values())]
         try:
             tensors = list(map(operator.getitem, self._watched_dicts, self._watched_keys))

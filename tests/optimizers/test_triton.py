@@ -270,6 +270,15 @@ def test_checkpoints_load_across_back_ends(backends):
     torch.testing.assert_close(states[0]["state"], states[1]["state"], **(EXACT if len(set(backends)) == 1 else {}))
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_without_a_clip_lion_shows_a_nan_and_does_not_stall(backend):
+    optimizer, _ = build(model := small(), "optimizer=lion", f"optimizer.backend={backend}")
+    give_gradients(model, 0)
+    model.bias.grad[1] = math.nan
+    optimizer.step()
+    assert model.bias.isnan().nonzero().tolist() == [[1]]
+
+
 def test_autograd_sees_the_writes():
     optimizer, _ = build(model := small(), TRITON)
     loss = model.weight.square().sum()

@@ -1,7 +1,11 @@
 # Triton reads annotations as its own types, so its functions have none.
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs
-"""Lion, as timm's: w -= lr * (sign(blend of momentum and gradient) + weight_decay * w)."""
+"""Lion, as timm's: w -= lr * (sign(blend of momentum and gradient) + weight_decay * w).
+
+The sign of a NaN is 0, so after one bad gradient timm's never moves that weight again, and nothing shows it. Ours adds
+0 times the blend or the momentum, which lets the NaN reach the weight, as it does under every other algorithm.
+"""
 
 from typing import Any
 
@@ -28,7 +32,7 @@ def _direction(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: 
     mean = load(row + _MEAN, at, end, STATE_DTYPE, FAST)
     blend = mean + (gradient - mean) * tl.load(group + _BLEND_ADDED)
     store(row + _MEAN, at, end, mean + (gradient - mean) * tl.load(group + _MEAN_ADDED), STATE_DTYPE, FAST)
-    return sign_of(blend) + weight * tl.load(group + _WEIGHT_DECAY)
+    return sign_of(blend) + blend * 0.0 + weight * tl.load(group + _WEIGHT_DECAY)
 
 
 class Lion(BuiltIn):
@@ -48,6 +52,7 @@ class Lion(BuiltIn):
         directions = foreach.lerp(means, grads, 1 - beta1)
         foreach.sign_(directions)
         foreach.lerp_(means, grads, 1 - beta2)
+        foreach.add_(directions, means, alpha=0)
         if group["weight_decay"]:
             foreach.mul_(weights, 1 - batch.lr * group["weight_decay"])
         foreach.add_(weights, directions, alpha=-batch.lr)

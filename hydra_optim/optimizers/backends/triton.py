@@ -98,7 +98,8 @@ class Triton(Backend):
         if gradients.addresses is None:
             if gradients.are_in_masters:
                 gradients.tensors = [layout.local(entry.weight.grad) for entry in self.table.started]
-            gradients.addresses = self._device_table.upload_gradients(gradients.tensors)
+            all_present = len(gradients.active) == len(gradients.tensors)
+            gradients.addresses = self._device_table.upload_gradients(gradients.tensors, all_present=all_present)
         return gradients.addresses
 
     def _launch_over_chunks(self, kernel: Any, gradients: _DeviceGradients, *arguments: Any, **constants: Any) -> None:
@@ -250,9 +251,12 @@ class _DeviceTable:
         # Fresh pinned memory each time: the host may be several steps ahead, and would overwrite a reused buffer.
         return on_host.pin_memory().to(self.device, non_blocking=True)
 
-    def upload_gradients(self, gradients: list[Any]) -> Tensor:
+    def upload_gradients(self, gradients: list[Any], *, all_present: bool) -> Tensor:
         """Each row's gradient address, or 0 if it has no gradient."""
-        addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+        if all_present:  # a loop in C
+            addresses = list(map(Tensor.data_ptr, gradients))
+        else:
+            addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
         for index in self._empty_rows:
             if gradients[index] is not None:
                 # An empty shard has the address 0, but has to count the step too. This address is never read.
