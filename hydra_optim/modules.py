@@ -6,9 +6,10 @@ import inspect
 import operator
 import random
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -71,6 +72,7 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
     """
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         refuse_lazy(name, tensor)
+    _reshard(model)
     files = {file for kind in set(map(type, model.modules())) if (file := _defining_file(kind))}
     packages = set(map(package_of, files))
 
@@ -89,7 +91,20 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
 
     objects = reachable(model, is_part_of_model)
     with restoring(objects, needs_copy):
-        yield [value for value in objects if isinstance(value, Tensor) and not needs_copy(value)]
+        try:
+            yield [value for value in objects if isinstance(value, Tensor) and not needs_copy(value)]
+        finally:
+            _reshard(model)
+
+
+def _reshard(model: nn.Module) -> None:
+    """After a forward pass, FSDP2 leaves gathered parameters in the model, whose memory it frees later."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:  # so no model uses it, and it is slow to import
+        return
+    for module in model.modules():
+        if isinstance(module, fsdp.FSDPModule):
+            module.reshard()
 
 
 def _defining_file(kind: type) -> str | None:
@@ -155,20 +170,20 @@ def _contents(value: Any, follows: Callable[[Any], bool]) -> Iterable[Any] | Non
 @contextmanager
 def restoring(objects: Iterable[Any], needs_copy: Callable[[Any], bool]) -> Iterator[None]:
     """Put each of `objects` back in place after the block. `needs_copy` chooses the arrays whose values count too."""
-    empty_tables, undos = [], []
-    for value in objects:
-        if isinstance(value, dict) and not value:  # each module has a dozen, for its hooks
-            empty_tables.append(value)
-        elif undo := _remember(value, needs_copy):
-            undos.append(undo)
-    try:
+    empty_tables: list[dict[Any, Any]] = []  # each module has a dozen, for its hooks
+    with ExitStack() as undos:  # one that fails doesn't stop the others
+        undos.callback(_empty_again, empty_tables)
+        for value in objects:
+            if isinstance(value, dict) and not value:
+                empty_tables.append(value)
+            elif undo := _remember(value, needs_copy):
+                undos.callback(undo)
         yield
-    finally:
-        for table in filter(None, empty_tables):
-            _refill_mapping(table, {})
-        with torch.no_grad():
-            for undo in undos:
-                undo()
+
+
+def _empty_again(tables: list[dict[Any, Any]]) -> None:
+    for table in filter(None, tables):
+        _refill_mapping(table, {})
 
 
 def _remember(value: Any, needs_copy: Callable[[Any], bool]) -> Undo | None:
@@ -239,7 +254,8 @@ def _remember_tensor(tensor: Tensor, with_values: bool) -> Undo:
             tensor.data = memory
         # Writing equal values would spoil a graph that holds the tensor, and fail on an expanded one.
         if values is not None and not (_is_plain(values) and torch.equal(local(tensor).cpu(), values)):
-            local(tensor).copy_(values)
+            with torch.no_grad():
+                local(tensor).copy_(values)
         if tensor.is_leaf and (tensor.requires_grad != requires_grad or tensor.grad is not gradient):
             tensor.requires_grad, tensor.grad = requires_grad, gradient
         for hooks in gradient_hooks(tensor):

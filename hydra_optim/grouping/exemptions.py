@@ -1,7 +1,6 @@
 """Which parameters get no weight decay, and why."""
 
 import fnmatch
-import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -127,7 +126,7 @@ def remember_marks(tree: Tree) -> None:
     """Note the marked parameters on their modules, before a wrapper replaces them."""
     for part in tree.root.walk():
         names = {location.attribute for location in part.own if _is_marked(location)}
-        if names or _sets_marks(type(part.module)):
+        if names or _sets_marks(part.module):
             footprint.add_mark(part.module, NoDecayNames(names))
 
 
@@ -135,7 +134,7 @@ def _refuse_lost_marks(tree: Tree) -> None:
     """Refuse a module that marks its parameters, if FSDP2 has replaced them and nothing remembers which."""
     sharded = [part for top, wrapper in tree.parallel if wrapper == "FSDP" for part in top.walk()]
     for part in sharded:
-        is_unknown = _sets_marks(type(part.module)) and not footprint.mark_on(part.module, NoDecayNames)
+        is_unknown = _sets_marks(part.module) and not footprint.mark_on(part.module, NoDecayNames)
         if is_unknown and not any(map(_is_marked, tree.under(part))):
             raise ConfigError(
                 f"{part} ({part.kind}) marks parameters with {_MARK}, and fully_shard has dropped the marks. "
@@ -143,8 +142,7 @@ def _refuse_lost_marks(tree: Tree) -> None:
             )
 
 
-@functools.lru_cache(maxsize=1024)
-def _sets_marks(kind: type) -> bool:
-    """Whether the class's constructor names the mark, as Mamba's does."""
-    constructors = (vars(base).get("__init__") for base in kind.__mro__)
+def _sets_marks(module: nn.Module) -> bool:
+    """Whether the module's constructor names the mark, as Mamba's does."""
+    constructors = (vars(base).get("__init__") for base in type(module).__mro__)
     return any(_MARK in function.__code__.co_names for function in constructors if isinstance(function, FunctionType))

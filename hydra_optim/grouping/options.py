@@ -10,7 +10,7 @@ from hydra_optim.grouping.keys import GroupingKeys, Rule
 
 if TYPE_CHECKING:
     from hydra_optim.grouping.plan import Plan
-    from hydra_optim.grouping.scalings import Scaling
+    from hydra_optim.grouping.scalings import LrScaling
 
 option = options_in("grouping", __name__)
 __getattr__ = targets_in(__name__)
@@ -31,7 +31,7 @@ class Grouping(GroupingKeys):
         rules = {name: rule.with_lr_times(factor) for name, rule in self.rules.items()}
         return replace(super().with_lr_times(factor), rules=rules)
 
-    def scalings(self) -> list["Scaling"]:
+    def scalings(self) -> list["LrScaling"]:
         """What sets each parameter's learning rate, before the rules."""
         from hydra_optim.grouping.scalings import UniformScaling
 
@@ -89,7 +89,7 @@ class LayerDecay(Grouping):
         if len(self.layers) == 1:
             raise ConfigError(f"{where}.layers={self.layers[0]} needs a stem and at least one block.")
 
-    def scalings(self) -> list["Scaling"]:
+    def scalings(self) -> list["LrScaling"]:
         from hydra_optim.grouping.depth import LevelSource
         from hydra_optim.grouping.scalings import DepthScaling
 
@@ -121,7 +121,7 @@ class BackboneHead(Grouping):
         None, checks.optional(checks.NON_NEGATIVE), "The head's learning rate; null for `optimizer.lr`.", is_lr=True
     )
 
-    def scalings(self) -> list["Scaling"]:
+    def scalings(self) -> list["LrScaling"]:
         from hydra_optim.grouping.scalings import BackboneScaling
 
         return [BackboneScaling(self.backbone, self.backbone_lr_mult, self.head_lr)]

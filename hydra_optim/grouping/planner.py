@@ -15,7 +15,7 @@ from hydra_optim.grouping.keys import GroupingKeys, PerGroupKeys
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Place, Plan, PlanCheck, PlanEntry, merge_into_groups, unused_name
 from hydra_optim.grouping.rules import FROZEN_BY_HAND, Rules, agreed, find_frozen, match_rules, multipliers, setting
-from hydra_optim.grouping.scalings import Factor, RuleScaling, Scaling
+from hydra_optim.grouping.scalings import Factor, RuleScaling, LrScaling
 from hydra_optim.structure.tree import NamedParameter, is_batch_norm
 from hydra_optim.structure.view import ModelView
 
@@ -24,7 +24,7 @@ _PLANNED_KEYS = {"params", "param_names", "param_exempt", "param_roles", "name",
 
 
 def make_plan(
-    keys: GroupingKeys, scalings: list[Scaling], model: nn.Module, lr: float, weight_decay: float, example_inputs: Any
+    keys: GroupingKeys, scalings: list[LrScaling], model: nn.Module, lr: float, weight_decay: float, example_inputs: Any
 ) -> Plan:
     """The plan that a grouping's `keys` and `scalings` give `model`. `lr` and `weight_decay` are the optimizer's."""
     view = ModelView.read(model, example_inputs)
@@ -74,7 +74,7 @@ def _tracing_notes(view: ModelView) -> list[str]:
 
 
 def _collect_factors(
-    scalings: list[Scaling], view: ModelView, select: Selector, frozen: set[NamedParameter], lr: float
+    scalings: list[LrScaling], view: ModelView, select: Selector, frozen: set[NamedParameter], lr: float
 ) -> dict[NamedParameter, list[Factor]]:
     factors = defaultdict(list)
     try:

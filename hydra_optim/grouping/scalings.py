@@ -34,7 +34,7 @@ class Factor:
 Factors = Iterator[tuple[NamedParameter, Factor]]
 
 
-class Scaling:
+class LrScaling:
     def factors(self, view: ModelView, select: Selector, frozen: set[NamedParameter], lr: float) -> Factors:
         """Any number of factors for each parameter, in the order in which they apply. `lr` is the optimizer's."""
         raise NotImplementedError
@@ -48,7 +48,7 @@ class Scaling:
         return None
 
 
-class UniformScaling(Scaling):
+class UniformScaling(LrScaling):
     """One learning rate."""
 
     def factors(self, view: ModelView, select: Selector, frozen: set[NamedParameter], lr: float) -> Factors:
@@ -57,7 +57,7 @@ class UniformScaling(Scaling):
 
 
 @dataclass(frozen=True)
-class RuleScaling(Scaling):
+class RuleScaling(LrScaling):
     """The rules' `lr`, and then each `lr_mult`."""
 
     matched: dict[NamedParameter, Rules]
@@ -74,7 +74,7 @@ class RuleScaling(Scaling):
 
 
 @dataclass(frozen=True)
-class DepthScaling(Scaling):
+class DepthScaling(LrScaling):
     """Layer decay: each level has `decay` times the learning rate of the one above."""
 
     source: LevelSource
@@ -113,7 +113,7 @@ class DepthScaling(Scaling):
 
 
 @dataclass(frozen=True)
-class BackboneScaling(Scaling):
+class BackboneScaling(LrScaling):
     """One learning rate for the backbone, and one for the head."""
 
     patterns: list[str]

@@ -14,7 +14,7 @@ from hydra_optim.modules import restoring_model
 from hydra_optim.random_state import restoring_random_state
 from hydra_optim.structure.first_pass import stop_watching
 from hydra_optim.structure.flow import Flow, Recorder, tensors_in
-from hydra_optim.structure.tree import Tree, class_names
+from hydra_optim.structure.tree import Tree
 from hydra_optim.torch_private import TorchDispatchMode, returns_new_tensor, tree_map_only, written_arguments
 
 _MAX_QUOTED_CHARACTERS = 200  # of a model's error, which a plan shows in a one-line note
@@ -86,8 +86,6 @@ def _evaluating(model: nn.Module) -> Iterator[list[Tensor]]:
         uncopied = stack.enter_context(restoring_model(model, copy_weights=False))
         stop_watching(model)  # this is no first pass of an earlier build
         for module in model.modules():
-            if "FSDPModule" in class_names(module):
-                stack.callback(module.reshard)  # type: ignore[arg-type]
             module.training = False  # not `eval()`, in which some LoRA layers merge their weights
         # The fused kernel of nn.TransformerEncoder would hide its layers.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

@@ -150,9 +150,12 @@ def test_a_lazy_buffer_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped")
+@pytest.mark.parametrize("is_gathered", [False, True])
 @pytest.mark.parametrize("call", ["plan", "find_lr"])
-def test_fsdp2_keeps_the_hooks_of_its_first_pass(call, one_rank):
+def test_fsdp2_keeps_the_hooks_of_its_first_pass(call, is_gathered, one_rank):
     model = shard(models.in_order())
+    if is_gathered:
+        model(models.TOKENS)
     use(call, model, lambda model: model(models.TOKENS))
     model(models.TOKENS)  # it leaves the root's parameters gathered, and a hook shards them for `state_dict`
     assert all(isinstance(weight, DTensor) for weight in model.state_dict().values())
