@@ -15,7 +15,7 @@ from hydra_optim.grouping.keys import GroupingKeys, PerGroupKeys
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Place, Plan, PlanCheck, PlanEntry, merge_into_groups, unused_name
 from hydra_optim.grouping.rules import FROZEN_BY_HAND, Rules, agreed, find_frozen, match_rules, multipliers, setting
-from hydra_optim.grouping.scalings import Factor, RuleScaling, LrScaling
+from hydra_optim.grouping.scalings import Factor, LrScaling, RuleScaling
 from hydra_optim.structure.tree import NamedParameter, is_batch_norm
 from hydra_optim.structure.view import ModelView
 
