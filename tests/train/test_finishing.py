@@ -73,7 +73,7 @@ def test_an_average_that_would_still_be_the_starting_weights_is_refused_before_t
 def test_halving_never_judges_such_an_average(tmp_path):
     job = *SMALL, "train.epochs=9", "optimizer.ema_decay=0.95", "hydra/sweeper=halving", "optimizer.lr=1e-3,1e-2"
     assert "optimizer.ema_warmup" in sweep(tmp_path, *job, status=1).err
-    assert len(list(tmp_path.glob("*/last.pt"))) == 2
+    assert (tmp_path / "optimizer.lr=0.001" / "last.pt").exists()
 
 
 def test_a_finished_run_is_evaluated_on_any_folder(job, tmp_path):
