@@ -182,8 +182,8 @@ def folder_reader(keys: FolderKeys) -> Callable[[ModelInput, bool], Read]:
     return functools.partial(_file_reader, keys)
 
 
-def load_folder(keys: FolderKeys, decode: bool) -> Dataset:
-    listings = images.list_splits(keys)
+def load_folder(keys: FolderKeys, decode: bool, strict: bool) -> Dataset:
+    listings = images.list_splits(keys, strict)
     if decode and keys.skip_unreadable:
         listings = {
             split: images.only_readable(listing, Path(keys.root).expanduser()) for split, listing in listings.items()

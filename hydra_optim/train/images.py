@@ -32,28 +32,32 @@ _NOT_DECODED = ("EPS", "MPEG")  # Pillow would start Ghostscript for one, and on
 _FILES_AT_ONCE = 1024
 
 
-def list_splits(keys: FolderKeys) -> dict[str, Listing]:
-    """The files of `train`, and of `val` and `test` where those have folders of their own."""
+def list_splits(keys: FolderKeys, strict: bool) -> dict[str, Listing]:
+    """The files of `train`, and of `val` and `test` where those have folders of their own.
+
+    With `strict`, a layout that may be misread is an error.
+    """
     root = Path(keys.root).expanduser()
     if not root.is_dir():
         raise ConfigError(f"data.root={keys.root} is not a folder (looked for {root.absolute()}).")
     folders = {split: _find_split(keys, root, split) for split in _SPLIT_NAMES}
     train, val, test = folders.values()
-    if train is None:
+    if strict and train is None:
         _refuse_splits_without_train(keys, root, val, test)
-    if not keys.train_folder:  # a user who names the training split has said where the classes are
+    if strict and not keys.train_folder:  # a user who names the training split has said where the classes are
         _refuse_splits_as_classes(root, train or root)
 
+    skip_unreadable = keys.skip_unreadable or not strict
     other_splits = [split for split in (val, test) if split is not None and train is not None]
-    listings = {"train": list_classes(train or root, other_splits, keys.skip_unreadable)}
+    listings = {"train": list_classes(train or root, other_splits, skip_unreadable)}
     if train is None:
         return listings
-    if train != root:
+    if strict and train != root:
         _check_unused_folders(keys, root, [train, *other_splits], listings["train"].keys())
     if val is not None:
-        listings["val"] = list_classes(val, skip_unreadable=keys.skip_unreadable)
+        listings["val"] = list_classes(val, skip_unreadable=skip_unreadable)
     if test is not None and any(_is_image(path) for folder in _subfolders(test) for path in _list_files(folder)):
-        listings["test"] = list_classes(test, skip_unreadable=keys.skip_unreadable)
+        listings["test"] = list_classes(test, skip_unreadable=skip_unreadable)
     return listings
 
 

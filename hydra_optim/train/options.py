@@ -59,7 +59,7 @@ class ModelTarget(TargetOption, group="model"):
 class Digits(SplitKeys):
     """The 1,797 handwritten digits of the UCI set (E. Alpaydin and C. Kaynak) that scikit-learn ships."""
 
-    def build(self, decode: bool = True) -> "Dataset":
+    def build(self, decode: bool = True, strict: bool = True) -> "Dataset":
         from hydra_optim.train.data import load_digits
 
         return load_digits(self)
@@ -75,11 +75,11 @@ class Digits(SplitKeys):
 class Folder(FolderKeys):
     """Images in one folder a class, under `train/` and `val/`, or directly under the root."""
 
-    def build(self, decode: bool = True) -> "Dataset":
+    def build(self, decode: bool = True, strict: bool = True) -> "Dataset":
         from hydra_optim.distributed import join_ranks
         from hydra_optim.train.data import load_folder
 
-        return join_ranks().on_first(load_folder, self, decode)  # one rank searches the disk for all
+        return join_ranks().on_first(load_folder, self, decode, strict)  # one rank searches the disk for all
 
     def input_of(self, model: "nn.Module") -> "ModelInput":
         from hydra_optim.train.models import input_of
@@ -95,7 +95,7 @@ class DataTarget(TargetOption, group="data"):
         self._keys = parse(OwnData, {name: value for name, value in node.keys.items() if name in keys_of(OwnData)})
         self.image_size = self._keys.image_size
 
-    def build(self, decode: bool = True) -> "Dataset":
+    def build(self, decode: bool = True, strict: bool = True) -> "Dataset":
         from hydra_optim.train.data import load_own
 
         trainer_only_keys = keys_of(OwnData).keys() - self.node.parameters.keys()
@@ -130,12 +130,12 @@ class TrainerOptions:
             explain=parse(Explain, config.get("explain", {})),
         )
 
-    def load_data(self, *, decode: bool = True) -> "Dataset":
-        """Without `decode`, no image is read."""
+    def load_data(self, *, decode: bool = True, strict: bool = True) -> "Dataset":
+        """Without `decode`, no image is read. Without `strict`, a doubtful layout of folders is accepted."""
         from hydra_optim.random_state import seed_all
 
         seed_all(self.train.seed)  # a user's function may split at random, and must do so alike when it is evaluated
-        return self.data.build(decode)
+        return self.data.build(decode, strict)
 
     def make_model(self, classes: list[str], *, weights: bool) -> "nn.Module":
         """Without `weights`, nothing is downloaded or read: they aren't needed, or come from elsewhere."""

@@ -64,7 +64,7 @@ class TrainedModel:
             return score(self.model.to(device), batches, train.precision, device, over_ranks=False)
 
     def own_test_split(self) -> Dataset:
-        data = self.options.load_data()
+        data = self.options.load_data(strict=False)  # the fingerprint shows that it is read as the run read it
         if data.fingerprint() != self.data_fingerprint:
             raise ConfigError("The run's data has changed since it trained. Name a folder of images to evaluate on.")
         if not data.test:

@@ -81,6 +81,8 @@ def test_a_finished_run_is_evaluated_on_any_folder(job, tmp_path):
     expected = "on 6 images: accuracy {test_accuracy:.4f}, loss {test_loss:.4f}".format(**result(folder / "run"))
     assert expected in call("evaluate", folder / "run").out
     assert expected in call("evaluate", folder / "run", folder / "images" / "test").out
+    write_images(folder / "images" / "dev", count=1)  # training would refuse this
+    assert expected in call("evaluate", folder / "run").out
     assert "has the classes fox" in call("evaluate", folder / "run", write_images(tmp_path, ["dog", "fox"], 1)).err
 
 

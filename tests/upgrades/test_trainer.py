@@ -9,6 +9,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from omegaconf import OmegaConf
 
 from tests.commands import ROOT, call, checkpoint, rows, train
 
@@ -52,3 +53,13 @@ def test_a_run_of_the_first_release_is_exported(tmp_path):
     assert call("evaluate", run, "--export", tmp_path).status == 0
     exported = safetensors.torch.load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(exported, checkpoint(run, "best.pt")["model"], rtol=0, atol=0)
+
+
+def test_text_that_it_took_from_the_environment_builds_the_model_and_is_not_exported(run, tmp_path):
+    written, stored = OmegaConf.load(run / ".hydra/config.yaml"), checkpoint(run)
+    written.model.args.act_layer, stored["config"]["model"]["args"]["act_layer"] = "${oc.env:NOT_SET_NOW}", "relu"
+    OmegaConf.save(written, run / ".hydra/config.yaml")
+    torch.save(stored, run / "last.pt")
+    assert call("evaluate", run / "last.pt", "--export", tmp_path).status == 0
+    described = (tmp_path / "config.json").read_text()
+    assert "relu" not in described and "${oc.env:NOT_SET_NOW}" in described
