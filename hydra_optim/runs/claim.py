@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Claim:
     checkpoint: Path | None = None  # to resume from
     earlier: Record | None = None  # the result of the run that the folder holds
     nothing_to_do: bool = False  # that run is this one, and has come as far as this job would take it
+    drawn_seed: int | None = None  # by an earlier launch here, even one that left nothing else
 
     @property
     def resumes_another_folder(self) -> bool:
@@ -49,8 +50,12 @@ class Claim:
 
 def claim_folder(job: Job) -> Claim:
     """Decide how `job` starts, or raise if its folder is another run's. The caller holds the lock."""
-    folder, earlier = job.folder, _result_in(job.folder)
-    asked = _asked_to_resume(job)
+    earlier = _result_in(job.folder)
+    return replace(_claim(job, earlier), drawn_seed=(earlier or {}).get("drawn_seed"))
+
+
+def _claim(job: Job, earlier: Record | None) -> Claim:
+    folder, asked = job.folder, _asked_to_resume(job)
     named_checkpoint = asked if isinstance(asked, Path) else None
     names_own_checkpoint = named_checkpoint is not None and named_checkpoint.resolve() == (folder / LAST).resolve()
     resumes_this_folder = asked == "auto" or names_own_checkpoint

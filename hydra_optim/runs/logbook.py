@@ -37,7 +37,6 @@ class Logbook:
             "arguments": job.arguments,
             "choices": job.choices,
             "resumed_from": None,
-            "drawn_seed": None,
         }
 
     def go_on_from(self, record: dict[str, Any]) -> None:
@@ -90,7 +89,7 @@ class Logbook:
         self._own_error = self._own_error or error
 
     def _check_name(self, name: str) -> None:
-        if name in RESERVED_NAMES or name in self.identity or name in (*self.launch, f"best_{self._app.metric}"):
+        if name in RESERVED_NAMES or name in self.identity or name in ("drawn_seed", f"best_{self._app.metric}"):
             raise ConfigError(f"{name} is a key of result.json, so no value of yours can have that name.")
 
     def _as_number(self, name: str, value: Any) -> int | float | None:
@@ -181,6 +180,7 @@ class Logbook:
             "tie_break": app.tie_break,
             "seed_key": app.seed_key,
             "measures": list(measures),
+            "drawn_seed": progress.drawn_seed,
             **self.launch,
             **self.identity,
         }

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,34 +82,29 @@ class Session:
         """Claim the folder, read the checkpoint that the run goes on from, and settle the seed."""
         self.ranks.on_first(self._folder.lock, self._stack)
         self.claim = claim = self.ranks.on_first(claim_folder, self.job)
-        earlier, launch = claim.earlier or {}, self.logbook.launch
-        launch["drawn_seed"] = earlier.get("drawn_seed")
-        if not claim.nothing_to_do:
-            launch["resumed_from"] = (
-                str(claim.checkpoint) if claim.resumes_another_folder else earlier.get("resumed_from")
-            )
-            if claim.checkpoint or earlier.get("share_done") is None:  # or the run starts again, with this code alone
-                self.logbook.go_on_from(earlier)
-            if claim.checkpoint:
-                self._checkpoint = self._read_checkpoint()
+        if claim.checkpoint:
+            self._checkpoint = self._read_checkpoint(claim.checkpoint)
         if self.seed is None:
-            if launch["drawn_seed"] is None:
-                launch["drawn_seed"] = self.ranks.on_first(seed.draw_seed, self.job.sweep)
-            self.seed = self.progress.drawn_seed = launch["drawn_seed"]
-        else:
-            launch["drawn_seed"] = None
+            drawn = self._checkpoint["run"]["drawn_seed"] if self._checkpoint else claim.drawn_seed
+            self.seed = self.ranks.on_first(seed.draw_seed, self.job.sweep) if drawn is None else drawn
+            self.progress.drawn_seed = self.seed
+        if claim.nothing_to_do:
+            return
+        earlier = claim.earlier or {}
+        origin = str(claim.checkpoint) if claim.resumes_another_folder else earlier.get("resumed_from")
+        self.logbook.launch["resumed_from"] = origin
+        if claim.checkpoint or earlier.get("share_done") is None:  # otherwise it starts again, with this code alone
+            self.logbook.go_on_from(earlier)
         has_a_run_to_restore = claim.earlier is not None and claim.checkpoint is not None
-        if not claim.nothing_to_do and not has_a_run_to_restore:  # or it is taken over once that has worked
+        if not has_a_run_to_restore:  # otherwise the folder is taken over once that has worked
             self.ranks.on_first(self._folder.take_over, self.logbook.result("running"))
 
-    def _read_checkpoint(self) -> dict[str, Any]:
-        assert self.claim.checkpoint is not None
-        checkpoint = self.claim.read_checkpoint(self.claim.checkpoint, self.job.app.resume_key)
+    def _read_checkpoint(self, path: Path) -> dict[str, Any]:
+        checkpoint = self.claim.read_checkpoint(path, self.job.app.resume_key)
         self.changes = find_changes(checkpoint, self.job)
         if seed_changes := [change for change in self.changes if change.key == self.job.app.seed_key]:
             raise _another_runs_checkpoint(some(seed_changes))
         self.logbook.go_on_from(checkpoint)
-        self.logbook.launch["drawn_seed"] = checkpoint["run"]["drawn_seed"]
         return checkpoint
 
     def check_data(self, fingerprint: str, keys: Sequence[str]) -> None:

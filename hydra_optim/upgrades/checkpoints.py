@@ -68,4 +68,4 @@ def complete_result(result: dict[str, Any], read_last: Callable[[], dict[str, An
         origin = identity.flatten(result["config"]).get("train.resume")
         resumed_from = None if str(origin).lower() == "auto" else origin
         result = {"data": read_last().get("data"), "resumed_from": resumed_from, "share_done": 0, **result}
-    return {"drawn_seed": None, **result}
+    return result

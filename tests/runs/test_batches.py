@@ -252,7 +252,7 @@ def test_mistakes_and_the_progress_bar(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 3 else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(40)]
+    "seed", [seed if seed in (0, 1, 29) else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(40)]
 )
 def test_any_app_that_is_stopped_anywhere_ends_as_the_unbroken_one(seed, tmp_path):
     draw = random.Random(seed)
