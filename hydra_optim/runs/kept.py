@@ -115,7 +115,8 @@ class Kept:
 
     def _loose_parameters(self) -> dict[str, Tensor]:
         """Those that an optimizer trains and no module holds, such as a loss's temperature from `add_param_group`."""
-        in_modules, loose = self._parameters_of_modules(), {}
+        in_modules = self._parameters_of_modules()
+        loose: dict[str, Tensor] = {}
         for name, optimizer in self.of_kind(Optimizer).items():
             own = [parameter for parameter in parameters_of(optimizer) if parameter not in in_modules]
             loose |= {f"{name}.{index}": parameter for index, parameter in enumerate(own)}

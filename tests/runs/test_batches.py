@@ -132,7 +132,7 @@ def samples(folder):
     return [row[key] for row in rows(folder) if row["kind"] == "train" for key in ("first", "second")]
 
 
-IN_MAKE_TEST = ("own generator", "persistent", "distributed", "stream", "stateful")
+IN_MAKE_TEST = ("persistent", "stream", "stateful")
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def test_mistakes_and_the_progress_bar(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed in (0, 1, 29) else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(40)]
+    "seed", [seed if seed in (0, 29) else pytest.param(seed, marks=pytest.mark.zoo) for seed in range(40)]
 )
 def test_any_app_that_is_stopped_anywhere_ends_as_the_unbroken_one(seed, tmp_path):
     draw = random.Random(seed)

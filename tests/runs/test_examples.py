@@ -38,12 +38,14 @@ def test_the_language_model_is_swept_killed_launched_again_and_ranked(tmp_path):
     ).read_bytes()
 
 
+@pytest.mark.zoo
 def test_the_text_classifier_learns(tmp_path):
     example("text_classifier.py", "packages=[asyncio,email]", "per_class=48", "epochs=2", f"hydra.run.dir={tmp_path}")
     assert result(tmp_path)["val_accuracy"] > 0.75 and len(rows(tmp_path)) == 2
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.zoo
 def test_the_lightning_app_is_explained_and_ranked(tmp_path):
     assert "all.no_decay" in example("lightning_app.py", "--explain", f"hydra.run.dir={tmp_path}/plan")
     said = example("lightning_app.py", "-m", "epochs=3", "optimizer.lr=1e-5,2e-2", f"hydra.sweep.dir={tmp_path}/sweep")

@@ -42,7 +42,7 @@ def test_a_run_resumes_quietly_after_its_source_was_edited(half_done):
 
 
 @pytest.mark.parametrize(
-    "count", [count if count in (7, 8) else pytest.param(count, marks=pytest.mark.zoo) for count in range(1, 15)]
+    "count", [count if count == 8 else pytest.param(count, marks=pytest.mark.zoo) for count in range(1, 15)]
 )
 def test_killed_before_a_write(count, unbroken, tmp_path):
     kill = functools.partial(die_at, "replace", count)
@@ -53,6 +53,7 @@ def test_killed_before_a_write(count, unbroken, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.zoo
 def test_a_full_disk_leaves_the_last_checkpoint_whole(half_done, tmp_path):
     saved = (half_done / "last.pt").read_bytes()
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(saved) // 2,) * 2)
@@ -287,7 +288,7 @@ def test_a_sweeps_jobs_share_a_drawn_seed_and_another_run_draws_its_own(tmp_path
     assert one == one[:1] * 4 and other == other[:1] * 4 and one != other
 
 
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [False, pytest.param(True, marks=pytest.mark.zoo)])
 def test_all_that_is_built_in_a_run_is_kept_with_its_added_parameters(named, tmp_path):
     def function(cfg, run, stop_in):
         generator, critic, scale = nn.Linear(2, 2), nn.Linear(2, 1), nn.Parameter(torch.ones(()))
@@ -348,6 +349,7 @@ def test_a_build_that_the_app_drops_is_freed_and_not_kept(tmp_path):
     assert "optimizer_2" not in checkpoint(tmp_path)
 
 
+@pytest.mark.zoo
 def test_builds_that_every_epoch_makes_anew_resume(tmp_path):
     def function(cfg, run, stop_in):
         run.keep(model=(model := nn.Linear(2, 1)))

@@ -200,6 +200,7 @@ def test_any_value_of_the_seed_key_seeds(tmp_path, monkeypatch):
     assert [result(tmp_path / name)["val_loss"] for name in ("text", "word")] == [7, zlib.crc32(b"first")]
 
 
+@pytest.mark.zoo
 def test_listeners_get_every_row_and_mlflow_stores_them(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
