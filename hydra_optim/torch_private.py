@@ -76,6 +76,11 @@ def local_shard(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_flattened_by_fsdp1(tensor: Tensor) -> bool:
+    """Whether it is FSDP1's flat parameter or, with `use_orig_params`, a view of one."""
+    return getattr(tensor, "_fsdp_flattened", False)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, coalesced or not."""
     return tensor._values()

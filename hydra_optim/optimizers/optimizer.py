@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hydra_optim import torch_private
 from hydra_optim.errors import ConfigError, require_version, suggest, warn
-from hydra_optim.optimizers import self_check
+from hydra_optim.optimizers import partitions, self_check
 from hydra_optim.optimizers import state_dict as state_dicts
 from hydra_optim.optimizers.algorithms.base import Algorithm
 from hydra_optim.optimizers.algorithms.wrapped import Wrapped, is_zero_redundancy
@@ -26,6 +26,7 @@ from hydra_optim.optimizers.saved_state import settings_of
 from hydra_optim.optimizers.state import MASTER, MadeFor
 from hydra_optim.optimizers.step import Step, StepSettings, is_capturing
 from hydra_optim.optimizers.watchdog import ModelWatchdog, SkipStreak
+from hydra_optim.stand_ins import continues_update
 from hydra_optim.upgrades.optimizers import upgrade_pickled_optimizer
 
 _PICKLE_VERSION = 1
@@ -172,6 +173,15 @@ class Optimizer(torch_private.UnscalingOptimizer):
         """Whether the model holds the weight average, inside `averaged`."""
         return self._step.average is not None and self._step.average.is_in_model
 
+    @property
+    def holds_stand_ins(self) -> bool:
+        """Whether DeepSpeed has put partitions or copies into the groups, in place of the model's parameters."""
+        return self._step.originals.are_replaced_in(self.param_groups)
+
+    def check_can_be_partitioned(self) -> None:
+        """Raise the `ConfigError` that the first step under DeepSpeed's ZeRO would, if any."""
+        partitions.check_can_be_partitioned(self._step)
+
     def check_average(self, total_steps: int) -> None:
         """Raise `ConfigError` if, after this many updates, over a quarter of the average is the starting weights."""
         if self._step.average is not None:
@@ -214,6 +224,8 @@ class Optimizer(torch_private.UnscalingOptimizer):
 
     def _check_progress(self, *, has_scaler: bool) -> None:
         if is_capturing():  # the checks wait for the device now and then, which a capture can't
+            return
+        if continues_update(self):
             return
         self._skips.check(self._step, has_scaler=has_scaler)
         if self._watchdog is not None:

@@ -157,6 +157,18 @@ def match(groups: list[Group], configured: list[Group], saved_groups: list[Saved
     return dict(zip(parameters_in(groups), _all_saved(saved_groups), strict=True))
 
 
+def match_partitions(groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
+    """By position, as DeepSpeed loads the weights of the same partitions."""
+    sizes, saved_sizes = [len(group["params"]) for group in groups], [len(group.params) for group in saved_groups]
+    names = [(group.get("name"), saved.keys.get("name")) for group, saved in zip(groups, saved_groups, strict=False)]
+    if sizes != saved_sizes or any(ours and theirs and ours != theirs for ours, theirs in names):
+        raise ConfigError(
+            "ZeRO's checkpoint has flat partitions of other parameter groups, which can't be divided anew. Use the "
+            "grouping that it was saved with, or load the weights alone."
+        )
+    return dict(zip(parameters_in(groups), _all_saved(saved_groups), strict=True))
+
+
 def match_live(groups: list[Group], old_groups: list[Group], saved_groups: list[SavedGroup]) -> Pairs:
     """For an optimizer that still holds its parameters: by identity, or by name if they are another model's."""
     by_identity = dict(zip(parameters_in(old_groups), _all_saved(saved_groups), strict=True))

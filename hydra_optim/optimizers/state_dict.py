@@ -62,7 +62,10 @@ def load(step: Step, built: AsBuilt, state_dict: dict[str, Any], names_in_model:
     groups = step.algorithm.param_groups
     configured = built.settings_for(groups)
     saved_groups = saved_state.read(state_dict, built.name, step.algorithm)
-    pairs = saved_state.match(groups, configured, saved_groups)
+    if step.is_partitioned:
+        pairs = saved_state.match_partitions(groups, saved_groups)
+    else:
+        pairs = saved_state.match(groups, configured, saved_groups)
     saved_state.check_shapes(groups, pairs)
     _refuse_losing_state(groups, saved_groups, pairs, names_in_model)
 

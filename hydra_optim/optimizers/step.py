@@ -28,6 +28,7 @@ from hydra_optim.optimizers.groups import (
     update_labels,
     zero_gradients,
 )
+from hydra_optim.optimizers.partitions import Originals, check_stand_ins, refuse_fsdp1
 from hydra_optim.optimizers.state import AVERAGE, MadeFor
 from hydra_optim.optimizers.table import ParameterTable, TableSettings, with_masters
 
@@ -59,6 +60,7 @@ class Step:
     ):
         self.algorithm, self.settings, self.average = algorithm, settings, average
         self.labels: ParameterLabels = {}
+        self.originals = Originals()
         self.made_for: dict[Tensor, MadeFor] = {}  # to notice that a parameter was resized, cast or moved
         self.paused: set[Tensor] | None = None  # None unless the run has stages
         self.count = 0  # of the calls, skipped ones included
@@ -224,14 +226,24 @@ class Step:
     def follow_groups(self) -> None:
         """Catch up with what the user has done to the groups and the state."""
         self.algorithm.bind()
-        update_labels(self.labels, self.algorithm.param_groups)
+        if self.is_partitioned:
+            self.originals.label_partitions()
+        else:
+            update_labels(self.labels, self.algorithm.param_groups)
+            self.originals.note(self.algorithm.param_groups)
+
+    @property
+    def is_partitioned(self) -> bool:
+        return self.originals.are_partitioned_in(self.algorithm.param_groups)
 
     def choice(self) -> BackendChoice:
         """Which back end runs, or would if the next step came now."""
         if self._choice is not None and self._backend is not None and self._backend.table.is_current():
             return self._choice
         self.follow_groups()
-        return choose_backend(self.algorithm, self.settings.backend, lambda: self._check_triton(self))
+        # Each partition needs a new table, and Triton's would have to be sent to the GPU.
+        wanted = "torch" if self.settings.backend == "auto" and self.is_partitioned else self.settings.backend
+        return choose_backend(self.algorithm, wanted, lambda: self._check_triton(self))
 
     def table_settings(self, *, uses_triton: bool = False) -> TableSettings:
         settings = self.settings
@@ -242,6 +254,8 @@ class Step:
         if self._backend is not None and self._backend.table.is_current():
             return self._backend
         self.invalidate()
+        refuse_fsdp1(parameters_in(self.algorithm.param_groups))
+        check_stand_ins(self)
         choice = self.choice()
         settings = self.table_settings(uses_triton=choice.name == "triton")
         # Validation may run in inference mode, whose tensors couldn't be updated later.

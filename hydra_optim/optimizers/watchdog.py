@@ -14,6 +14,7 @@ from hydra_optim.errors import ConfigError, diverged, some
 from hydra_optim.modules import without_wrappers
 from hydra_optim.optimizers.groups import Group, parameters_in
 from hydra_optim.optimizers.layout import local
+from hydra_optim.optimizers.partitions import refuse_fsdp1
 from hydra_optim.optimizers.step import Step
 from hydra_optim.torch_private import child_modules, own_parameters, write_count
 
@@ -116,6 +117,8 @@ class ModelWatchdog:
         model, groups = self._model(), step.algorithm.param_groups
         if model is None:
             return
+        if step.originals.are_replaced_in(groups):
+            groups = step.originals.as_groups()
         if self._steps % _STEPS_BETWEEN_COMPARISONS == 0 and self._has_changed(groups):
             self._survey(model, groups)
         if self._at_build is not None:
@@ -209,6 +212,7 @@ def _refuse_replaced_parameters(model: nn.Module, groups: list[Group], at_build:
     new = current.keys() - known
     if new and new <= set(map(id, held)):  # the user has added the replacements
         return
+    refuse_fsdp1(model.parameters())
     names = [name for identity, name in current.items() if identity in new]
     raise ConfigError(
         f"The model replaced tensors after build ({some(names) or 'some are gone'}), so the optimizer "

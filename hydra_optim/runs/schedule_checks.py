@@ -33,7 +33,7 @@ class ScheduleChecks:
         if alone and isinstance(self._scheduler, Scheduler):
             self._scheduler.go_on_from_share(done / length, _TOLERANCE)
 
-    def check_pace(self, done: float, length: int, updates: int = 0, *, alone: bool = True) -> None:
+    def check_pace(self, done: float, length: int, *, alone: bool = True) -> None:
         """Call this where the loop starts, and where an epoch or a step ends: will the schedule end with the loop?"""
         pace, total = self._pace, self._total
         if self._is_settled or pace is None or not pace.counts_updates or not total:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from hydra_optim.errors import ConfigError, warn
 from hydra_optim.footprint import add_mark, mark_on
 from hydra_optim.schedules.clock import Clock
+from hydra_optim.stand_ins import continues_update
 from hydra_optim.torch_private import never_compiled
 
 _PATIENCE = 10  # the updates for which a loop may look wrong
@@ -122,6 +123,8 @@ class Pace:
         self._before_update(optimizer)
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if continues_update(optimizer):
+            return
         position = self.schedule.position
         steps, self._position = position - self._position, position
         if self.objection and not self.schedule.is_overridden(optimizer):

@@ -15,6 +15,7 @@ from hydra_optim.footprint import undo
 from hydra_optim.schedules.marks import StagedParameters, ZeroedGradient, set_held, without_earlier_stages
 from hydra_optim.schedules.timing import Stage
 from hydra_optim.schedules.writer import Group, GroupWriter
+from hydra_optim.stand_ins import stages_error
 from hydra_optim.torch_private import RunningNormBase, never_compiled
 
 # FSDP2 notes a block's gradient dtype at the first forward pass. In older versions, a frozen block gets none.
@@ -135,6 +136,8 @@ class StageSwitch:
     @never_compiled
     def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Check that the optimizer fits the stages, at the first update after `build` and after each load."""
+        if self._changes and getattr(optimizer, "holds_stand_ins", False):
+            raise stages_error()
         if self._switched_off_without_ranks and _has_ranks():
             raise ConfigError(
                 "The grouping has stages, and build was called before the process group was started, so DDP won't "

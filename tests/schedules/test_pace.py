@@ -188,7 +188,8 @@ def test_the_step_with_which_torch_distributed_checkpoint_makes_its_state():
 
 def test_a_compiled_step_is_checked_and_not_recompiled():
     loop = Loop("schedule=constant", STAGE)
-    loop.optimizer.step = torch.compile(loop.optimizer.step, backend="eager")
+    torch.compiler.reset()  # all optimizers share the code of `step`, which earlier tests may have compiled too often
+    loop.optimizer.step = torch.compile(loop.optimizer.step, backend="aot_eager")
     loop.play("us" * 3)
     with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(ConfigError, match="stand at update 8"):
         loop.play("us" * 5 + "u" * 11)

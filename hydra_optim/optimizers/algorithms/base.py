@@ -67,7 +67,7 @@ class Algorithm(ABC):
     defaults: Group
 
     runs_on_back_ends: ClassVar[bool] = False  # whose kernels trust each tensor's address, dtype and layout
-    is_elementwise: ClassVar[bool] = False  # so that a parameter may be updated piece by piece
+    is_elementwise = False  # so that a parameter may be updated piece by piece
     counts_idle_steps: ClassVar[bool] = False  # a parameter's `step` advances even without a gradient
     kernel: ClassVar[Kernel | None] = None
 

@@ -33,6 +33,14 @@ _KEEPS_ITS_OWN_LIST = "updates a list of parameters of its own"
 
 _SCHEDULED_KEYS = {"lr", "lr_scale", "weight_decay", "momentum", "betas"}
 
+# The optimizers of other packages that update each element alone.
+_ELEMENTWISE = {
+    "torch": {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
+    "timm": {"AdaBelief", "AdamWLegacy", "Adan", "Lion", "NAdamW", "RMSpropTF", "SGDW"},
+    "deepspeed": {"DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
+    "apex": {"FusedAdam", "FusedSGD"},
+}
+
 
 class _Overlay(ChainMap[str, Any]):
     """`_Overlay(own, shared)` has its own `params`, master or average, and all other keys from `shared`."""
@@ -62,6 +70,7 @@ class Wrapped(Algorithm):
     def __init__(self, inner: torch.optim.Optimizer, all_state_keys: tuple[str, ...] | None):
         self._inner, self.all_state_keys = inner, all_state_keys
         self.takes_sparse_gradients = isinstance(inner, torch.optim.SparseAdam)
+        self.is_elementwise = _is_elementwise(inner)
         self.takes_two_steps = hasattr(inner, "first_step") and hasattr(inner, "second_step")
         self.param_groups, self.state = [], defaultdict(dict)
         self._shared_groups: list[tuple[Group, Any]] = []  # each of our groups, and what the inner optimizer has for it
@@ -285,6 +294,13 @@ class Wrapped(Algorithm):
 def is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it is torch's ZeRO, which gives each rank's own optimizer a part of the parameters."""
     return any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
+
+
+def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    kind = type(optimizer)
+    is_listed = kind.__name__ in _ELEMENTWISE.get(kind.__module__.partition(".")[0], ())
+    is_cautious = any(group.get("caution") for group in optimizer.param_groups)  # timm divides by a tensor's mean
+    return getattr(optimizer, "is_elementwise", is_listed and not is_cautious)
 
 
 def _our_keys_in(state: State) -> State:
