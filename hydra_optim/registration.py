@@ -13,7 +13,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
@@ -49,6 +49,17 @@ def store_schema(name: str, schema: type) -> None:
     file_name = f"hydra_optim_{name}.yaml"
     if file_name not in store.repo:
         store.store(name=file_name, node=schema, provider="hydra_optim")
+        store.repo[file_name] = _StoredSchema(**vars(store.repo[file_name]))
+
+
+class _StoredSchema(ConfigNode):
+    """An entry of Hydra's store that a deep copy of the store shares. Hydra copies a schema again when it uses it.
+
+    Hydra copies its whole store for every config group that it lists, so without this `--help` is three times as slow.
+    """
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredSchema":
+        return self
 
 
 class _LibrarySource(ImportlibResourcesConfigSource):

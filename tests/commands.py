@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,14 +18,9 @@ from unittest import mock
 
 import numpy
 import torch
-from hydra.core.config_store import ConfigNode
 
 from hydra_optim import cli
 from hydra_optim.errors import ConfigWarning
-
-# Hydra copies its whole store for every config that it composes, and then each schema that it uses. That is a third of
-# a short test's time, and the second copy is enough.
-ConfigNode.__deepcopy__ = lambda self, memo: self
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "scripts" / "train.py")
@@ -95,6 +91,23 @@ def python(*arguments, status=0, **keys):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, **keys):
+    launch = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    return python(*launch, *arguments, **keys)
 
 
 def _child(arguments, log, prepare, program):

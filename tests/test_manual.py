@@ -12,12 +12,10 @@ import pytest
 
 import hydra_optim
 from hydra_optim.config.option import SCHEMAS
-from hydra_optim.grouping.options import Rule
+from hydra_optim.grouping.keys import Rule
 from hydra_optim.train.keys import Explain, Train
 from tests import manual
-from tests.commands import ROOT, TRAIN, call, call_function, python, write_images
-from tests.train.conftest import compose_once  # noqa: F401
-from tests.train.test_distributed import on_loopback, torchrun  # noqa: F401
+from tests.commands import ROOT, TRAIN, call, call_function, python, torchrun, write_images
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

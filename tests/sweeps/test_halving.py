@@ -7,12 +7,11 @@ import signal
 import pytest
 import torch
 
-from tests.commands import die_at, python, result, start
+from tests.commands import die_at, python, result, start, torchrun
 from tests.runs import apps
 from tests.runs.apps import assert_same_run, once
 from tests.sweeps import mortal_app
 from tests.sweeps.support import ends, scripted, sweep, with_checkpoints
-from tests.train.test_distributed import on_loopback, torchrun  # noqa: F401
 
 HALVING = "hydra/sweeper=halving", "hydra.sweeper.rungs=[0.5]"
 GRID = *HALVING, "optimizer.lr=1e-4,3e-2"

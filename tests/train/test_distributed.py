@@ -10,34 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.commands import TRAIN, checkpoint, python, result, rows, start, train
+from tests.commands import TRAIN, checkpoint, free_port, result, rows, start, torchrun, train
 from tests.train.support import FEW_DIGITS, signal_group_at
 
 # 359 validation samples, and batches of 145: nothing divides evenly between two ranks.
 JOB = "model=vit_mini model.args.depth=2 +model.args.qkv_bias=false grouping=layer_decay optimizer=lamb clip=global_norm train.device=cpu train.batch_size=145 train.accumulate=2 train.mixup=0.3 train.epochs=2".split()  # noqa: E501, SIM905
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(*arguments, **keys):
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    return python(*launch, *arguments, **keys)
-
-
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def assert_close_runs(one, other):
