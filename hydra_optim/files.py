@@ -18,8 +18,6 @@ RESULT = "result.json"
 METRICS = "metrics.jsonl"
 LAYERS = "layers.jsonl"
 PLAN = "plan.json"
-LAST = "last.pt"
-BEST = "best.pt"
 LOCK = ".lock"
 SALT = ".salt"  # in a sweep's folder
 

@@ -107,7 +107,8 @@ def torchrun(*arguments, **keys):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     )
-    return python(*launch, *arguments, **keys)
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        return python(*launch, *arguments, **keys)
 
 
 def _child(arguments, log, prepare, program):

@@ -22,6 +22,7 @@ _MASKED = re.compile(r"(?P<interpolation>.*\$\{.*) \(digest (?P<digest>[0-9a-f]{
 _RESOLVER_CALL = re.compile(r"\$\{\s*(?P<name>[\w.-]+)\s*:\s*['\"]?(?P<argument>\w*)")
 # `${key}`, or one of OmegaConf's resolvers that take a key. Of `${a.${b}}` this finds `a.` and `b`.
 _KEY_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['\"]?)?([\w.\[\]/@-]*)\s*[}$,'\"]")
+_SHORTEST_SECRET = 6  # characters; a shorter text, such as a rank, is part of too many others
 _JOB_RESOLVERS = {"now", "hydra"}  # their values differ from one launch or job to the next
 
 
@@ -123,6 +124,15 @@ def interpolation_of(value: Any) -> str | None:
     """The interpolation that a masked value stands for, or None if `value` isn't masked."""
     found = _MASKED.fullmatch(value) if isinstance(value, str) else None
     return found["interpolation"] if found else None
+
+
+def without_environment(message: str, written: dict[str, Any]) -> str:
+    """`message` with an interpolation in place of the text of each variable that the unresolved config reads."""
+    texts = [leaf for _, leaf in leaves(written) if is_interpolation(leaf)]
+    for name in {call["argument"] for text in texts for call in _calls_of_environment(text)}:
+        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            message = message.replace(value, f"${{oc.env:{name}}}")
+    return message
 
 
 def with_environment(record: dict[str, Any]) -> dict[str, Any]:

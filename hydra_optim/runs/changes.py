@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
 from hydra_optim.config import identity
-from hydra_optim.config.option import Settings, values_of
 from hydra_optim.runs.job import Job
+from hydra_optim.sweeps.known_keys import default_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ def find_changes(stored: dict[str, Any], job: Job) -> list[Change]:
     for key in keys:
         old, new = identity.value_at(stored["config"], key), identity.value_at(current["config"], key)
         old, new = _masked_like(new, old, current["salt"]), _masked_like(old, new, current["salt"])
-        added_by_a_later_release = key not in stored_keys and _is_our_default(job.cfg, key, new)
+        added_by_a_later_release = key not in stored_keys and identity.same(default_of(stored["config"], key), new)
         if not added_by_a_later_release and not identity.same(old, new):
             changes.append(Change(key, old, new))
     return changes
@@ -45,11 +43,3 @@ def _masked_like(other: Any, value: Any, salt: str) -> Any:
     if interpolation and value is not None and not identity.interpolation_of(value):
         return identity.mask(interpolation, value, salt)
     return value
-
-
-def _is_our_default(cfg: DictConfig, key: str, value: Any) -> bool:
-    parent, _, name = key.rpartition(".")
-    schema = OmegaConf.get_type(OmegaConf.select(cfg, parent, default=None))
-    if not isinstance(schema, type) or not issubclass(schema, Settings):
-        return False
-    return identity.same(values_of(schema()).get(name), value)

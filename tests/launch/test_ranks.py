@@ -3,7 +3,6 @@
 import functools
 import gc
 import os
-import socket
 import tempfile
 import weakref
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from hydra_optim import environment
 from hydra_optim.runs import task
-from tests.commands import python, result, start
+from tests.commands import free_port, python, result, start
 from tests.launch import support
 from tests.launch.support import as_app, conf_with, launch
 
@@ -33,9 +32,7 @@ def run_app(function, conf):
 
 def srun(folder, *arguments, function=support.train, conf=support.CONF):
     """Two tasks on this machine. Gives their statuses, and what they printed."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     temporary = folder / "job[4] ~{x},y=z"  # none of these may reach Hydra's parser unquoted
     temporary.mkdir()
     program = functools.partial(run_app, function, conf)
@@ -67,6 +64,7 @@ def failing(cfg, run):
     support.train(cfg, run)
 
 
+@pytest.mark.zoo
 def test_a_sweep_goes_on_after_all_ranks_fail_and_ends_when_one_does(tmp_path):
     statuses, said = srun(tmp_path, "-m", "seed=0,1,2,3", f"hydra.sweep.dir={tmp_path}/sweep", function=failing)
     assert statuses == [1, 1] and "failed on rank 1 alone: OSError: no such sample" in said, said
