@@ -9,9 +9,11 @@ from hydra_optim.upgrades.old_classes import OldModules as _OldModules
 if _TYPE_CHECKING:
     from hydra_optim.api import build, freeze, plan
     from hydra_optim.frameworks.lightning import configure_optimizers
+    from hydra_optim.frameworks.transformers import configure_trainer
     from hydra_optim.migration.compare.comparison import compare
     from hydra_optim.migration.importer import import_config
     from hydra_optim.registration import compose, register
+    from hydra_optim.runs.framework_loop import fit
     from hydra_optim.runs.main import main
     from hydra_optim.runs.run import Run
     from hydra_optim.tuning.layer_monitor import LayerMonitor
@@ -25,7 +27,9 @@ __all__ = [
     "compare",
     "compose",
     "configure_optimizers",
+    "configure_trainer",
     "find_lr",
+    "fit",
     "freeze",
     "import_config",
     "main",
@@ -41,7 +45,9 @@ _MODULES = {
     "compare": "migration.compare.comparison",
     "compose": "registration",
     "configure_optimizers": "frameworks.lightning",
+    "configure_trainer": "frameworks.transformers",
     "find_lr": "tuning.range_test",
+    "fit": "runs.framework_loop",
     "freeze": "api",
     "import_config": "migration.importer",
     "main": "runs.main",

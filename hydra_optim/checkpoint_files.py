@@ -24,6 +24,7 @@ FORMAT, VERSION = "hydra_optim", checkpoints.VERSION
 
 LAST, BEST = "last.pt", "best.pt"
 FRAMEWORK = "framework_checkpoints"  # a folder, for the checkpoints that a framework writes beside those two
+FRAMEWORKS_OWN = "checkpoints"  # a folder, for those that it writes by its user's settings
 
 _BLOCK_BYTES = 2**20
 _CHECKSUM_BYTES = 8
@@ -34,7 +35,12 @@ def delete_checkpoints(folder: Path) -> None:
     for name in (BEST, LAST):
         (folder / name).unlink(missing_ok=True)
     if (folder / FRAMEWORK).exists():
-        shutil.rmtree(folder / FRAMEWORK)
+        own = folder / FRAMEWORKS_OWN  # logs may lie there too
+        for path in (*own.glob("*.ckpt"), *own.glob("checkpoint-*"), folder / FRAMEWORK):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def write(path: Path, state: dict[str, Any]) -> None:

@@ -42,6 +42,21 @@ def end_process_group() -> None:
         dist.destroy_process_group()
 
 
+def whole(tensor: Any) -> Tensor:
+    """A DTensor's elements from all ranks, each of which must call this. Any other tensor as it is."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def sharded_like(current: Any, value: Any) -> Any:
+    """The whole tensor `value`, split across the ranks if `current` is."""
+    if not isinstance(current, Tensor) or not is_sharded(current):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    shard: Any = current
+    return distribute_tensor(value.to(shard.device), shard.device_mesh, shard.placements, src_data_rank=None)
+
+
 class Ranks:
     """Collectives over a process group of our own, so that the default one stays the app's to start and end.
 
@@ -49,12 +64,18 @@ class Ranks:
     """
 
     def __init__(self) -> None:
-        self.rank, self.size = 0, 1
-        if environment.is_launched_as_rank() and environment.world_size() > 1:
-            store, self.rank, self.size = next(dist.rendezvous("env://"))
-            prefix = f"hydra_optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self._store = dist.PrefixStore(prefix, store)
-            self._group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, _TIMEOUT)
+        # A rank that the first rank has started is alone until `connect`, but never the first.
+        self.rank, self.size = environment.local_rank() if environment.is_started_by_first_rank() else 0, 1
+        if environment.is_launched_as_rank():
+            self.connect(environment.rank(), environment.world_size())
+
+    def connect(self, rank: int, size: int) -> None:
+        """Meet the other ranks at `MASTER_ADDR`, unless that is done."""
+        if self.size > 1 or size == 1:
+            return
+        store, self.rank, self.size = next(dist.rendezvous("env://", rank, size))
+        self._store = dist.PrefixStore(f"hydra_optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, _TIMEOUT)
 
     @property
     def first(self) -> bool:
@@ -74,7 +95,7 @@ class Ranks:
     def on_first(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` on the first rank. Every rank gets its result, or its error."""
         if self.size == 1:
-            return function(*args)
+            return function(*args) if self.first else None
         result, failure = None, None
         if self.first:
             try:
@@ -98,6 +119,7 @@ class Ranks:
             with suppress(dist.DistError):  # the store may have ended with the first rank
                 self._store.delete_key(keys[self.rank])  # so that a latecomer doesn't count on this rank
             return False
+        self.any(False)  # the store is the first rank's, which must not leave before the others have read it
         return True
 
     def _broadcast(self, value: Any, source: int) -> Any:
@@ -113,7 +135,11 @@ class Ranks:
         return value if is_source else pickle.loads(payload)
 
 
-@functools.cache
 def join_ranks() -> Ranks:
-    """The same ranks serve all the jobs of a sweep."""
+    """A launcher's ranks serve all the jobs of a sweep. Those that a job starts itself end with it."""
+    return _launched_ranks() if environment.is_launched_as_rank() else Ranks()
+
+
+@functools.cache
+def _launched_ranks() -> Ranks:
     return Ranks()

@@ -3,6 +3,7 @@
 import os
 import re
 
+HANDED_DOWN_JOB = "HYDRA_OPTIM_JOB"  # the variable in which the first rank gives its job to the ranks that it starts
 _FROM_SLURM = "HYDRA_OPTIM_SLURM_TASK"
 _PORTS = range(15_000, 29_983)  # below those that the system hands out; a prime count spreads the jobs over all
 
@@ -31,7 +32,7 @@ def is_launched_as_rank() -> bool:
 
 def is_started_by_first_rank() -> bool:
     """Whether a job's first rank started this process from inside the job, as Lightning does for DDP."""
-    return "RANK" not in os.environ and local_rank() != 0
+    return HANDED_DOWN_JOB in os.environ and "RANK" not in os.environ and local_rank() != 0
 
 
 def is_slurm_task() -> bool:

@@ -29,6 +29,11 @@ def diverged(update: int, sign: str) -> Diverged:
     )
 
 
+def given_twice(theirs: str, our_key: str) -> str:
+    """The message for a setting that a framework and the config both have."""
+    return f"{theirs} and the config's {our_key} set the same thing. Remove the first, and set it in the config."
+
+
 def warn(message: str) -> None:
     warnings.warn(message, ConfigWarning, stacklevel=3)
 

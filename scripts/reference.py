@@ -20,7 +20,8 @@ from hydra_optim.train.options import TimmModel
 CONF = Path(__file__).parents[1] / "conf"
 
 FUNCTIONS = (
-    *("main", "build", "plan", "freeze", "compose", "register", "configure_optimizers"),
+    *("main", "build", "plan", "freeze", "compose", "register"),
+    *("fit", "configure_trainer", "configure_optimizers"),
     *("import_config", "compare", "find_lr", "LayerMonitor"),
 )
 
@@ -69,6 +70,7 @@ They are a `torch.optim.Optimizer` and an `LRScheduler`, with these additions:
 | `optimizer.skipped`, `optimizer.skip_flag` | Whether the last update was skipped: a bool, and a tensor. |
 | `optimizer.backend` | `triton` or `torch`, whichever runs. |
 | `optimizer.averaged()`, `optimizer.keeps_average` | A context with the weight average in the model, if kept. |
+| `optimizer.check_average(updates)` | Raises if the average would still be mostly the starting weights after these. |
 | `optimizer.adopt(old)` | Takes over [another optimizer's state](optimizer-state.md), by parameter. |
 | `scheduler.seek(updates)` | Moves the schedule, and its stages, to that update. |
 | `scheduler.lrs_at(t)`, `scheduler.weight_decays_at(t)` | Each group's value after `t` updates. |

@@ -1,5 +1,6 @@
 """One config group's part of a config, and the option that it names."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -48,7 +49,11 @@ class Node:
 
     @classmethod
     def read(cls, group: str, value: Any) -> "Node":
+        if group in ("clip", "penalty") and callable(value):
+            return _InstantiatedNode(group, {"_target_": type(value).__name__}, value)
         config = plain(value)
+        if isinstance(config, functools.partial):  # a node that Hydra has instantiated
+            config = {"_target_": _path_or_self(config.func), **plain(config.keywords), "_partial_": True}
         if not isinstance(config, dict) or "_target_" not in config:
             raise ConfigError(
                 f"{group}={config!r} is not a node with a _target_. Mount our group in your defaults list, "
@@ -140,6 +145,22 @@ class Node:
                 f"{self.group}.{name}={self.keys[name]!r} is not an argument of "
                 f"{self.config['_target_']}. {suggest(name, known)}"
             )
+
+
+@dataclass
+class _InstantiatedNode(Node):
+    """A clip or a penalty that Hydra has made already."""
+
+    made: Any
+
+    def instantiate(self, *, partial: bool | None = None) -> Any:
+        return self.made
+
+
+def _path_or_self(target: Callable[..., Any]) -> Any:
+    """One of our options by its `_target_`, and any other function as it is."""
+    path = f"{target.__module__}.{getattr(target, '__qualname__', '')}"
+    return path if path in SCHEMAS else target
 
 
 def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:

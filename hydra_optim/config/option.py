@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 
 from hydra_optim.config import checks
@@ -16,6 +17,11 @@ TARGET_OPTIONS: dict[str, type["TargetOption"]] = {}  # by config group
 
 # We know the keys of a user's own `_target_` only by name: `max_lr` is a learning rate, and `lr_mult` is none.
 _LEARNING_RATE_KEY = re.compile(r"((min|max|base|start|end)_)?(lrs?|eta|learning_rate)(_(min|max|start|end))?|.*_lrs?")
+
+# Gets the config group, the `_target_` and the run-time arguments of each option that is called through Hydra.
+instantiation_observer: ContextVar[Callable[[str, str, dict[str, Any]], None] | None] = ContextVar(
+    "instantiation_observer", default=None
+)
 
 S = TypeVar("S", bound="Settings")
 
@@ -152,6 +158,8 @@ def targets_in(module: str) -> Callable[[str], Callable[..., Any]]:
 
         def target(*args: Any, **keys: Any) -> Any:
             objects = {argument: keys.pop(argument) for argument in run_time_names if argument in keys}
+            if observer := instantiation_observer.get():
+                observer(schema.group, f"{module}.{name}", {**dict(zip(run_time_names, args, strict=False)), **objects})
             return parse(schema, keys).build(*args, **objects)
 
         target.__module__, target.__doc__ = module, schema.__doc__

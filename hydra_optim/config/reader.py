@@ -1,6 +1,6 @@
 """Reading a config, once, into typed objects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -67,3 +67,37 @@ def _node_if_absent(group: str, names: list[str]) -> dict[str, str]:
         raise ConfigError(f"The config has no key 'optimizer', only {names}. Pass the node above it.")
     targets = {schema.option: path for path, schema in SCHEMAS.items() if schema.group == group}
     return {"_target_": targets[_OPTION_IF_ABSENT[group]]}
+
+
+def refuse_unused_groups(config: dict[str, Any], group: str, target: str, arguments: dict[str, Any]) -> None:
+    """An `instantiation_observer`, for an app that makes its optimizer with `instantiate` and not with `build`."""
+    if group != "optimizer":
+        return
+    params = arguments.get("params")
+    is_grouped = isinstance(params, list | tuple) and any(isinstance(item, dict) for item in params)
+    given = {"grouping": is_grouped, "clip": arguments.get("clip"), "penalty": arguments.get("penalty")}
+    unused_by_place = [
+        [name for name, is_given in given.items() if not is_given and _has_effect(name, place.get(name))]
+        for place in _mappings_in(config)
+        if isinstance(place.get("optimizer"), dict) and place["optimizer"].get("_target_") == target
+    ]
+    if unused_by_place and all(unused_by_place):  # with two optimizers of one kind, this may be either
+        unused = unused_by_place[0]
+        raise ConfigError(
+            f"The app instantiates the optimizer alone, so the config's {' and '.join(unused)} would be ignored. Use "
+            f"hydra_optim.build, configure_optimizers or run.fit; or set {' '.join(f'{name}=none' for name in unused)}."
+        )
+
+
+def _has_effect(group: str, node: Any) -> bool:
+    if not isinstance(node, dict) or node.get("_target_") not in SCHEMAS:
+        return False
+    option = Node(group, node).option()
+    return bool(option.option != "none" or option != type(option)())
+
+
+def _mappings_in(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from _mappings_in(value)

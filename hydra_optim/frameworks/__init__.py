@@ -1,1 +1,1 @@
-"""Adapters to frameworks that own the training loop. Each imports its framework only when it is used."""
+"""Lightning and transformers: building when they ask for an optimizer, and telling a run what happens."""

@@ -1,18 +1,27 @@
 """Lightning's `configure_optimizers`, from a config."""
 
+import dataclasses
+import functools
 import importlib
+import inspect
 import math
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hydra_optim.api import Builder, Config
+from hydra_optim.config.node import Node
 from hydra_optim.config.reader import Options
-from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.errors import ConfigError, given_twice, suggest
+from hydra_optim.frameworks.attributes import replaced
+from hydra_optim.frameworks.first_batch import plan_on_first_batch
+from hydra_optim.optimizers.groups import NOTE
 from hydra_optim.schedules.plateau import PlateauScheduler
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # the same code under two names, whose classes don't mix
@@ -26,6 +35,7 @@ def configure_optimizers(
     model: nn.Module | None = None,
     example_inputs: Any = None,
     batch_size: int | None = None,
+    old_optimizer: torch.optim.Optimizer | None = None,
 ) -> dict[str, Any]:
     """`build` for a LightningModule. Return its result from your `configure_optimizers`.
 
@@ -33,12 +43,14 @@ def configure_optimizers(
     reports a metric to `schedule=plateau`, and tells DDP what the config freezes.
 
     Args:
-        cfg: As for `build`.
+        cfg: As for `build`. Its nodes may have been instantiated, as in a module's `hparams`.
         module: The LightningModule: `self`.
         monitor: The logged metric that `schedule=plateau` watches. Other schedules ignore it.
         model: The part of `module` to optimize, if not all of it. Patterns then match names within that part.
-        example_inputs: As for `build`.
+        example_inputs: As for `build`. By default, `training_step` on the first batch.
         batch_size: As for `build`. By default, the DataLoader's times the devices and the accumulation.
+        old_optimizer: A new optimizer like the one that you used before. A checkpoint that was written with that one
+            can then be resumed, with its optimizer's state.
 
     Returns:
         The optimizer and its scheduler, as Lightning takes them.
@@ -48,30 +60,53 @@ def configure_optimizers(
     ...     def configure_optimizers(self):
     ...         return hydra_optim.configure_optimizers(self.cfg, self)
     """
-    package = _package_of(module)
+    return build_for_module(Options.read(cfg), module, monitor, model, example_inputs, batch_size, old_optimizer)
+
+
+def build_for_module(
+    options: Options,
+    module: Any,
+    monitor: str,
+    model: nn.Module | None = None,
+    example_inputs: Any = None,
+    batch_size: int | None = None,
+    old_optimizer: torch.optim.Optimizer | None = None,
+) -> dict[str, Any]:
+    package = package_of(module)
     try:
-        trainer: Any = module.trainer
+        trainer = module.trainer
     except RuntimeError:
         raise ConfigError(
             "configure_optimizers takes the run's length from a Trainer, and this module has none yet. Let "
             "trainer.fit call it, or use hydra_optim.build."
         ) from None
-    total_steps, steps_per_epoch = _lengths(package, trainer)
+    options = _with_one_clip(options, package, trainer)
+    total_steps, steps_per_epoch = lengths(package, trainer)
     if batch_size is None:
         batch_size = _batch_size(trainer)
 
     model = module if model is None else model
-    builder = Builder(Options.read(cfg), model, example_inputs, batch_size)
+    if example_inputs is None and module.automatic_optimization:
+        builder = plan_on_first_batch(options, model, trainer.train_dataloader, _training_step(module), batch_size)
+    else:
+        builder = Builder(options, model, example_inputs, batch_size)
     wrapped = _freeze_under_ddp(builder, module, trainer.strategy)
     if model is module:
         model = wrapped
     optimizer, scheduler = builder.build(model, total_steps, steps_per_epoch)
+    if trainer.ckpt_path:
+        # Counting the batches has started the loader. Lightning starts it again, once it has the loader's saved state.
+        trainer.fit_loop._combined_loader = None
+        if old_optimizer is not None:
+            _adopt_on_loading(optimizer, scheduler, old_optimizer, trainer)
 
-    if isinstance(scheduler, PlateauScheduler):
-        # Lightning gives a scheduler either updates or metrics, and ours needs both. The callback goes first, so
-        # that a checkpoint saved after the same validation has the report in it.
+    hooks: dict[str, Any] = {}
+    if isinstance(scheduler, PlateauScheduler):  # Lightning gives a scheduler either updates or metrics, not both
         reporter = _PlateauReporter(scheduler, monitor)
-        hooks = {"on_validation_end": reporter.after_validation, "on_train_epoch_end": reporter.after_epoch}
+        hooks.update(on_validation_end=reporter.after_validation, on_train_epoch_end=reporter.after_epoch)
+    if optimizer.keeps_average:
+        hooks["on_load_checkpoint"] = functools.partial(_load_average_for_evaluation, optimizer)
+    if hooks:  # it goes first, so that a checkpoint saved after the same validation has the report in it
         trainer.callbacks.insert(0, package.callbacks.LambdaCallback(**hooks))
     timing = {"interval": "step"}
     if isinstance(scheduler, ReduceLROnPlateau):  # a user's own `_target_`
@@ -79,7 +114,66 @@ def configure_optimizers(
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
 
 
-def _package_of(module: nn.Module) -> ModuleType:
+def _with_one_clip(options: Options, package: ModuleType, trainer: Any) -> Options:
+    limit = trainer.gradient_clip_val
+    if not limit:
+        return options
+    if options.clip.option != "none":
+        raise ConfigError(given_twice(f"Trainer(gradient_clip_val={limit})", "clip"))
+    if not isinstance(trainer.precision_plugin, package.plugins.MixedPrecision):
+        return options
+    # Under mixed precision, Lightning doesn't clip for an optimizer that unscales by itself. So ours does it.
+    trainer.gradient_clip_val = None
+    name, key = ("value", "max_value") if trainer.gradient_clip_algorithm == "value" else ("global_norm", "max_norm")
+    clip = Node("clip", {"_target_": f"hydra_optim.optimizers.clip.{name}", key: limit})
+    return dataclasses.replace(options, clip=clip.option())
+
+
+def _training_step(module: Any) -> Callable[[Any], Any]:
+    """A function that runs the module on a batch from its loader, and logs nothing."""
+
+    def ignore(*_: Any, **__: Any) -> None:
+        pass
+
+    def run(batch: Any) -> Any:
+        trainer = module.trainer
+        batch = module.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+        batch = module.on_after_batch_transfer(module.transfer_batch_to_device(batch, module.device, 0), 0)
+        takes_index = len(inspect.signature(module.training_step).parameters) > 1
+        with replaced(module, log=ignore, log_dict=ignore), trainer.precision_plugin.train_step_context():
+            return module.training_step(batch, 0) if takes_index else module.training_step(batch)
+
+    return run
+
+
+def _adopt_on_loading(optimizer: Any, scheduler: Any, old: torch.optim.Optimizer, trainer: Any) -> None:
+    """If the checkpoint that Lightning is about to load is the old optimizer's, take its state and its position."""
+
+    def go_to_saved_update(_old_state: Any) -> None:
+        del scheduler.load_state_dict
+        scheduler.seek(trainer.global_step)  # the old scheduler may have counted epochs
+
+    def convert(_optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+        hook.remove()
+        if NOTE in state["param_groups"][0]:
+            return state
+        old.load_state_dict(state)
+        optimizer.adopt(old)
+        scheduler.seek(trainer.global_step)
+        scheduler.load_state_dict = go_to_saved_update
+        return dict(optimizer.state_dict())
+
+    hook = optimizer.register_load_state_dict_pre_hook(convert)
+
+
+def _load_average_for_evaluation(optimizer: Any, trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+    """`trainer.validate(ckpt_path=...)` loads only weights, and `averaged()` would still give the last average."""
+    states = checkpoint.get("optimizer_states")
+    if trainer.state.fn != "fit" and states and optimizer in trainer.optimizers:
+        optimizer.load_state_dict(states[trainer.optimizers.index(optimizer)])
+
+
+def package_of(module: nn.Module) -> ModuleType:
     for name in _PACKAGES:
         if name not in sys.modules:
             continue
@@ -92,7 +186,7 @@ def _package_of(module: nn.Module) -> ModuleType:
     )
 
 
-def _lengths(package: ModuleType, trainer: Any) -> tuple[int | None, int | None]:
+def lengths(package: ModuleType, trainer: Any) -> tuple[int | None, int | None]:
     """The updates in the run and in an epoch. None stands for one that is endless or unknown."""
     if any(isinstance(callback, package.callbacks.GradientAccumulationScheduler) for callback in trainer.callbacks):
         raise ConfigError(

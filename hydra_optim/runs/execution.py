@@ -1,5 +1,6 @@
 """Carrying out one job: the app's function, inside a session."""
 
+import functools
 import inspect
 import logging
 import warnings
@@ -7,36 +8,82 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from hydra_optim import api
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hydra_optim import api, environment
+from hydra_optim.config import identity
+from hydra_optim.config.option import instantiation_observer
+from hydra_optim.config.reader import refuse_unused_groups
 from hydra_optim.distributed import join_ranks
 from hydra_optim.errors import ConfigError, ConfigWarning, RunError
 from hydra_optim.random_state import seed_all
 from hydra_optim.runs import explanation, machine
-from hydra_optim.runs.job import Job
+from hydra_optim.runs.job import HandedDownJob, Job
 from hydra_optim.runs.run import Run
 from hydra_optim.runs.session import NothingToDo, Session
+from hydra_optim.runs.signals import Stopped
 from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
+
+_SECONDS_FOR_ALL_TO_END = 20  # after one of the ranks that a job has started
 
 
 def execute(function: Callable[..., Any], job: Job) -> dict[str, Any] | None:
     """Run the app's function as `job`. Returns the job's result, or None under `--explain`."""
     with ExitStack() as stack:
-        stack.enter_context(_warnings_in_log())
-        session = Session(job, join_ranks(), stack)
-        if not session.ranks.first:
-            _log_only_errors(stack)
+        session = _start_session(job, stack)
         if job.flags.explain:
-            with suppress(explanation.Explained):
-                _call(function, session, stack)
-                raise explanation.nothing_was_built()
+            _explain(function, session, stack)
             return None
         try:
             return _train(function, session, stack)
-        except (Exception, KeyboardInterrupt) as error:
-            session.fail(error, reason_for(error))
+        except (Exception, KeyboardInterrupt, Stopped) as error:
+            hide = functools.partial(identity.without_environment, written=job.written)
+            error.args = tuple(hide(item) if isinstance(item, str) else item for item in error.args)
+            if not isinstance(error, Stopped):
+                session.fail(error, hide(reason_for(error)))
+            if not environment.is_launched_as_rank():
+                session.ranks.all_arrive("end", _SECONDS_FOR_ALL_TO_END)  # see `follow`
             raise
+
+
+def follow(function: Callable[..., Any], job: Job, handed_down: HandedDownJob) -> None:
+    """Run the job on a rank that its first rank has started.
+
+    Lightning kills the first rank, and so the sweep, when such a rank fails. So this one ends quietly if all end.
+    """
+    with ExitStack() as stack:
+        session = _start_session(job, stack)
+        session.follow(handed_down)
+        if job.flags.explain:
+            _explain(function, session, stack)
+            return
+        try:
+            returned = _call(function, session, stack)
+            if session.ranks.size > 1:  # only `run.fit` connects these ranks
+                session.finish(returned)
+        except (Exception, Stopped):
+            if session.ranks.size == 1 or not session.ranks.all_arrive("end", _SECONDS_FOR_ALL_TO_END):
+                raise
+
+
+def _start_session(job: Job, stack: ExitStack) -> Session:
+    stack.enter_context(_warnings_in_log())
+    session = Session(job, join_ranks(), stack)
+    if not session.ranks.first:
+        _log_only_errors(stack)
+    return session
+
+
+def _explain(function: Callable[..., Any], session: Session, stack: ExitStack) -> None:
+    def refuse_to_train(*_: Any) -> None:
+        raise explanation.nothing_was_built()
+
+    stack.enter_context(register_optimizer_step_pre_hook(refuse_to_train))
+    with suppress(explanation.Explained):
+        _call(function, session, stack)
+        raise explanation.nothing_was_built()
 
 
 @contextmanager
@@ -121,6 +168,8 @@ def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> A
     device = machine.take_share(job, stack)
 
     stack.callback(api.current_run.reset, api.current_run.set(session))
+    observer = functools.partial(refuse_unused_groups, job.resolved)
+    stack.callback(instantiation_observer.reset, instantiation_observer.set(observer))
     arguments = (job.cfg, Run(session, device)) if _takes_run(function) else (job.cfg,)
-    with job.shared_with_new_ranks(session.seed):
+    with job.shared_with_new_ranks(session.seed, session.claim.checkpoint):
         return function(*arguments)

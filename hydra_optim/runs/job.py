@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from hydra_optim.runs.app import App, Flags
 from hydra_optim.sweeps.halving import Rungs
 
 CALLBACK_KEY = "hydra.callbacks.hydra_optim"
-_HANDED_DOWN = "HYDRA_OPTIM_JOB"  # the variable through which the first rank gives its job to the ranks that it starts
 
 
 @dataclass
@@ -113,7 +112,7 @@ class Job:
         return path.read_text()
 
     @contextmanager
-    def shared_with_new_ranks(self, seed: int | None) -> Iterator[None]:
+    def shared_with_new_ranks(self, seed: int | None, checkpoint: Path | None) -> Iterator[None]:
         """Hand this job down to ranks that the app starts, and let the next job start its own."""
         hydra: Any = HydraConfig.get()
         alone = ["hydra.mode=RUN", f"hydra.run.dir={as_override(self.folder)}", "hydra.output_subdir=null"]
@@ -123,12 +122,16 @@ class Job:
             text for text in _as_json(OmegaConf.to_container(hydra.overrides.hydra)) if CALLBACK_KEY not in text
         ]
         words = [*self.arguments, *self.overrides, *hydras_own, *alone]
+        rungs = self.rungs and astuple(self.rungs)
+        handed_down = HandedDownJob(
+            words, seed, checkpoint and str(checkpoint), self.sweep and str(self.sweep), rungs, self.flags.explain
+        )
         before = dict(os.environ)
-        os.environ[_HANDED_DOWN] = json.dumps(asdict(HandedDownJob(words, seed)))
+        os.environ[environment.HANDED_DOWN_JOB] = json.dumps(asdict(handed_down))
         try:
             yield
         finally:
-            del os.environ[_HANDED_DOWN]
+            del os.environ[environment.HANDED_DOWN_JOB]
             has_started_ranks = "LOCAL_RANK" in os.environ and "LOCAL_RANK" not in before
             if has_started_ranks:  # they end with this job
                 from hydra_optim.distributed import end_process_group
@@ -161,11 +164,21 @@ class HandedDownJob:
 
     hydra_words: list[str]  # a command line that runs this job alone
     seed: int | None
+    checkpoint: str | None
+    sweep: str | None
+    rungs: Any
+    explain: bool
+
+    def applied_to(self, job: Job) -> Job:
+        """`job` is what `hydra_words` give: a single run, with none of our flags."""
+        sweep = Path(self.sweep) if self.sweep else None
+        rungs = Rungs(tuple(self.rungs[0]), self.rungs[1]) if self.rungs else None
+        return replace(job, sweep=sweep, rungs=rungs, flags=replace(job.flags, explain=self.explain))
 
     @classmethod
     def read(cls) -> "HandedDownJob | None":
-        if _HANDED_DOWN in os.environ and environment.is_started_by_first_rank():
-            return cls(**json.loads(os.environ[_HANDED_DOWN]))
+        if environment.is_started_by_first_rank():
+            return cls(**json.loads(os.environ[environment.HANDED_DOWN_JOB]))
         return None
 
 

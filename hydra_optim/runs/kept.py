@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.checkpoint_files import refused_classes
-from hydra_optim.distributed import Ranks, has_process_group, is_sharded, local
+from hydra_optim.distributed import Ranks, has_process_group, is_sharded, local, sharded_like, whole
 from hydra_optim.errors import ConfigError, diverged, some, warn
 from hydra_optim.modules import unwrapped
 from hydra_optim.random_state import RandomState
@@ -136,7 +136,7 @@ class Kept:
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Shards are gathered, so that any number of ranks can resume."""
-        self._check_finite()
+        self._sums_at_save = self.check_finite(dict(self._weights()))
         states = {name: _state_of(thing) for name, thing in self._objects.items()}
         of_this_rank = {name: states[name] for name in states.keys() - self._shared_names()}
         for name, state in of_this_rank.items():  # a state can take on other types as the run goes on
@@ -158,14 +158,14 @@ class Kept:
     def _shared_names(self) -> set[str]:
         return {name for kind in _SHARED_KINDS for name in self.of_kind(kind)}
 
-    def _check_finite(self) -> None:
-        weights = dict(self._weights())
+    def check_finite(self, weights: dict[str, Tensor]) -> dict[str, float]:
+        """Raise on every rank if a weight isn't finite. Returns each one's sum."""
         sums = {name: _sum(tensor) for name, tensor in weights.items()}
         # A sum is one pass that allocates nothing. It can also overflow, so look closer where it isn't finite.
         broken = [name for name, total in sums.items() if not math.isfinite(total) and not _is_finite(weights[name])]
         if self._ranks.any(bool(broken))[0]:
             raise diverged(self._progress.updates, f"{broken[0] if broken else 'a weight'} isn't finite")
-        self._sums_at_save = sums
+        return sums
 
     def _for_this_rank(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         per_rank = checkpoint.get(_PER_RANK, [])
@@ -227,7 +227,7 @@ class Kept:
                     f"The parameter {name}, which no kept model holds, is {tuple(saved[name].shape)} in the checkpoint "
                     f"and {tuple(loose[name].shape)} here. Add the same parameter groups as before, in the same order."
                 )
-            loose[name].detach().copy_(_sharded_like(loose[name], saved[name]))
+            loose[name].detach().copy_(sharded_like(loose[name], saved[name]))
 
 
 def _state_of(thing: Any) -> Any:
@@ -245,7 +245,7 @@ def _load(name: str, thing: Any, state: Any) -> None:
 
 def _load_module(name: str, module: nn.Module, state: dict[str, Any]) -> None:
     current = module.state_dict()
-    fitted: Any = OrderedDict((key, _sharded_like(current.get(key), value)) for key, value in state.items())
+    fitted: Any = OrderedDict((key, sharded_like(current.get(key), value)) for key, value in state.items())
     # Modules such as MNASNet read their version from this. Without it in the file, they are taken to be today's.
     fitted._metadata = getattr(state, "_metadata", None) or getattr(current, "_metadata", None)
     try:
@@ -269,19 +269,10 @@ def gather_shards(state: Any) -> Any:
     """`state` with whole tensors in place of FSDP2's shards. Every rank must call this."""
     if not has_process_group():
         return state
-    whole = tree_map_only(Tensor, lambda tensor: tensor.full_tensor().cpu() if is_sharded(tensor) else tensor, state)
+    gathered = tree_map_only(Tensor, lambda tensor: whole(tensor).cpu() if is_sharded(tensor) else tensor, state)
     if hasattr(state, "_metadata"):
-        whole._metadata = copy.copy(state._metadata)
-    return whole
-
-
-def _sharded_like(current: Any, whole: Any) -> Any:
-    if not isinstance(current, Tensor) or not is_sharded(current):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    shard: Any = current
-    return distribute_tensor(whole.to(shard.device), shard.device_mesh, shard.placements, src_data_rank=None)
+        gathered._metadata = copy.copy(state._metadata)
+    return gathered
 
 
 def _floats_of(tensor: Tensor) -> Tensor:

@@ -88,8 +88,12 @@ class Logbook:
             raise error
         self._own_error = self._own_error or error
 
+    def is_free(self, name: str) -> bool:
+        """Whether a logged number may have this name."""
+        return name not in (*RESERVED_NAMES, *self.identity, "drawn_seed", f"best_{self._app.metric}")
+
     def _check_name(self, name: str) -> None:
-        if name in RESERVED_NAMES or name in self.identity or name in ("drawn_seed", f"best_{self._app.metric}"):
+        if not self.is_free(name):
             raise ConfigError(f"{name} is a key of result.json, so no value of yours can have that name.")
 
     def _as_number(self, name: str, value: Any) -> int | float | None:

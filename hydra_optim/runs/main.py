@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import MissingConfigException
 
 from hydra_optim import environment, registration
@@ -69,6 +70,9 @@ def main(
     app = App(config_name, metric, mode, seed, tie_break, tuple(dict.fromkeys(ignored_keys)), resume)
 
     def decorate(function: Callable[..., Any]) -> Callable[[], None]:
+        if not GlobalHydra.instance().is_initialized():
+            registration.register()  # the app's tests may compose its config without launching it
+
         @functools.wraps(function)
         def launch() -> None:
             try:
@@ -98,7 +102,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
             stack.callback(print, line.help)
         task: Any
         if handed_down := HandedDownJob.read():
-            task = StartedRankTask(function, handed_down.seed)
+            task = StartedRankTask(function, app, line.flags, handed_down)
             words = line.for_one_job(handed_down.hydra_words)
         else:
             task = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")

@@ -36,8 +36,14 @@ class Optimizers:
         self._early_builds.append((weakref.WeakValueDictionary(parts_of(built)), built.total_steps))
         self.watch(built.optimizer)
 
-    def start(self) -> list[Parts]:
-        """The loop starts. Returns what the app still has of its builds, which are the run's from now on."""
+    def start(self, only: list[Optimizer] | None = None) -> list[Parts]:
+        """The loop starts. Returns what the app still has of its builds, which are the run's from now on.
+
+        `only` has the optimizers that a framework uses. It may have built others, as in a search for a batch size.
+        """
+        if only is not None:
+            self._early_builds = [build for build in self._early_builds if build[0].get("optimizer") in only]
+            self._counted = only[0]
         if any(parts.get("optimizer") is not self._counted for parts, _ in self._early_builds):
             gc.collect()  # or it would be chance whether a build that the app has dropped is still there
         builds = [(dict(parts), total_steps) for parts, total_steps in self._early_builds if "optimizer" in parts]

@@ -53,6 +53,7 @@ class Progress:
     best: Row | None = None  # the row with the best metric, whose weights are in the best checkpoint
     is_at_best: bool = False  # the weights are still those that the best row measured
     stalled: int = 0  # evaluations in a row without a new best
+    was_stopped: bool = False  # by a framework, as its early stopping does
     rungs: list[dict[str, Any]] = field(default_factory=list)  # the metric at each rung of successive halving
 
     @property
@@ -80,7 +81,7 @@ class Progress:
     def is_complete(self) -> bool:
         length, patience = self.goal.length, self.goal.patience
         is_out_of_patience = patience is not None and self.stalled >= patience
-        return length is not None and (self.done >= length or is_out_of_patience)
+        return length is not None and (self.done >= length or is_out_of_patience or self.was_stopped)
 
     @property
     def is_paused(self) -> bool:

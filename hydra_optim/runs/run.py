@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from hydra_optim import checkpoint_files
 from hydra_optim.api import Builder
 from hydra_optim.config import checks
 from hydra_optim.config.reader import Options
@@ -18,6 +19,8 @@ from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.runs import explanation
 from hydra_optim.runs.batches import Batches, BatchPosition
 from hydra_optim.runs.changes import Change
+from hydra_optim.runs.checkpointer import WRITTEN
+from hydra_optim.runs.framework_loop import fit
 from hydra_optim.runs.kept import BATCHES
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.tuning.layer_monitor import LayerMonitor
@@ -86,6 +89,17 @@ class Run:
         """Whether halving ended the loop before its end. Skip a final test or export then."""
         return self._progress.is_paused
 
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The checkpoint with the best metric so far: `best.pt`, or after `fit` one in the framework's own format."""
+        path = self.folder / checkpoint_files.BEST
+        if not path.exists():
+            return None
+        written = (
+            checkpoint_files.read(path).get(WRITTEN) if (self.folder / checkpoint_files.FRAMEWORK).exists() else None
+        )
+        return path if written is None else self.folder / checkpoint_files.FRAMEWORK / written
+
     def check_data(self, fingerprint: str, keys: Sequence[str] = ("data",)) -> None:
         """Refuse to resume, skip or rank a run whose data has changed behind the config's back.
 
@@ -148,6 +162,21 @@ class Run:
         builder = Builder(Options.read(self._session.job.cfg), model, example_inputs, batch_size)
         self._session.plan = builder.plan
         return builder
+
+    def fit(self, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Train with a `Trainer` of transformers or of Lightning, in place of `build` and a loop of your own.
+
+        The trainer gets the config's optimizer and schedule, and the run tells it when to save, resume and stop.
+
+        Args:
+            trainer: The trainer, or a subclass such as TRL's.
+            args: The arguments of `trainer.train`, or of Lightning's `trainer.fit`.
+            kwargs: Likewise.
+
+        Returns:
+            What that method returns, or None if the checkpoint was from the end of training.
+        """
+        return fit(self._session.job.cfg, trainer, *args, **kwargs)
 
     def explain(self, *, parameters: Sequence[str] = (), as_json: bool = False, plot: bool = True) -> None:
         """Choose what `--explain` shows when the optimizer is built. Without that flag, this does nothing.

@@ -25,7 +25,7 @@ from hydra_optim.runs.changes import Change, find_changes
 from hydra_optim.runs.checkpointer import Checkpointer
 from hydra_optim.runs.claim import Claim, check_data_against_sweep, claim_folder
 from hydra_optim.runs.folder import RunFolder, best_row_in, overwritten
-from hydra_optim.runs.job import Job
+from hydra_optim.runs.job import HandedDownJob, Job
 from hydra_optim.runs.kept import Kept
 from hydra_optim.runs.logbook import Logbook
 from hydra_optim.runs.optimizers import Optimizers, parts_of
@@ -61,7 +61,7 @@ class Session:
         launcher: Any = HydraConfig.get().launcher
         self.signals = Signals(self._report_stop, launcher.get("signal_delay_s", _SUBMITIT_NOTICE_SECONDS))
         self._checkpointer: Checkpointer = self.kept
-        self._checkpoint: dict[str, Any] | None = None  # until it is restored
+        self.pending_checkpoint: dict[str, Any] | None = None  # until it is restored
         self._saved_updates: int | None = None  # the updates in this launch's latest checkpoint
         self._reported_updates = 0  # the updates at the latest `report`
         self._mistake: ConfigError | None = None  # raised once the checkpoint is safe
@@ -83,9 +83,9 @@ class Session:
         self.ranks.on_first(self._folder.lock, self._stack)
         self.claim = claim = self.ranks.on_first(claim_folder, self.job)
         if claim.checkpoint:
-            self._checkpoint = self._read_checkpoint(claim.checkpoint)
+            self.pending_checkpoint = self._read_checkpoint(claim.checkpoint)
         if self.seed is None:
-            drawn = self._checkpoint["run"]["drawn_seed"] if self._checkpoint else claim.drawn_seed
+            drawn = self._checkpoint["run"]["drawn_seed"] if self.pending_checkpoint else claim.drawn_seed
             self.seed = self.ranks.on_first(seed.draw_seed, self.job.sweep) if drawn is None else drawn
             self.progress.drawn_seed = self.seed
         if claim.nothing_to_do:
@@ -98,6 +98,15 @@ class Session:
         has_a_run_to_restore = claim.earlier is not None and claim.checkpoint is not None
         if not has_a_run_to_restore:  # otherwise the folder is taken over once that has worked
             self.ranks.on_first(self._folder.take_over, self.logbook.result("running"))
+
+    def follow(self, handed_down: HandedDownJob) -> None:
+        """In place of `open`, on a rank that the first rank has started after its own `open`."""
+        self.seed = handed_down.seed
+        if handed_down.checkpoint:
+            self.claim = Claim(self.job.folder, Path(handed_down.checkpoint))
+            self.pending_checkpoint = self._read_checkpoint(Path(handed_down.checkpoint))
+        if seed.configured_seed(self.job) is None:
+            self.progress.drawn_seed = self.seed
 
     def _read_checkpoint(self, path: Path) -> dict[str, Any]:
         checkpoint = self.claim.read_checkpoint(path, self.job.app.resume_key)
@@ -115,7 +124,7 @@ class Session:
                     f"choose another {self.job.folder_key}."
                 )
             raise NothingToDo
-        if self._checkpoint and self._checkpoint.get("data") not in (None, fingerprint):
+        if self.pending_checkpoint and self.pending_checkpoint.get("data") not in (None, fingerprint):
             raise _another_runs_checkpoint("the samples, or their split")
         self.ranks.on_first(check_data_against_sweep, self.job, fingerprint, keys)
         self.logbook.identity["data"] = fingerprint
@@ -147,7 +156,7 @@ class Session:
             # The ranks have drawn the same split and weights. From here on, each needs its own batches and dropout.
             seed_all((torch.initial_seed() + self.ranks.rank) % 2**64)
 
-        checkpoint, self._checkpoint = self._checkpoint, None
+        checkpoint, self.pending_checkpoint = self.pending_checkpoint, None
         if checkpoint:
             self._restore(checkpoint, length)
         self.optimizers.check_schedules()
@@ -175,7 +184,7 @@ class Session:
         if self.changes:  # one warning, with the changed keys first and then their effects
             changes = "; ".join(map(str, self.changes))
             lines.insert(0, f"The config differs from the checkpoint's, and the new values are used: {changes}.")
-            progress.stalled = 0
+            progress.stalled, progress.was_stopped = 0, False
         if lines:
             warn("\n  ".join(lines))
         log.info("Resuming %s at update %d.", self.claim.checkpoint, progress.updates)

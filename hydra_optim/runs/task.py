@@ -13,7 +13,7 @@ from hydra_optim import environment
 from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, RunError, some
 from hydra_optim.runs.app import App, Flags
-from hydra_optim.runs.job import Job
+from hydra_optim.runs.job import HandedDownJob, Job
 from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,10 @@ class Task:
         try:
             return self._run(job)
         except Exception as error:
-            reason, is_expected = reason_for(error), isinstance(error, ConfigError | RunError)
+            reason, is_expected = (
+                identity.without_environment(reason_for(error), job.written),
+                isinstance(error, ConfigError | RunError),
+            )
             log.error("%s failed: %s", job.folder.name, reason, exc_info=not is_expected)
             # Hydra keeps a job's error until the sweep ends, and the traceback of this one holds the model.
             failure = type(error)(*error.args) if is_expected else RunError(reason)
@@ -109,17 +112,16 @@ def _check_that_tasks_agree(records: list[dict[str, Any]]) -> None:
 
 
 class StartedRankTask:
-    """The task of a rank that the first rank has started. The first rank has the folder, so this one only trains."""
+    """The task of a rank that the first rank has started, from inside its job."""
 
-    def __init__(self, function: Callable[..., Any], seed: int | None):
-        self.__wrapped__, self._seed = function, seed
+    def __init__(self, function: Callable[..., Any], app: App, flags: Flags, handed_down: HandedDownJob):
+        self.__wrapped__, self._app, self._flags, self._handed_down = function, app, flags, handed_down
 
     def __call__(self, cfg: DictConfig) -> None:
-        from hydra_optim.random_state import seed_all
+        from hydra_optim.runs.execution import follow
 
-        if self._seed is not None:
-            seed_all(self._seed)
+        job = self._handed_down.applied_to(Job.current(self._app, self._flags, cfg))
         try:
-            self.__wrapped__(cfg)
+            follow(self.__wrapped__, job, self._handed_down)
         except Exception as error:
             raise AppCrashed from error

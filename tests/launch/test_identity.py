@@ -135,3 +135,14 @@ def test_a_seed_that_follows_the_jobs_number_cannot_change_unseen(tmp_path):
     words = ["-m", "seed=${hydra:job.num}", f"hydra.sweep.dir={tmp_path}"]
     launch(*words, "optimizer.lr=0.1,0.2")
     assert "seed 1 -> 0" in launch(*words, "optimizer.lr=0.2", status=1)
+
+
+def test_an_error_that_quotes_the_token_is_stored_and_shown_without_it(tmp_path, monkeypatch):
+    def function(cfg):
+        raise ConnectionError(f"{cfg.logger.url} doesn't answer")
+
+    monkeypatch.setenv("API_TOKEN", FIRST)
+    keys = {"function": function, "conf": conf_with(tmp_path, SECRETS), "status": 1}
+    said = launch("-m", "seed=0,1", f"hydra.sweep.dir={tmp_path}/sweep", **keys)
+    assert "https://${oc.env:API_TOKEN}@example.com doesn't answer" in said
+    assert_nowhere(tmp_path / "sweep", said)

@@ -1,6 +1,7 @@
 """scripts/examples/, run as scripts."""
 
 import functools
+import json
 import runpy
 import signal
 
@@ -50,6 +51,25 @@ def test_the_lightning_app_is_explained_and_ranked(tmp_path):
     assert "all.no_decay" in example("lightning_app.py", "--explain", f"hydra.run.dir={tmp_path}/plan")
     said = example("lightning_app.py", "-m", "epochs=3", "optimizer.lr=1e-5,2e-2", f"hydra.sweep.dir={tmp_path}/sweep")
     assert "Best: optimizer.lr=0.02" in said
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.zoo
+def test_lora_under_trl_is_swept_over_the_learning_rate_and_the_ratio(tmp_path):
+    swept = (
+        "optimizer.lr=1e-6,1e-3",
+        "grouping.rules.b.lr_mult=1,8",
+        "hydra/sweeper=halving",
+        "hydra.sweeper.rungs=[0.5]",
+    )
+    said = example(
+        "lora.py", "-m", "layers=2", "samples=8", "batch_size=4", "epochs=2", *swept, f"hydra.sweep.dir={tmp_path}"
+    )
+    assert "Best: optimizer.lr=0.001 grouping.rules.b.lr_mult=8" in said
+    winner = tmp_path / "grouping.rules.b.lr_mult=8,optimizer.lr=0.001"
+    tensors = json.loads((winner / "plan.json").read_text())["tensors"]
+    lrs = {(name.split(".")[-3], tensor["lr"]) for name, tensor in tensors.items() if not tensor["frozen"]}
+    assert lrs == {("lora_A", 1e-3), ("lora_B", 8e-3)} and result(winner)["updates"] == 4
 
 
 def test_help_of_an_app_loads_no_torch(tmp_path):

@@ -1,11 +1,10 @@
-"""docs/frameworks.md, run as it stands, against plain loops that share none of our code."""
+"""`build` and `configure_optimizers` under the frameworks, against plain loops that share none of our code."""
 
+import contextlib
 import copy
 import csv
 import itertools
 import os
-import types
-from unittest import mock
 
 import accelerate
 import lightning
@@ -13,6 +12,7 @@ import pytest
 import timm.optim
 import torch
 import transformers
+from hydra.utils import instantiate
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
@@ -39,12 +39,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def seeded_and_on_loopback(on_the_cpu_in_an_empty_folder):
     torch.manual_seed(0)
-    # Lightning's DDP writes its ranks into the environment, where later tests would find them.
-    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"):
-        yield
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # conftest.py puts the environment back
 
 
 def batches():
@@ -107,8 +104,15 @@ def test_lightning_resumes_exactly_in_any_precision(precision):
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*_execution_whitelist_")
-def test_the_templates_partials():
-    twin = copy.deepcopy(module := manual.run("frameworks.md", "lightning", "template")["module"])
+def test_partials_of_an_optimizer_and_a_schedule():
+    class Templated(manual.run("frameworks.md", "lightning")["Classifier"]):
+        def configure_optimizers(self):
+            optimizer = instantiate(nodes.optimizer)(params=self.trainer.model.parameters())
+            scheduler = instantiate(nodes.schedule)(optimizer, total_steps=self.trainer.estimated_stepping_batches)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    nodes = hydra_optim.compose(["optimizer=lamb", "schedule=linear"])
+    twin = copy.deepcopy(module := Templated(None))
     fit(module)
     losses = [lambda one=one: twin.training_step(one) for one in batches() * 3]
     plain_loop(twin, timm.optim.Lamb(twin.parameters()), [1 - t / 12 for t in range(12)], losses, clip=False)
@@ -124,41 +128,33 @@ def bert_optimizer(model):
     return torch.optim.AdamW(groups, fused=True)
 
 
-@pytest.mark.parametrize("block", ["trainer", "accelerate"])
-def test_fine_tuning_a_pretrained_bert(block):
-    made = manual.run("frameworks.md", "data")
-    model, seen = made["model"], []
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    twin = copy.deepcopy(model).eval()
+@pytest.mark.zoo
+def test_fine_tuning_a_pretrained_bert():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=2, **no_dropout)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = ["a fine film", "a dull film", "a great book", "a boring book"] * 2
+    data = [{**tokenizer(text), "labels": at % 2} for at, text in enumerate(texts)]
+    twin, seen = copy.deepcopy(model).eval(), []
     model.register_forward_pre_hook(lambda _, args, keys: seen.append(keys), with_kwargs=True)
-    exec(manual.blocks("frameworks.md", "name")[block], made)
 
-    plain_loop(
-        twin,
-        bert_optimizer(twin),
-        [1 - t / 8 for t in range(8)],
-        [lambda b=b: twin(**b).loss for b in seen[:8]],
+    keys = {"num_train_epochs": 4, "per_device_train_batch_size": 4, "logging_steps": 1, "save_strategy": "no"}
+    trainer = transformers.Trainer(
+        model, transformers.TrainingArguments("out", **keys), train_dataset=data, processing_class=tokenizer
     )
-    inputs = transformers.DataCollatorWithPadding(made["tokenizer"])(made["data"])
+    cfg = config("optimizer.lr=5e-4", "grouping=layer_decay", "schedule=linear", "clip=global_norm")
+    hydra_optim.configure_trainer(cfg, trainer)
+    trainer.train()
+
+    losses = [lambda batch=batch: twin(**batch).loss for batch in seen[-8:]]
+    plain_loop(twin, bert_optimizer(twin), [1 - t / 8 for t in range(8)], losses)
+    inputs = transformers.DataCollatorWithPadding(tokenizer)(data)
     logits = model.cpu().eval()(**inputs).logits
     torch.testing.assert_close(logits, twin(**inputs).logits, rtol=1e-3, atol=1e-4)
     assert torch.equal(logits.argmax(1), inputs["labels"])
-    if block == "trainer":
-        logged = [row["learning_rate"] for row in made["trainer"].state.log_history[:8]]
-        assert logged == pytest.approx([5e-4 * (1 - t / 8) for t in range(8)])
-        fresh = manual.run("frameworks.md", "data")["model"]
-        optimizers = made["hydra_optim"].build(made["cfg"], fresh, total_steps=8, steps_per_epoch=2)
-        again = transformers.Trainer(
-            fresh,
-            made["args"],
-            train_dataset=made["data"],
-            processing_class=made["tokenizer"],
-            optimizers=optimizers,
-        )
-        again.train(resume_from_checkpoint=True)
-        assert optimizers[1].last_epoch == optimizers[0].state[fresh.classifier.weight]["step"] == 8
+    logged = [row["learning_rate"] for row in trainer.state.log_history[:8]]
+    assert logged == pytest.approx([5e-4 * (1 - t / 8) for t in range(8)])
 
 
 # The rest uses a tiny model, on which stages have a hand-written loop to equal.
@@ -239,9 +235,14 @@ def assert_same_run(model, optimizer, other_model, other_optimizer):
 
 
 def test_lightning_stages_and_average_equal_the_loop_and_resume_exactly():
-    exec(manual.blocks("frameworks.md", "name")["averaged"], made := {"lightning": lightning})
+    class Averaging(Small):
+        def on_validation_epoch_start(self):
+            self.averaging = contextlib.ExitStack()
+            self.averaging.enter_context(self.trainer.optimizers[0].averaged())
 
-    class Averaging(Small, made["ValidatesAverage"]):
+        def on_validation_epoch_end(self):
+            self.averaging.close()
+
         def validation_step(self, _batch):
             self.validated = floats_of(self.net)
 
@@ -351,8 +352,12 @@ def test_plateau_under_the_trainer_falls_or_is_refused_at_the_start():
     with_warmup = config(*PLATEAU, "schedule.warmup=2", "schedule.warmup_lr=0")
     with pytest.raises(ConfigError, match="has had no metric in 8 of"):
         run_trainer(with_warmup, **keys)
-    exec(manual.blocks("frameworks.md", "name")["reporter"], made := {"transformers": transformers})
-    optimizer = run_trainer(with_warmup, callbacks=[made["ReportToPlateau"]()], **keys)[1]
+
+    class ReportToPlateau(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, lr_scheduler, **kwargs):
+            lr_scheduler.step(metric=metrics["eval_loss"])
+
+    optimizer = run_trainer(with_warmup, callbacks=[ReportToPlateau()], **keys)[1]
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.0025)
 
 
@@ -360,9 +365,9 @@ def test_the_accelerate_example_ends_at_the_floor_when_it_accumulates():
     code = manual.blocks("frameworks.md", "name")["accelerate"].replace("accumulation_steps=1", "accumulation_steps=2")
     sizes = {"vocab_size": 4, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=2, **sizes))
-    stack = types.SimpleNamespace(DataCollatorWithPadding=lambda _: transformers.default_data_collator)
     data = [{"input_ids": [1, 2], "labels": 0}] * 12  # three batches: the last update of an epoch has only one
-    exec(code, made := {"model": model, "data": data, "tokenizer": None, "transformers": stack})
+    loader = torch.utils.data.DataLoader(data, 4, collate_fn=transformers.default_data_collator)
+    exec(code, made := {"model": model, "loader": loader})
     assert (made["scheduler"].state_dict()["last_epoch"], made["scheduler"].get_last_lr()[0]) == (8, 0)
 
 
