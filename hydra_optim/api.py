@@ -18,6 +18,7 @@ from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
 from hydra_optim.schedules.marks import without_earlier_stages
 from hydra_optim.schedules.stages import cleared_of_stages, start_stages
+from hydra_optim.stand_ins import whole_shapes
 
 Config = Mapping[Any, Any]  # a DictConfig, or a dict
 
@@ -167,7 +168,8 @@ class Builder:
 
 def _plan(options: Options, model: nn.Module, example_inputs: Any) -> Plan:
     optimizer = options.optimizer
-    planned = options.grouping.plan(model, float(optimizer.lr), float(optimizer.weight_decay), example_inputs)
+    with whole_shapes(model):
+        planned = options.grouping.plan(model, float(optimizer.lr), float(optimizer.weight_decay), example_inputs)
     for rule in options.grouping.rules.values():
         optimizer.check_rule_options(rule.options)
     return replace(planned, uses_muon=optimizer.uses_muon)

@@ -19,6 +19,7 @@ from hydra_optim.api import Builder, Config
 from hydra_optim.config.node import Node
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
+from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.optimizers.groups import NOTE
@@ -80,7 +81,7 @@ def build_for_module(
             "configure_optimizers takes the run's length from a Trainer, and this module has none yet. Let "
             "trainer.fit call it, or use hydra_optim.build."
         ) from None
-    options = _with_one_clip(options, package, trainer)
+    options = zero.hand_over(_with_one_clip(options, package, trainer), trainer)
     total_steps, steps_per_epoch = lengths(package, trainer)
     if batch_size is None:
         batch_size = _batch_size(trainer)
@@ -94,6 +95,7 @@ def build_for_module(
     if model is module:
         model = wrapped
     optimizer, scheduler = builder.build(model, total_steps, steps_per_epoch)
+    zero.check_fits_zero(trainer, optimizer, scheduler)
     if trainer.ckpt_path:
         # Counting the batches has started the loader. Lightning starts it again, once it has the loader's saved state.
         trainer.fit_loop._combined_loader = None

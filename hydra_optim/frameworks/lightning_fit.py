@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError
+from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
 from hydra_optim.frameworks.lightning import build_for_module, configure_optimizers, lengths, package_of
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 def fit(loop: "FrameworkLoop", trainer: Any, model: Any, *data: Any, ckpt_path: Any = None, **arguments: Any) -> None:
     package = package_of(model)
     _refuse_what_a_run_cannot_follow(package, trainer)
+    zero.refuse_second_optimizer(trainer)
     for saver in trainer.checkpoint_callbacks:
         if getattr(saver, "dirpath", "") is None:  # Lightning's default is a new folder at every launch
             saver.dirpath = str(loop.folder)

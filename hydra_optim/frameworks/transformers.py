@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 from hydra_optim.api import Builder, Config
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
+from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.torch_private import tree_map_only
@@ -70,6 +71,7 @@ class TrainerOptimizer(TrainerCallback):
             raise ConfigError(
                 "schedule=plateau needs a metric, and the trainer never evaluates. Set its eval_strategy."
             )
+        options = zero.hand_over(options, trainer)
         if options.clip.option != "none":
             trainer.args.max_grad_norm = 0.0
         self._options, self._trainer, self._example_inputs = options, trainer, example_inputs
@@ -91,6 +93,7 @@ class TrainerOptimizer(TrainerCallback):
         else:
             builder = Builder(self._options, model, self._example_inputs, batch_size)
         self.optimizer, self.scheduler = builder.build(model, self._total_steps, steps_per_epoch)
+        zero.check_fits_zero(trainer, self.optimizer, self.scheduler)
         trainer.optimizer = self.optimizer
         return self.optimizer
 

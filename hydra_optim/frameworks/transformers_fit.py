@@ -157,9 +157,8 @@ class _TrainerReporter(transformers.TrainerCallback):
     def _prepare_to_save(self) -> None:
         args = self._trainer.args
         self._saving = ExitStack()
-        strategy = (
-            SaveStrategy.STEPS if args.save_strategy == "best" else args.save_strategy
-        )  # `best` has the last word
+        # With `best`, the trainer would overrule the callbacks on whether to save.
+        strategy = SaveStrategy.STEPS if args.save_strategy == "best" else args.save_strategy
         self._saving.enter_context(replaced(args, save_only_model=False, save_strategy=strategy))
         if args.should_save:  # the run's own files may be links to an earlier checkpoint of this name
             shutil.rmtree(self._checkpoint_folder(), ignore_errors=True)

@@ -170,6 +170,8 @@ class FrameworkLoop:
         progress.updates, progress.done = updates, int(epoch) if epochs else updates  # the app's own `ckpt_path`
         steps, patience = None if epochs else total_steps, sys.maxsize if ranks_by_best else None
         session.start(self, epochs=epochs, steps=steps, patience=patience)
+        if getattr(in_use[0], "holds_stand_ins", False):  # DeepSpeed's partitions show no layers
+            return
         plan = session.plan if len(in_use) == 1 else None
         self._layer_monitor = LayerMonitor(in_use[0], session.logbook.add_layer_row, plan=plan)
         self._layer_monitor.load_state_dict({"updates": progress.updates})
@@ -255,8 +257,14 @@ def _inner(optimizer: Any) -> Any:
 
 
 def _parameters_in(optimizers: Iterable[Any]) -> dict[str, Tensor]:
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    return {name: value for group in groups for name, value in zip(group["param_names"], group["params"], strict=False)}
+    found = {}
+    for optimizer in optimizers:
+        if getattr(optimizer, "holds_stand_ins", False):  # ZeRO 3 leaves the groups empty between its steps
+            found.update({f"DeepSpeed's partition {index}": value for index, value in enumerate(optimizer.state)})
+            continue
+        for group in optimizer.param_groups:
+            found.update(zip(group["param_names"], group["params"], strict=False))
+    return found
 
 
 def _numbers_in(values: Mapping[str, Any]) -> dict[str, int | float]:

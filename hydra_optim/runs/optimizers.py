@@ -11,6 +11,7 @@ from hydra_optim.api import Built
 from hydra_optim.runs.progress import Progress
 from hydra_optim.runs.schedule_checks import ScheduleChecks
 from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.stand_ins import continues_update
 
 Parts = dict[str, Any]  # a build's `model`, `optimizer` and `scheduler`
 
@@ -74,7 +75,7 @@ class Optimizers:
         progress = self._progress
         self.stepped.add(id(optimizer))
         progress.is_at_best = False
-        if optimizer is self._counted:
+        if optimizer is self._counted and not continues_update(optimizer):
             progress.updates += 1
         if not progress.any_update_applied:  # asking waits for the device, so only until one has been
             self._has_skipped = bool(getattr(optimizer, "skipped", False) or getattr(optimizer, "found_inf", False))

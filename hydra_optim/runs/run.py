@@ -95,10 +95,9 @@ class Run:
         path = self.folder / checkpoint_files.BEST
         if not path.exists():
             return None
-        written = (
-            checkpoint_files.read(path).get(WRITTEN) if (self.folder / checkpoint_files.FRAMEWORK).exists() else None
-        )
-        return path if written is None else self.folder / checkpoint_files.FRAMEWORK / written
+        frameworks = self.folder / checkpoint_files.FRAMEWORK
+        written = checkpoint_files.read(path).get(WRITTEN) if frameworks.exists() else None
+        return path if written is None else frameworks / written
 
     def check_data(self, fingerprint: str, keys: Sequence[str] = ("data",)) -> None:
         """Refuse to resume, skip or rank a run whose data has changed behind the config's back.

@@ -68,10 +68,8 @@ class Task:
         try:
             return self._run(job)
         except Exception as error:
-            reason, is_expected = (
-                identity.without_environment(reason_for(error), job.written),
-                isinstance(error, ConfigError | RunError),
-            )
+            reason = identity.without_environment(reason_for(error), job.written)
+            is_expected = isinstance(error, ConfigError | RunError)
             log.error("%s failed: %s", job.folder.name, reason, exc_info=not is_expected)
             # Hydra keeps a job's error until the sweep ends, and the traceback of this one holds the model.
             failure = type(error)(*error.args) if is_expected else RunError(reason)
