@@ -15,7 +15,7 @@ from hydra_optim import files
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.report.canvas import GREY, as_png, log_if_wide, shorten, side_by_side, whole_ticks
 from hydra_optim.report.key_plots import legend_title
-from hydra_optim.report.plots import size_of
+from hydra_optim.report.plan_plot import size_of
 from hydra_optim.sweeps.ranking import Ranking, Setting
 from hydra_optim.sweeps.result import TEST_PREFIX
 from hydra_optim.sweeps.values import is_number, show_value

@@ -20,7 +20,7 @@ from hydra_optim.report.canvas import (
     use_log_scale,
     whole_ticks,
 )
-from hydra_optim.report.plots import outline
+from hydra_optim.report.plan_plot import outline
 from hydra_optim.sweeps.values import is_number
 
 MEASURES = {"update_ratio": "Size of an update, relative to the weights", "grad_norm": "Gradient norm"}

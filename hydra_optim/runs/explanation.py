@@ -46,7 +46,7 @@ def explain(job: Job, built: Built, options: ExplainOptions) -> None:
     written = ["explain.json"]
     files.write_json(job.folder / "explain.json", record)
     if options.plot:
-        from hydra_optim.report.plots import draw_plan
+        from hydra_optim.report.plan_plot import draw_plan
 
         with files.atomically(job.folder / "explain.png") as file:
             file.write(draw_plan(record))

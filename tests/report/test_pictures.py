@@ -10,8 +10,8 @@ import pytest
 import timm
 
 import hydra_optim
-from hydra_optim.report import key_plots, plots, setting_plots, tuning_plots
-from hydra_optim.report.plots import outline
+from hydra_optim.report import key_plots, plan_plot, setting_plots, tuning_plots
+from hydra_optim.report.plan_plot import outline
 from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.ranking import Sweep
 from tests.commands import python
@@ -48,7 +48,7 @@ def explained(*overrides, stages=None):
 
 
 def panels(record):
-    figure = figure_of(plots.draw_plan, record)
+    figure = figure_of(plan_plot.draw_plan, record)
     return {axes.get_title(): axes for axes in figure.axes}
 
 
@@ -68,7 +68,7 @@ def test_a_plan_shows_modules_frozen_levels_stages_and_weight_decay():
     bars = [bar for bars in found["When it trains"].containers for bar in bars]
     assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 100), (20, 50), (0, 100)]
     assert list(found["Weight decay"].lines[0].get_ydata()) == pytest.approx([0.05, 0.1, 0.15])
-    assert plots.draw_plan(record).startswith(b"\x89PNG")
+    assert plan_plot.draw_plan(record).startswith(b"\x89PNG")
 
 
 def test_a_head_at_ten_times_the_rest_gets_a_log_scale_and_one_learning_rate_does_not():
