@@ -17,6 +17,13 @@ from hydra_optim.errors import ConfigError
 _first_partitions: weakref.WeakKeyDictionary[torch.optim.Optimizer, Tensor] = weakref.WeakKeyDictionary()
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """DeepSpeed and Accelerate wrap an optimizer."""
+    while "optimizer" in vars(optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def is_stand_in(tensor: Tensor) -> bool:
     """Whether it could be one. Users may train plain tensors too."""
     return type(tensor) is Tensor and tensor.requires_grad and not isinstance(tensor, nn.Parameter)

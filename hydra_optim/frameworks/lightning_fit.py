@@ -17,6 +17,8 @@ from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
 from hydra_optim.frameworks.lightning import build_for_module, configure_optimizers, lengths, package_of
 from hydra_optim.frameworks.lightning_epoch import EpochOrder, close_finished_epoch
+from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.stand_ins import inner_optimizer
 from hydra_optim.torch_private import tree_map_only
 
 if TYPE_CHECKING:
@@ -47,13 +49,26 @@ def fit(loop: "FrameworkLoop", trainer: Any, model: Any, *data: Any, ckpt_path: 
 
 
 def fit_alone(cfg: Any, trainer: Any, model: Any, *data: Any, **arguments: Any) -> None:
-    methods = (
-        {}
-        if _configures_itself(model)
-        else {"configure_optimizers": functools.partial(configure_optimizers, cfg, model)}
-    )
-    with replaced(model, **methods):
+    with ExitStack() as stack:
+        check = package_of(model).callbacks.LambdaCallback(on_fit_start=_refuse_other_optimizers)
+        trainer.callbacks.append(check)
+        stack.callback(lambda: trainer.callbacks.remove(check))
+        if not _configures_itself(model):
+            build = functools.partial(configure_optimizers, cfg, model)
+            stack.enter_context(replaced(model, configure_optimizers=build))
         trainer.fit(model, *data, **arguments)
+
+
+def _refuse_other_optimizers(trainer: Any, module: Any) -> None:
+    if not all(isinstance(inner_optimizer(optimizer), Optimizer) for optimizer in trainer.optimizers):
+        raise _config_is_ignored(module)
+
+
+def _config_is_ignored(module: Any) -> ConfigError:
+    return ConfigError(
+        f"{type(module).__name__}.configure_optimizers makes an optimizer of its own, so the config's would be "
+        "ignored. Delete that method, or return hydra_optim.configure_optimizers(cfg, self) from it."
+    )
 
 
 def _configures_itself(module: Any) -> bool:
@@ -119,10 +134,7 @@ class _LightningReporter:
     def _check_optimizers(self, *_: Any) -> None:
         trainer = self._trainer
         if not self._loop.has_built(trainer.optimizers):
-            raise ConfigError(
-                f"{type(self._module).__name__}.configure_optimizers makes an optimizer of its own, so the config's "
-                "would be ignored. Delete that method, or return hydra_optim.configure_optimizers(cfg, self) from it."
-            )
+            raise _config_is_ignored(self._module)
         if not trainer.enable_validation and self._loop.metric.startswith("val"):
             fix = "Give it a validation loader, and the module a validation_step."
             self._loop.refuse_halving(fix)

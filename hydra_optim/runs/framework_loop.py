@@ -24,6 +24,7 @@ from hydra_optim.runs import seed
 from hydra_optim.runs.checkpointer import WRITTEN
 from hydra_optim.runs.progress import Decision
 from hydra_optim.runs.session import NothingToDo, Session
+from hydra_optim.stand_ins import inner_optimizer
 from hydra_optim.sweeps.halving import CannotHalve
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
@@ -142,7 +143,7 @@ class FrameworkLoop:
 
     def has_built(self, optimizers: Iterable[Any]) -> bool:
         """Whether all of these were built from a config."""
-        return all(_inner(optimizer) in self._session.optimizers.watched for optimizer in optimizers)
+        return all(inner_optimizer(optimizer) in self._session.optimizers.watched for optimizer in optimizers)
 
     def refuse_halving(self, fix: str) -> None:
         """The framework will log the metric only at the end, if at all."""
@@ -165,12 +166,12 @@ class FrameworkLoop:
         ends with the best weights.
         """
         session, progress = self._session, self._progress
-        in_use = [_inner(optimizer) for optimizer in optimizers]
+        in_use = [inner_optimizer(optimizer) for optimizer in optimizers]
         session.optimizers.start(only=in_use)
         progress.updates, progress.done = updates, int(epoch) if epochs else updates  # the app's own `ckpt_path`
         steps, patience = None if epochs else total_steps, sys.maxsize if ranks_by_best else None
         session.start(self, epochs=epochs, steps=steps, patience=patience)
-        if getattr(in_use[0], "holds_stand_ins", False):  # DeepSpeed's partitions show no layers
+        if in_use[0].holds_stand_ins:  # DeepSpeed's partitions show no layers
             return
         plan = session.plan if len(in_use) == 1 else None
         self._layer_monitor = LayerMonitor(in_use[0], session.logbook.add_layer_row, plan=plan)
@@ -247,13 +248,6 @@ class FrameworkLoop:
     def restore(self, checkpoint: dict[str, Any], folder: Path) -> None:
         self._written = checkpoint[WRITTEN]
         self._session.kept.restore(checkpoint, folder)
-
-
-def _inner(optimizer: Any) -> Any:
-    """DeepSpeed and Accelerate wrap an optimizer."""
-    while "optimizer" in vars(optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def _parameters_in(optimizers: Iterable[Any]) -> dict[str, Tensor]:

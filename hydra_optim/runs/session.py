@@ -85,7 +85,7 @@ class Session:
         if claim.checkpoint:
             self.pending_checkpoint = self._read_checkpoint(claim.checkpoint)
         if self.seed is None:
-            drawn = self._checkpoint["run"]["drawn_seed"] if self.pending_checkpoint else claim.drawn_seed
+            drawn = self.pending_checkpoint["run"]["drawn_seed"] if self.pending_checkpoint else claim.drawn_seed
             self.seed = self.ranks.on_first(seed.draw_seed, self.job.sweep) if drawn is None else drawn
             self.progress.drawn_seed = self.seed
         if claim.nothing_to_do:

@@ -233,3 +233,11 @@ def test_our_optimizer_alone_beside_groups_that_go_unused_is_refused(flags):
 
     said = launch(function, "clip=global_norm", *flags, "hydra.run.dir=run", status=1)
     assert "grouping and clip would be ignored" in said
+
+
+def test_fit_outside_a_run_builds_ours_and_refuses_the_modules_own():
+    trainer = make_lightning(1)
+    hydra_optim.fit(config(*OURS), trainer, Module(Net()), *loaders())
+    assert sorted({group["initial_lr"] for group in trainer.optimizers[0].param_groups}) == [0.0025, 0.005, 0.01, 0.02]
+    with pytest.raises(hydra_optim.ConfigError, match=r"HandBuilt\.configure_optimizers makes an optimizer of its own"):
+        hydra_optim.fit(config(*OURS), make_lightning(1), HandBuilt(Net()), *loaders())

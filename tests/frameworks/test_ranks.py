@@ -26,6 +26,7 @@ def start(launcher, words, **variables):
     accelerate = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"]
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "test", "MASTER_PORT": port}
+    step["SLURM_NTASKS_PER_NODE"] = "2"
     commands = {
         "python": [(script, {})],
         "torchrun": [([*torchrun, *script], {})],
