@@ -51,8 +51,8 @@ def stages_error() -> ConfigError:
 @contextmanager
 def whole_shapes(model: nn.Module) -> Iterator[None]:
     """Under `deepspeed.zero.Init` every parameter is an empty vector. Show zeros in its real shape, in no memory."""
-    parameters: list[Any] = list(model.parameters())
-    emptied = [(param, param.data) for param in parameters if param.shape != getattr(param, "ds_shape", param.shape)]
+    partitioned: list[Any] = [param for param in model.parameters() if hasattr(param, "ds_shape")]
+    emptied = [(param, param.data) for param in partitioned if param.shape != param.ds_shape]
     try:
         for param, data in emptied:
             param.data = data.new_zeros(()).expand(param.ds_shape)

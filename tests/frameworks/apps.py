@@ -82,7 +82,7 @@ def make_trainer(
 ):
     keys = {"eval_strategy": "epoch", "per_device_train_batch_size": BATCH, "seed": 7, **keys}
     quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
-    arguments = transformers.TrainingArguments("out", num_train_epochs=epochs, **quiet, **keys)
+    arguments = transformers.TrainingArguments("out", num_train_epochs=epochs, **{**quiet, **keys})
     callbacks = [TrainerEvents({} if events is None else events), *callbacks]
     return kind(net, arguments, train_dataset=TRAIN, eval_dataset=VAL, callbacks=callbacks, optimizers=optimizers)
 

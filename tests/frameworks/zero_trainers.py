@@ -4,9 +4,9 @@ import copy
 from pathlib import Path
 
 import deepspeed
-import lightning
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 import hydra_optim
@@ -40,7 +40,7 @@ class DeepSpeedOnCPU(DeepSpeedStrategy):
 
 
 def lightning_with(theirs, **keys):
-    environment = lightning.pytorch.plugins.environments.LightningEnvironment()
+    environment = LightningEnvironment()
     strategy = DeepSpeedOnCPU(config=copy.deepcopy(theirs), cluster_environment=environment)
     return make_lightning(EPOCHS, strategy=strategy, devices=1, **keys)
 
