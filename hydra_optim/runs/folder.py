@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from hydra_optim import checkpoint_files, files
+from hydra_optim import checkpoint_files, files, locks
 from hydra_optim.checkpoint_files import BEST, FRAMEWORK, LAST
 from hydra_optim.errors import RunError, warn
 from hydra_optim.runs.checkpointer import WRITTEN
@@ -34,14 +33,14 @@ class RunFolder:
 
     def lock(self, stack: ExitStack) -> None:
         """Hold the folder until `stack` closes. A sweep waits for a job that another launch is running."""
-        lock = FileLock(self.path / files.LOCK)
+        path = self.path / files.LOCK
         try:
-            stack.enter_context(lock.acquire(timeout=_LOCK_SECONDS))
-        except Timeout:
+            stack.enter_context(locks.holding(path, _LOCK_SECONDS))
+        except locks.Timeout:
             if not self._job.sweep:
                 raise RunError(f"{self.path} is in use by a running job. Choose another hydra.run.dir.") from None
             log.info("Waiting for the job that is running in %s.", self.path)
-            stack.enter_context(lock)
+            stack.enter_context(locks.holding(path))
 
     def take_over(self, result: dict[str, Any]) -> None:
         """Make the folder this job's: allow writing, and store its result and config."""

@@ -4,9 +4,8 @@ import zlib
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
-from hydra_optim import files
+from hydra_optim import files, locks
 from hydra_optim.runs.job import Job
 
 _SWEEPS_SEED = ".seed"
@@ -26,7 +25,7 @@ def draw_seed(sweep: Path | None) -> int:
     if sweep is None:
         return seed
     path = sweep / _SWEEPS_SEED
-    with FileLock(sweep / f"{_SWEEPS_SEED}.lock"):
+    with locks.holding(sweep / f"{_SWEEPS_SEED}.lock"):
         if not path.exists():
             files.write_text(path, str(seed))
         return int(path.read_text())

@@ -2,14 +2,11 @@
 
 import functools
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from hydra_optim import files
+from hydra_optim import files, locks
 from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.sweeps.values import as_cell, is_number
@@ -133,7 +130,7 @@ class Result:
             record = read_result(folder) or {"status": "running"}
         except (RunError, ConfigError, OSError) as error:
             return cls(folder, {"status": "unreadable", "reason": str(error)})
-        if record["status"] == "running" and not _is_locked(folder):
+        if record["status"] == "running" and not locks.is_held(folder / files.LOCK):
             reason = "It ended without recording why. Run the sweep again to resume it."
             record = {**record, "status": "killed", "reason": reason}
         return cls(folder, record)
@@ -211,11 +208,3 @@ def seed_keys(seed_key: str | None, written: dict[str, Any]) -> list[str]:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def _is_locked(folder: Path) -> bool:
-    if not (folder / files.LOCK).exists():  # trying the lock would create it
-        return False
-    with suppress(Timeout, PermissionError), FileLock(folder / files.LOCK, timeout=0):
-        return False
-    return True

@@ -2,16 +2,21 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
+import joblib
 import psutil
 import pytest
 import torch
 import yaml
+from filelock import FileLock
 
+from hydra_optim import locks
 from hydra_optim.runs import machine
 from tests.commands import (
     TINY,
@@ -34,23 +39,41 @@ def test_joblib_shares_out_the_cores_under_halving_and_survives_a_failure(tmp_pa
     swept = "hydra/launcher=parallel", "hydra/sweeper=halving", "optimizer.lr=-1,0.01,0.001", "hydra.sweep.dir=sweep"
     done = python(TRAIN, "-m", *TINY, *swept, cwd=tmp_path, status=1)
     assert [row["status"] for row in summary(tmp_path / "sweep")] == ["failed", "stopped", "finished"]
-    job, threads = tmp_path / "sweep" / "optimizer.lr=0.01", max(1, len(os.sched_getaffinity(0)) // 2)
+    job, threads = tmp_path / "sweep" / "optimizer.lr=0.01", max(1, joblib.cpu_count() // 2)
     assert result(job)["threads"] == threads and f"train.threads={threads}" in done.stdout
     assert "Traceback" not in done.stderr
     train(tmp_path / "alone", *TINY, "optimizer.lr=0.01", f"train.threads={threads}")
     assert_same_run(job, tmp_path / "alone")
 
 
-def test_parallel_jobs_take_different_gpus(tmp_path, monkeypatch):
+def test_a_worker_takes_a_free_gpu_and_keeps_it(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", (current := []).append)
-    job = SimpleNamespace(parallel=3, sweep=tmp_path)
-    with ExitStack() as others, ExitStack() as first:
-        devices = [machine.take_share(job, stack) for stack in (first, others, others)]
-        first.close()
-        devices.append(machine.take_share(job, others))
-    assert [device.index for device in devices] == [0, 1, 0, 0] and current == devices
+    first_slot = tmp_path / ".slots" / socket.gethostname() / "0"
+
+    def run_job():
+        with ExitStack() as stack:
+            return machine.take_share(SimpleNamespace(parallel=2, sweep=tmp_path), stack)
+
+    with FileLock(first_slot):  # another worker's
+        devices = [run_job()]
+    devices.append(run_job())
+    assert [device.index for device in devices] == [1, 1] and current == devices
+    assert locks.is_held(first_slot.with_name("1"))
+
+
+def test_parallel_jobs_share_a_containers_quota(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/sys/fs/cgroup/cpu.max")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    threads = []
+    for quota in ("200000 100000", "max 100000"):
+        with ExitStack() as stack, mock.patch("builtins.open", mock.mock_open(read_data=quota)):
+            machine.take_share(SimpleNamespace(parallel=2, sweep=tmp_path), stack)
+            threads.append(torch.get_num_threads())
+    assert threads == [1, 8]
 
 
 @pytest.mark.zoo
