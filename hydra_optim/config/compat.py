@@ -18,7 +18,7 @@ _HAS_WHITELIST = "execution_whitelist" in inspect.signature(hydra.main).paramete
 def _allowed_targets() -> list[str]:
     """The targets that 1.4 may run, on top of those that the user's own app allows."""
     own = os.environ.get("HYDRA_OPTIM_ALLOW", "").replace(",", " ").split()
-    return ["hydra_optim.*", "torch.optim.*", "torch.nn.utils.*", "timm.optim.*", *own]
+    return ["hydra_optim.*", "torch.optim.*", "torch.nn.utils.*", "timm.optim.*", "optuna.samplers.*", *own]
 
 
 def main_arguments(also_allowed: Sequence[str] = ()) -> dict[str, Any]:

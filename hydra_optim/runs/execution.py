@@ -22,7 +22,6 @@ from hydra_optim.runs.job import HandedDownJob, Job
 from hydra_optim.runs.run import Run
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.runs.signals import Stopped
-from hydra_optim.sweeps.halving import CannotHalve
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +120,9 @@ def reason_for(error: BaseException) -> str:
 def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> dict[str, Any]:
     job = session.job
     if job.rungs and not _takes_run(function):
-        raise CannotHalve("main takes no `run`, so its jobs can't stop and go on. Loop with run.epochs or run.steps.")
+        job.rungs.cannot_pause(
+            "main takes no `run`, so its jobs can't pause. Loop with run.epochs or run.steps."
+        )
     session.open()
     has_data_to_check = (session.claim.earlier or {}).get("data") is not None  # only the app can compare that
     if session.claim.nothing_to_do and not has_data_to_check:

@@ -25,7 +25,6 @@ from hydra_optim.runs.checkpointer import WRITTEN
 from hydra_optim.runs.progress import Decision
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.stand_ins import inner_optimizer
-from hydra_optim.sweeps.halving import CannotHalve
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
@@ -147,8 +146,8 @@ class FrameworkLoop:
 
     def refuse_halving(self, fix: str) -> None:
         """The framework will log the metric only at the end, if at all."""
-        if self._session.job.rungs:
-            raise CannotHalve(f"the trainer never evaluates, so {self.metric} can't be compared on the way. {fix}")
+        if rungs := self._session.job.rungs:
+            rungs.cannot_pause(f"the trainer never evaluates, so {self.metric} can't be compared on the way. {fix}")
 
     def start(
         self,

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from hydra_optim.config import identity
 from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
-from hydra_optim.sweeps.halving import Rungs
+from hydra_optim.sweeps.halving import Rungs, never_pruned
 
 CALLBACK_KEY = "hydra.callbacks.hydra_optim"
 
@@ -43,7 +43,8 @@ class Job:
     sweep: Path | None  # the sweep's folder; None for a single run
     timestamped: bool  # its folder is new at every launch
     parallel: int  # jobs that share this machine; below 0, counted back from the cores as joblib does
-    rungs: Rungs | None  # under successive halving
+    rungs: Rungs | None  # under successive halving, or in a search
+    is_pruned: Callable[[float, float], bool] = never_pruned  # only the first rank asks
 
     @classmethod
     def current(cls, app: App, flags: Flags, cfg: DictConfig) -> "Job":
@@ -172,7 +173,7 @@ class HandedDownJob:
     def applied_to(self, job: Job) -> Job:
         """`job` is what `hydra_words` give: a single run, with none of our flags."""
         sweep = Path(self.sweep) if self.sweep else None
-        rungs = Rungs(tuple(self.rungs[0]), self.rungs[1]) if self.rungs else None
+        rungs = Rungs(tuple(self.rungs[0]), *self.rungs[1:]) if self.rungs else None
         return replace(job, sweep=sweep, rungs=rungs, flags=replace(job.flags, explain=self.explain))
 
     @classmethod

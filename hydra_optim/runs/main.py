@@ -25,7 +25,7 @@ from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
 from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
 from hydra_optim.sweeps.folder import job_folders
-from hydra_optim.sweeps.halving import CannotHalve, register_halving_sweeper
+from hydra_optim.sweeps.halving import CannotHalve, HalvingSweeper
 
 
 def main(
@@ -94,7 +94,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     line = CommandLine.read(source)
     environment.adopt_slurm_tasks()
     registration.register_for_main()
-    register_halving_sweeper()
+    setup.register_sweeper(HalvingSweeper)
     compat.register_resolver(setup.NAME_RESOLVER, functools.partial(setup.job_name, app.ignored_keys))
 
     with ExitStack() as stack:

@@ -107,6 +107,10 @@ class Optimizers:
             for stage in scheduler.stages
         )
 
+    @property
+    def are_warming_up(self) -> bool:
+        return any(isinstance(scheduler, Scheduler) and scheduler.is_warming_up for scheduler in self._schedulers)
+
     def resume_schedules(self) -> None:
         """Each schedule goes on from the same share of the run, even if an epoch now has other updates."""
         position, length = self._progress.position, self._progress.goal.length

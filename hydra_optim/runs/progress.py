@@ -1,11 +1,12 @@
 """Where a run stands, and what it should do next. Nothing here knows who writes the checkpoints."""
 
 import copy
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra_optim.runs.app import App
-from hydra_optim.sweeps.halving import Rungs
+from hydra_optim.sweeps.halving import Rungs, never_pruned
 
 Row = dict[str, Any]
 POSITION_KEYS = ("kind", "epoch", "update")  # of a row; the others are what was logged
@@ -85,7 +86,7 @@ class Progress:
 
     @property
     def is_paused(self) -> bool:
-        """Whether halving has ended the loop before its end."""
+        """Whether halving or pruning has ended the loop before its end."""
         rungs, length = self.goal.rungs, self.goal.length
         if rungs is None or length is None or self.is_complete:
             return False
@@ -136,8 +137,18 @@ class Progress:
         """Whether the metric that waits to be judged is of weights that an update has since replaced."""
         return self.unjudged is not None and self.unjudged["update"] != self.updates
 
-    def report(self, done: int, *, save: bool, counts_for_patience: bool = True) -> Decision:
-        """The loop has finished `done` epochs or steps. `save` says that a checkpoint is due in any case."""
+    def report(
+        self,
+        done: int,
+        *,
+        save: bool,
+        counts_for_patience: bool = True,
+        is_pruned: Callable[[float, float], bool] = never_pruned,
+    ) -> Decision:
+        """The loop has finished `done` epochs or steps. `save` says that a checkpoint is due in any case.
+
+        On passing a rung, `is_pruned` is given that and the metric, and says whether the run stops there.
+        """
         if done != self.done:  # also for a loop that changes the weights without a torch optimizer
             self.is_at_best = False
         self.share_of_current = 0 if done != self.done else None
@@ -146,7 +157,7 @@ class Progress:
         if row := self.unjudged:
             if not self.has_stale_row:  # or no checkpoint could hold its weights
                 is_best = self._compare_with_best(row, counts_for_patience)
-            self._note_rungs(row)
+            self._pass_rungs(row, is_pruned)
             self.unjudged, self.judged_at = None, done
         return Decision(save=save or is_best or self.has_ended, is_best=is_best, stop=self.has_ended)
 
@@ -159,13 +170,16 @@ class Progress:
             self.stalled += 1
         return False
 
-    def _note_rungs(self, row: Row) -> None:
+    def _pass_rungs(self, row: Row, is_pruned: Callable[[float, float], bool]) -> None:
         app, rungs, length = self.goal.app, self.goal.rungs, self.goal.length
         if rungs is None or length is None:
             return
         measured = {"length": length, "share": self.done / length, "epoch": row["epoch"]}
         measured |= {"value": self.outcome[app.metric], "tie_break": self.outcome.get(app.tie_break or "")}
-        self.rungs += [{"rung": rung, **measured} for rung in rungs.between(self.judged_at, self.done, length)]
+        passed = rungs.between(self.judged_at, self.done, length)
+        self.rungs += [{"rung": rung, **measured} for rung in passed]
+        if passed and not self.is_complete and is_pruned(passed[-1], self.outcome[app.metric]):
+            self.goal = replace(self.goal, rungs=replace(rungs, stop_at=passed[-1]))
 
     def forget_best(self) -> None:
         self.best, self.is_at_best = None, False

@@ -22,7 +22,7 @@ from hydra_optim.grouping.plan import Plan
 from hydra_optim.random_state import seed_all
 from hydra_optim.runs import explanation, seed
 from hydra_optim.runs.changes import Change, find_changes
-from hydra_optim.runs.checkpointer import Checkpointer
+from hydra_optim.runs.checkpointer import WRITTEN, Checkpointer
 from hydra_optim.runs.claim import Claim, check_data_against_sweep, claim_folder
 from hydra_optim.runs.folder import RunFolder, best_row_in, overwritten
 from hydra_optim.runs.job import HandedDownJob, Job
@@ -31,7 +31,7 @@ from hydra_optim.runs.logbook import Logbook
 from hydra_optim.runs.optimizers import Optimizers, parts_of
 from hydra_optim.runs.progress import Decision, Goal, Progress
 from hydra_optim.runs.signals import Signals
-from hydra_optim.sweeps.halving import CannotHalve
+from hydra_optim.sweeps.halving import Rungs
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,9 @@ class Session:
 
     def on_build(self, built: Built) -> None:
         self.plan = self.plan or built.plan
+        if self.pending_checkpoint and WRITTEN in self.pending_checkpoint and getattr(built.scheduler, "stages", ()):
+            # A framework loads the optimizer first, and a sharded checkpoint gives state only to stages under way.
+            built.scheduler.seek(self.pending_checkpoint["run"]["updates"])
         if self.job.flags.explain:
             self.ranks.on_first(explanation.explain, self.job, built, self.explain_options)
             raise explanation.Explained
@@ -242,9 +245,15 @@ class Session:
                 "weights that it measured, and patience can't count it. Evaluate and log after the update."
             )
         self._reported_updates = progress.updates
-        decision = progress.report(done, save=save, counts_for_patience=not self.optimizers.have_a_stage_to_come)
+        has_no_stage_to_come = not self.optimizers.have_a_stage_to_come
+        decision = progress.report(done, save=save, counts_for_patience=has_no_stage_to_come, is_pruned=self._is_pruned)
         self._check_schedules()
         return replace(decision, save=True) if interrupted or self._mistake else decision
+
+    def _is_pruned(self, rung: float, value: float) -> bool:
+        if self.optimizers.have_a_stage_to_come or self.optimizers.are_warming_up:  # the metric says little yet
+            return False
+        return self.ranks.on_first(self.job.is_pruned, rung, value)
 
     def _check_schedules(self) -> None:
         try:
@@ -315,7 +324,7 @@ class Session:
             raise diverged(progress.updates, "every update was skipped, since its gradients weren't finite")
         self.logbook.check_metric(metric_is_overdue)
         if self.job.rungs:
-            _check_that_it_could_pause(progress, has_resumed=self.claim.checkpoint is not None)
+            _check_that_it_could_pause(self.job.rungs, progress, has_resumed=self.claim.checkpoint is not None)
         result = self.ranks.on_first(self._write_final_result, status)
         if progress.started and self.job.sweep and self.is_interrupted():
             self.signals.deliver()  # the signal came too late to stop this job, but it ends the sweep
@@ -361,12 +370,12 @@ class Session:
             self._folder.write_result(self.logbook.result(status, reason=reason))
 
 
-def _check_that_it_could_pause(progress: Progress, has_resumed: bool) -> None:
+def _check_that_it_could_pause(rungs: Rungs, progress: Progress, has_resumed: bool) -> None:
     if not progress.started:
-        raise CannotHalve("the app doesn't loop with run.epochs, run.steps or run.restore, so it can't pause.")
+        rungs.cannot_pause("the app doesn't loop with run.epochs, run.steps or run.restore, so it can't pause.")
     first_measured_share = progress.rungs[0]["share"] if progress.rungs else 1
     if first_measured_share == 1 and not has_resumed and progress.done == progress.goal.length:
-        raise CannotHalve(
+        rungs.cannot_pause(
             f"{progress.goal.app.metric} isn't logged before the run's end, so there is nothing to compare."
         )
 

@@ -79,6 +79,12 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
     def has_stages(self) -> bool:
         return self._writer.has_stages
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether a warm-up, the schedule's or a stage's own, has yet to end."""
+        ends = [self._writer.timeline.warmup, *(stage.start + stage.warmup for stage in self.stages if stage.warmup)]
+        return self.last_epoch < max(ends)
+
     def factor(self, t: int) -> float:
         """The factor after `t` updates, for a group that peaks at `optimizer.lr` and trains throughout."""
         return self._writer.factor(t)

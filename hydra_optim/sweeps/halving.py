@@ -1,15 +1,12 @@
 """`hydra/sweeper=halving`: Hydra's grid, launched one rung at a time."""
 
-import importlib
 import logging
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -29,16 +26,14 @@ from hydra_optim.sweeps.result import Result, key_of, seed_keys
 log = logging.getLogger("hydra_optim")
 
 SWEEPER = "hydra_plugins.hydra_optim.HalvingSweeper"
+_HALVING = "hydra/sweeper=halving"
 # Hydra 1.4 lets no job change the sweeper's keys, so these reach a job in `hydra.job.env_set`.
 _STOP_AT = "HYDRA_OPTIM_STOP_AT"
 _JOB_NUMBER = "HYDRA_OPTIM_JOB_NUM"
 
 
 class CannotHalve(ConfigError):
-    """Halving doesn't fit this app or this sweep, so no further job should be tried."""
-
-    def __str__(self) -> str:
-        return f"hydra/sweeper=halving can't be used: {super().__str__()}"
+    """Halving doesn't fit this app or this sweep, so no further job should be tried. Nor does pruning, then."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +42,7 @@ class Rungs:
 
     shares: tuple[float, ...]
     stop_at: float
+    required_by: str | None = _HALVING  # None where a job that can't pause may run to its end
 
     @classmethod
     def read(cls, hydra: Any) -> "Rungs | None":
@@ -55,9 +51,14 @@ class Rungs:
             return None
         return cls(tuple(hydra.sweeper.rungs), float(hydra.job.env_set[_STOP_AT]))
 
+    def cannot_pause(self, reason: str) -> None:
+        """The job has found that it can't pause. Raise, if it has to."""
+        if self.required_by:
+            raise CannotHalve(f"{self.required_by} can't be used: {reason}")
+
     def check_length(self, length: int) -> None:
-        if _position(self.shares[0], length) >= length:
-            raise CannotHalve(f"a run of length {length} is over at the first rung, {self.shares[0]:g}. Lengthen it.")
+        if self.shares and _position(self.shares[0], length) >= length:
+            self.cannot_pause(f"a run of length {length} is over at the first rung, {self.shares[0]:g}. Lengthen it.")
 
     def between(self, before: int, now: int, length: int) -> list[float]:
         """The rungs that a loop has passed since it stood at `before`."""
@@ -69,6 +70,11 @@ class Rungs:
     def reached(self, measured: Sequence[dict[str, Any]]) -> bool:
         """Whether a job whose result lists the rungs `measured` has come as far as it should."""
         return any(rung["rung"] == self.stop_at for rung in measured)
+
+
+def never_pruned(rung: float, value: float) -> bool:
+    """In place of a search's judgement of the metric's `value` at a `rung`."""
+    return False
 
 
 def _position(share: float, length: int) -> int:
@@ -151,7 +157,8 @@ class Race:
         lengths = {score.length or 0 for setting in measured for score in setting.scores.values()}
         if len(lengths) > 1:
             raise CannotHalve(
-                f"the jobs have different lengths ({some(sorted(lengths))}). Sweep the length in a plain grid."
+                f"{_HALVING} can't be used: the jobs have different lengths ({some(sorted(lengths))}). Sweep the "
+                "length in a plain grid."
             )
         return measured, unmeasured
 
@@ -213,7 +220,7 @@ def _best_of(settings: list[Setting], keep: float) -> list[Setting]:
 class HalvingSweeper(Sweeper):
     """Launched again, the sweeper makes the same choices from what the jobs have stored."""
 
-    __module__ = "hydra_plugins.hydra_optim"  # see `register_halving_sweeper`
+    __module__ = "hydra_plugins.hydra_optim"  # see `register_sweeper`
 
     def __init__(self, rungs: Sequence[float], keep: float, params: Any = None):
         self._params = params or {}
@@ -229,20 +236,13 @@ class HalvingSweeper(Sweeper):
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        rungs, keep = self._checked_rungs_and_keep()
+        rungs, keep = checked_rungs_and_keep(**self._given)
         grid = self._grid(arguments)
         OmegaConf.save(self._config, self._folder / "multirun.yaml")
         race = Race(self._launcher, self._folder, keep, deletes_losers=self._app.keep_checkpoints is not None)
         race.run(grid, [] if self._app.explain else rungs)  # without training there is nothing to compare
         if race.killed:
             raise RunError(f"These jobs were killed, and so lost: {some(race.killed)}. Launch again to resume them.")
-
-    def _checked_rungs_and_keep(self) -> tuple[list[float], float]:
-        share = checks.number(0, 1, above=True, below=True)
-        rungs = checks.checked("hydra.sweeper.rungs", self._given["rungs"], checks.several(share))
-        if not rungs or any(later <= earlier for earlier, later in pairwise(rungs)):
-            raise ConfigError(f"hydra.sweeper.rungs={rungs} must be rising shares of the run, such as [0.2,0.4].")
-        return rungs, checks.checked("hydra.sweeper.keep", self._given["keep"], share)
 
     def _grid(self, arguments: list[str]) -> list[_Seeds]:
         from_config = [f"{key}={value}" for key, value in self._params.items()]
@@ -271,18 +271,9 @@ class HalvingSweeper(Sweeper):
             current.cfg = before
 
 
-def register_halving_sweeper() -> None:
-    """Register the sweeper with Hydra.
-
-    Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
-    machine, so this module is aliased as `hydra_plugins.hydra_optim` in this process alone.
-    """
-    try:
-        package = importlib.import_module("hydra_plugins")
-    except ModuleNotFoundError:
-        package = sys.modules["hydra_plugins"] = ModuleType("hydra_plugins")
-        package.__path__ = []
-    this_module = sys.modules[__name__]
-    vars(package)["hydra_optim"] = this_module
-    sys.modules[HalvingSweeper.__module__] = this_module
-    Plugins.instance().register(HalvingSweeper)
+def checked_rungs_and_keep(rungs: Any, keep: Any) -> tuple[list[float], float]:
+    share = checks.number(0, 1, above=True, below=True)
+    rungs = checks.checked("hydra.sweeper.rungs", rungs, checks.several(share))
+    if not rungs or any(later <= earlier for earlier, later in pairwise(rungs)):
+        raise ConfigError(f"hydra.sweeper.rungs={rungs} must be rising shares of the run, such as [0.2,0.4].")
+    return rungs, checks.checked("hydra.sweeper.keep", keep, share)

@@ -1,15 +1,20 @@
 """Setting Hydra up for our runs, and naming a sweep's jobs the same way at every launch into one folder."""
 
 import hashlib
+import importlib
 import json
 import re
+import sys
 from collections.abc import Collection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
@@ -91,6 +96,22 @@ class Setup(Callback):
 
     def _trains_in_a_sweep(self, config: DictConfig) -> bool:
         return config.hydra.mode == RunMode.MULTIRUN and not self._explain
+
+
+def register_sweeper(sweeper: type[Sweeper]) -> None:
+    """Register one of our sweepers, whose `__module__` is `hydra_plugins.hydra_optim`.
+
+    Hydra 1.3 takes plugins only from `hydra_plugins`. A file there would be loaded into every Hydra app on the
+    machine, so that module exists in this process alone.
+    """
+    try:
+        package = importlib.import_module("hydra_plugins")
+    except ModuleNotFoundError:
+        package = sys.modules["hydra_plugins"] = ModuleType("hydra_plugins")
+        package.__path__ = []
+    module = vars(package)["hydra_optim"] = sys.modules.setdefault(sweeper.__module__, ModuleType(sweeper.__module__))
+    setattr(module, sweeper.__name__, sweeper)
+    Plugins.instance().register(sweeper)
 
 
 def _sweep_of(config: DictConfig) -> Path:
