@@ -34,6 +34,7 @@ class DeepSpeedOnCPU(DeepSpeedStrategy):
     """Lightning's strategy without its demand for CUDA, in the process group that is there."""
 
     setup_environment = DDPStrategy.setup_environment
+    root_device = torch.device("cpu", 0)  # DeepSpeed needs an index
 
     def setup_distributed(self):
         self.set_world_ranks()
