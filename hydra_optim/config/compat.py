@@ -8,6 +8,8 @@ from typing import Any
 import hydra
 import hydra.utils
 import hydra.version
+from hydra._internal.callbacks import Callbacks as Callbacks
+from hydra._internal.core_plugins.basic_launcher import BasicLauncher as BasicLauncher
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper as BasicSweeper
 from hydra._internal.utils import get_args_parser as get_args_parser
 from omegaconf import OmegaConf

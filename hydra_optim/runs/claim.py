@@ -74,7 +74,7 @@ def _claim(job: Job, earlier: Record | None) -> Claim:
         raise _another_runs_folder(job, earlier, changes)
 
     if earlier is not None and same_run:
-        has_reached_rung = job.rungs is not None and job.rungs.reached(earlier.get("rungs", []))
+        has_reached_rung = job.rungs is not None and job.rungs.reached(earlier)
         if earlier["status"] == "finished" or has_reached_rung:
             return Claim(folder, earlier=earlier, nothing_to_do=True)
         if earlier["status"] == "diverged" and not resumes_this_folder:

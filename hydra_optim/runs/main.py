@@ -26,6 +26,7 @@ from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
 from hydra_optim.sweeps.folder import job_folders
 from hydra_optim.sweeps.halving import CannotHalve, HalvingSweeper
+from hydra_optim.sweeps.search import SearchSweeper, store_samplers
 
 
 def main(
@@ -95,6 +96,8 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     environment.adopt_slurm_tasks()
     registration.register_for_main()
     setup.register_sweeper(HalvingSweeper)
+    setup.register_sweeper(SearchSweeper)
+    store_samplers()
     compat.register_resolver(setup.NAME_RESOLVER, functools.partial(setup.job_name, app.ignored_keys))
 
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,12 @@ class Task:
         self._failures_name = failures_name
         self._cannot_halve: CannotHalve | None = None
 
-    def __call__(self, cfg: DictConfig) -> Any:
+    def __call__(self, cfg: DictConfig, **as_trial: Any) -> Any:
+        """A search gives the `rungs` and `is_pruned` of `Job`."""
         if self._cannot_halve:
             raise self._cannot_halve
         environment.adopt_slurm_tasks()  # a launcher's worker may have been started by `srun`
-        job = Job.current(self.app, self.flags, cfg)
+        job = replace(Job.current(self.app, self.flags, cfg), **as_trial)
         if job.sweep:
             return self._run_in_sweep(job, job.sweep)
         try:
@@ -46,6 +48,15 @@ class Task:
             raise
         except Exception as error:
             raise AppCrashed from error
+
+    def on_first_rank(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For a sweeper, which every rank of a launch runs. All get the result, or the error."""
+        environment.adopt_slurm_tasks()
+        if not environment.is_launched_as_rank():
+            return function(*args)
+        from hydra_optim.distributed import join_ranks
+
+        return join_ranks().on_first(function, *args)
 
     def _run(self, job: Job) -> Any:
         from hydra_optim.distributed import join_ranks  # these load torch, which `--help` doesn't need
@@ -56,7 +67,7 @@ class Task:
         result = execute(self.__wrapped__, job)
         if result is None:
             return None
-        return result if job.rungs else result[self.app.metric]  # only our own sweeper takes more than a number
+        return result if job.rungs else result[self.app.metric]  # only our own sweepers take more than a number
 
     def _run_in_sweep(self, job: Job, sweep: Path) -> Any:
         from hydra_optim.distributed import join_ranks
@@ -74,7 +85,7 @@ class Task:
             # Hydra keeps a job's error until the sweep ends, and the traceback of this one holds the model.
             failure = type(error)(*error.args) if is_expected else RunError(reason)
 
-        self._note_failure(sweep, reason)
+        self.note_failure(sweep, reason)
         if isinstance(failure, CannotHalve):
             self._cannot_halve = failure
         if not join_ranks().all_arrive(f"failure of job {number}", _SECONDS_FOR_ALL_TO_FAIL):
@@ -82,7 +93,7 @@ class Task:
             raise SystemExit(f"Error: The sweep ends, since a job failed on rank {environment.rank()} alone: {reason}")
         raise failure
 
-    def _note_failure(self, sweep: Path, reason: str) -> None:
+    def note_failure(self, sweep: Path, reason: str) -> None:
         """Record the failure in a file: a job may run on another machine, and Optuna's sweeper drops its error."""
         try:
             with (sweep / self._failures_name).open("a", encoding="utf-8", errors="backslashreplace") as file:

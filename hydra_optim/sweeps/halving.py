@@ -67,9 +67,11 @@ class Rungs:
     def must_stop(self, judged_at: int, length: int) -> bool:
         return judged_at >= _position(self.stop_at, length)
 
-    def reached(self, measured: Sequence[dict[str, Any]]) -> bool:
-        """Whether a job whose result lists the rungs `measured` has come as far as it should."""
-        return any(rung["rung"] == self.stop_at for rung in measured)
+    def reached(self, result: dict[str, Any]) -> bool:
+        """Whether the job with this result has come as far as it should. One killed just there has yet to pause."""
+        shares = [rung["share"] for rung in result.get("rungs", []) if rung["rung"] == self.stop_at]
+        was_killed_there = result["status"] in ("running", "interrupted") and result.get("share_done") in shares
+        return bool(shares) and not was_killed_there
 
 
 def never_pruned(rung: float, value: float) -> bool:

@@ -7,7 +7,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
 from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.setup import safe_name
@@ -128,28 +127,6 @@ def test_two_launches_end_together(tmp_path):
     with ThreadPoolExecutor() as pool:
         assert all("Best: x=1" in done.stdout for done in pool.map(launch, [1, 2]))
     assert jobs(tmp_path / "sweep") == ["x=1", "x=2", "x=3"]
-
-
-SEARCH = "hydra/sweeper=search", "grouping=layer_decay", "hydra.sweeper.n_trials=3"
-
-
-@pytest.mark.zoo
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("mode", "best"), [("min", 1.0), ("max", 2.0)])
-def test_optuna_follows_the_apps_mode_and_a_failed_trial_fails_the_command(mode, best, tmp_path):
-    returned = iter([1.0, "bad", 2.0])
-    outcome = apps.sweep(tmp_path, *SEARCH, function=lambda cfg: next(returned), mode=mode, status=1)
-    assert yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"] == best
-    assert "must be one number" in outcome.err and "Traceback" not in outcome.err
-    assert sorted(row["status"] for row in summary(tmp_path)) == ["failed", "finished", "finished"]
-    assert not list(tmp_path.glob(".failures*"))
-
-
-@pytest.mark.zoo
-@pytest.mark.filterwarnings("ignore")
-def test_a_search_whose_trials_all_fail_ends_with_their_error(tmp_path):
-    outcome = apps.sweep(tmp_path, *SEARCH, function=lambda cfg: "bad", status=1)
-    assert "must be one number" in outcome.err and "Traceback" not in outcome.err
 
 
 @pytest.mark.zoo

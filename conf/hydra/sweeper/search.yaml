@@ -1,11 +1,20 @@
-# Optuna's search for the layer decay and the learning rate with the best metric. Needs the extra `optuna`.
+# Optuna's search, which stops hopeless trials early and can be resumed or joined. Needs the extra `optuna`.
 defaults:
-  - optuna
+  - sampler: default
   - _self_
 
-n_trials: 20
-n_jobs: 1
-max_failure_rate: 1.0  # a trial that diverges doesn't end the search
+_target_: hydra_plugins.hydra_optim.SearchSweeper
+_recursive_: false
+n_trials: 20  # in all, over every launch
+n_jobs: null  # workers; null is the launcher's n_jobs, or 1
+prune: null  # null is true where the app can pause
+rungs: [0.22, 0.44, 0.67]  # the shares of a run at which a trial may be stopped
+keep: 0.334  # the share of the trials that goes on from each rung
+max_failure_rate: 1.0  # a worker gives up when a larger share of its trials has failed
+storage: null  # a database's URL, in place of a file in the sweep's folder
+study_name: null
+direction: null  # it follows from the app's mode
+custom_search_space: null  # the path of a function(cfg, trial) that suggests more values
 sampler:
   seed: 0
 params:
