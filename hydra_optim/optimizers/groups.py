@@ -64,6 +64,11 @@ def parameters_in(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
+def roles_in(group: Group) -> list[str | None]:
+    """Each parameter's role, which a group from a grouping has."""
+    return group.get("param_roles") or [None] * len(group["params"])
+
+
 def zero_gradients(groups: list[Group]) -> None:
     for param in parameters_in(groups):
         if param.grad is not None:

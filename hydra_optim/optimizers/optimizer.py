@@ -30,7 +30,7 @@ from hydra_optim.stand_ins import continues_update
 from hydra_optim.upgrades.optimizers import upgrade_pickled_optimizer
 
 _PICKLE_VERSION = 1
-_STEP_SETTINGS = ("clip", "penalty", "master_weights", "requires_fused", "backend")
+_STEP_SETTINGS = ("clip", "penalty", "master_weights", "requires_fused", "backend", "state_bits", "stochastic_rounding")
 
 
 class Optimizer(torch_private.UnscalingOptimizer):
@@ -66,6 +66,8 @@ class Optimizer(torch_private.UnscalingOptimizer):
         backend: str = "auto",
         ema_decay: float | None = None,
         ema_warmup: bool = False,
+        state_bits: int = 32,
+        stochastic_rounding: bool = False,
         model: torch.nn.Module | None = None,
     ):
         for key, transform in (("clip", clip), ("penalty", penalty)):
@@ -79,7 +81,9 @@ class Optimizer(torch_private.UnscalingOptimizer):
             raise ConfigError(f"optimizer._target_ gave a {type(inner).__name__}, not a torch optimizer.")
         _check_group_keys(inner, set_by_rules, name)
 
-        settings = StepSettings(clip, penalty, master_weights, requires_fused=fused is True, backend=backend)
+        settings = StepSettings(clip, penalty, master_weights, fused is True, backend, state_bits, stochastic_rounding)
+        settings.state_format.check_algorithm(inner, name, master_weights)
+        settings.state_format.check_weights(parameters_in(inner.param_groups))
         average = None if ema_decay is None else WeightAverage(ema_decay, ema_warmup, model)
         built = state_dicts.AsBuilt(name, group_count=len(inner.param_groups))
         self._assemble(_as_algorithm(inner, state_keys), settings, average, built)

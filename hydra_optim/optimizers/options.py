@@ -14,9 +14,16 @@ from hydra_optim.errors import ConfigError, suggest
 option = options_in("optimizer", __name__)
 __getattr__ = targets_in(__name__)
 
-STEP_KEYS = ("master_weights", "backend", "ema_decay", "ema_warmup")  # for our step, whichever the algorithm is
+# For our step, whichever the algorithm is.
+STEP_KEYS = ("master_weights", "backend", "ema_decay", "ema_warmup", "state_bits", "stochastic_rounding")
 _NOT_FOR_ALGORITHM = (*STEP_KEYS, "base_batch_size", "batch_scaling")
 _NOT_PER_GROUP = (*_NOT_FOR_ALGORITHM, "lr", "weight_decay", "fused", "max_grad_norm", "adam_w_mode")
+
+
+def _bits(value: Any) -> int:
+    if str(value).strip() not in ("32", "16", "8"):
+        raise checks.Invalid("must be 32, 16 or 8.")
+    return int(value)
 
 
 @dataclass
@@ -27,6 +34,14 @@ class OptimizerOption(Settings):
     lr: float = key(1e-3, checks.rate, "The peak learning rate.", is_lr=True)
     weight_decay: float = key(0.0, checks.NON_NEGATIVE, "The weight decay of parameters that aren't exempt.")
     master_weights: bool = key(True, checks.flag, "Keep an fp32 copy and fp32 state of fp16 and bf16 parameters.")
+    state_bits: int = key(
+        32,
+        _bits,
+        "32, 16 or 8 bits for the moments of `sgd`, `adam`, `adamw` and `lamb`. Small tensors and embeddings keep 32.",
+    )
+    stochastic_rounding: bool = key(
+        False, checks.flag, "With `master_weights=false`, round bf16 weights without bias, so that small updates count."
+    )
     backend: str = key(
         "auto",
         checks.choice("auto", "triton", "torch"),
@@ -79,6 +94,14 @@ class OptimizerOption(Settings):
 
         make = functools.partial(pkgutil.resolve_name(self.algorithm), **self.arguments())
         return functools.partial(construct_in_linear_time, make)
+
+    def state_notes(self, planned: Iterable[Any]) -> list[str]:
+        """For the plan: what the state of its entries will take, unless that is as in torch."""
+        if self.state_bits == 32 and not self.stochastic_rounding:
+            return []
+        from hydra_optim.optimizers.state_size import describe_state
+
+        return [describe_state(self, list(planned))]
 
     def check_rule_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A rule's `options` in their clean form, checked as the optimizer's own keys are."""
@@ -346,6 +369,9 @@ class OptimizerTarget(TargetOption, group="optimizer"):
     @property
     def weight_decay(self) -> float:
         return self._base_value("weight_decay") if "weight_decay" in self._known_keys() else 0.0
+
+    def state_notes(self, planned: Iterable[Any]) -> list[str]:
+        return []
 
     def _known_keys(self) -> set[str]:
         return {*self.node.keys, *self.node.parameters}

@@ -91,6 +91,11 @@ def check_stand_ins(step: "Step") -> None:
         return
     if step.originals.are_partitioned_in(groups):
         check_can_be_partitioned(step)
+    elif step.settings.stochastic_rounding:
+        raise ConfigError(
+            "DeepSpeed has given the optimizer fp32 copies of the parameters, and rounds them itself, so "
+            "optimizer.stochastic_rounding=true would do nothing. Remove it, or use DDP or FSDP2."
+        )
     elif step.average is not None:
         raise ConfigError(
             f"DeepSpeed has given the optimizer copies of the parameters, so {_AVERAGE}. "
@@ -120,6 +125,10 @@ def check_can_be_partitioned(step: "Step") -> None:
         wrong.append("the penalty can't spare the exempt parameters that share a group with others")
     if step.average is not None:
         wrong.append(_AVERAGE)
+    if step.settings.state_bits != 32:
+        wrong.append(f"optimizer.state_bits={step.settings.state_bits} can't tell matrices from what stays in fp32")
+    if step.settings.stochastic_rounding:
+        wrong.append("optimizer.stochastic_rounding=true would do nothing, since DeepSpeed rounds the weights itself")
     if wrong:
         raise ConfigError(
             f"DeepSpeed's ZeRO gives the optimizer flat partitions in place of parameters, so {'; '.join(wrong)}. "

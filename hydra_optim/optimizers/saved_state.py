@@ -15,7 +15,8 @@ from hydra_optim.optimizers.algorithms.base import Algorithm
 from hydra_optim.optimizers.groups import NOT_SETTINGS, NOTE, Group, names_in, parameters_in
 from hydra_optim.optimizers.state import State, is_master_or_average
 
-VERSION = 1
+PLAIN_VERSION = 1
+VERSION = 2  # for state that may be in codes, or in another dtype than its weight
 
 _MISSING_IN_OLD_TORCH = {"maximize", "decoupled_weight_decay"}  # a plain checkpoint may lack these settings
 _VARIANT_FLAGS = ("decoupled_weight_decay", "amsgrad", "centered")  # another value means another algorithm
@@ -98,6 +99,8 @@ def _read_group(group_index: int, state_dict: dict[str, Any], name: str) -> Save
         if note["algorithm"] != name:
             raise _other_algorithm_error(note["algorithm"], name)
         configured, tensors = note["config"], note["tensors"]
+        if note["version"] > PLAIN_VERSION:  # the weight's dtype says nothing of the state's
+            tensors = {label: {"shape": described["shape"]} for label, described in tensors.items()}
         was_added = note.get("added", str(group.get("name")).startswith("added_"))
     else:
         # A plain optimizer has no record of its config. Schedulers keep the values that they move under `initial_`.

@@ -18,6 +18,8 @@ MASTER = "master"
 AVERAGE = "weight_average"
 # The average's count of updates and its running statistics lie in one parameter's state, under keys with this prefix.
 SHARED_PREFIX = "weight_average/"
+# A moment in 8 bits is two tensors, whose keys have these endings.
+CODES, SCALES = "/codes", "/scales"
 
 _SCALARS = ("step", "mu_product")  # torch keeps these on the CPU on purpose
 
@@ -38,6 +40,11 @@ class MadeFor:
 def is_master_or_average(key: Any) -> bool:
     """Whether a key of the state belongs to our step, and not to the algorithm."""
     return key in (MASTER, AVERAGE) or str(key).startswith(SHARED_PREFIX)
+
+
+def plain_key(key: Any) -> Any:
+    """The algorithm's own key for a key of the state, which differs for codes and scales."""
+    return key.removesuffix(CODES).removesuffix(SCALES) if isinstance(key, str) else key
 
 
 def pop_shared_average(state: State) -> State:
@@ -76,22 +83,22 @@ def prepare_average(state: State, param: Tensor) -> None:
         state[AVERAGE] = param.detach().to(dtype, copy=True)
 
 
-def move_algorithm_state(state: State, weight: Tensor, *, cast: bool) -> None:
-    """Bring the algorithm's state to where `weight` now is. With `cast`, also to its dtype."""
+def move_algorithm_state(state: State, weight: Tensor, dtype: torch.dtype | None) -> None:
+    """Bring the algorithm's state, but for codes and scales, to where `weight` now is, and to `dtype` if given."""
     for key, value in state.items():
-        if is_master_or_average(key) or key in _SCALARS:
+        if is_master_or_average(key) or key in _SCALARS or key != plain_key(key):
             continue
         if isinstance(value, list):
             state[key] = [item.to(weight.device) if isinstance(item, Tensor) else item for item in value]
         elif isinstance(value, Tensor):
-            dtype = weight.dtype if cast and value.is_floating_point() else value.dtype
-            state[key] = laid_out_like(value, weight, dtype)
+            state[key] = laid_out_like(value, weight, dtype if dtype and value.is_floating_point() else value.dtype)
 
 
 def check_shapes(name: str, param: Tensor, state: State, full_size_keys: tuple[str, ...], made_for: MadeFor) -> None:
     """Refuse state that was made for another shape. A kernel would read and write past its end."""
     shapes = {key: value.shape for key, value in state.items() if isinstance(value, Tensor) and key not in _SCALARS}
-    full_size_shapes = [shapes[key] for key in (*full_size_keys, MASTER, AVERAGE) if key in shapes]
+    codes_keys = [key + CODES for key in full_size_keys]
+    full_size_shapes = [shapes[key] for key in (*full_size_keys, *codes_keys, MASTER, AVERAGE) if key in shapes]
     wrong = [shape for shape in full_size_shapes if shape != param.shape]
     if made_for.shape != param.shape:
         # The state of an algorithm that isn't built in may have any shape. It fits only if the user resized it too.

@@ -18,10 +18,11 @@ from hydra_optim.errors import ConfigError, some
 from hydra_optim.modules import without_wrappers
 from hydra_optim.optimizers import saved_state
 from hydra_optim.optimizers import state as states
-from hydra_optim.optimizers.groups import NOT_SETTINGS, NOTE, UNNAMED, Group
+from hydra_optim.optimizers.groups import NOT_SETTINGS, NOTE, UNNAMED, Group, roles_in
 from hydra_optim.optimizers.layout import is_sharded
 from hydra_optim.optimizers.saved_state import Pairs, SavedGroup, SavedParameter, settings_of
 from hydra_optim.optimizers.state import AVERAGE, MadeFor, State
+from hydra_optim.optimizers.state_format import convert_state
 from hydra_optim.optimizers.step import Step
 
 
@@ -43,6 +44,7 @@ def save(step: Step, built: AsBuilt) -> dict[str, Any]:
     step.follow_groups()
     step.attach_average()
     groups, packed = step.algorithm.param_groups, step.algorithm.pack()
+    version = saved_state.PLAIN_VERSION if step.settings.state_format.is_plain else saved_state.VERSION
     rows = zip(packed["param_groups"], groups, built.settings_for(groups), strict=True)
     for index, (saved, group, settings) in enumerate(rows):
         tensors = {}
@@ -51,7 +53,7 @@ def save(step: Step, built: AsBuilt) -> dict[str, Any]:
             tensors[label] = {"shape": list(param.shape), "dtype": dtype}
         # Copy the lists, which would otherwise be those of the live group.
         saved.update({key: list(value) for key, value in saved.items() if isinstance(value, list)})
-        note = {"version": saved_state.VERSION, "algorithm": built.name, "config": settings, "tensors": tensors}
+        note = {"version": version, "algorithm": built.name, "config": settings, "tensors": tensors}
         saved[NOTE] = json.dumps({**note, "added": index >= built.group_count, "steps": step.count})
     return packed
 
@@ -191,6 +193,8 @@ def _restore(
 ) -> None:
     """Put copies of the matched state, and each group's `new_settings`, into the optimizer."""
     new_state, made_for = {}, {}
+    state_format, groups = step.settings.state_format, step.algorithm.param_groups
+    roles = {param: role for group in groups for param, role in zip(group["params"], roles_in(group), strict=True)}
     for param, saved in pairs.items():
         state = _copy_state(step, saved.state, saved_groups[saved.group_index])
         if state.keys() - {"step"}:
@@ -198,7 +202,9 @@ def _restore(
             if AVERAGE in state:
                 states.prepare_average(state, param)
             cast = step.algorithm.casts_loaded_state(dtype_has_changed=saved.dtype != str(weight.dtype))
-            states.move_algorithm_state(state, weight, cast=cast)
+            bits = state_format.bits_for(param, roles[param])
+            dtype = state_format.dtype_for(weight.dtype, bits) if cast else None
+            convert_state(state, weight, step.algorithm.moments, bits, dtype)
             made_for[param] = MadeFor.weight(weight)
         if state:
             new_state[param] = state

@@ -30,6 +30,7 @@ from hydra_optim.optimizers.groups import (
 )
 from hydra_optim.optimizers.partitions import Originals, check_stand_ins, refuse_fsdp1
 from hydra_optim.optimizers.state import AVERAGE, MadeFor
+from hydra_optim.optimizers.state_format import StateFormat
 from hydra_optim.optimizers.table import ParameterTable, TableSettings, with_masters
 
 _SCHEDULED_KEYS = ("weight_decay", "momentum", "betas")  # a scheduler that moves one leaves its `initial_` key
@@ -42,6 +43,12 @@ class StepSettings:
     master_weights: bool = True
     requires_fused: bool = False
     backend: str = "auto"
+    state_bits: int = 32
+    stochastic_rounding: bool = False
+
+    @property
+    def state_format(self) -> StateFormat:
+        return StateFormat(self.state_bits, self.stochastic_rounding)
 
 
 class Step:
@@ -83,6 +90,7 @@ class Step:
         backend = self._current_backend()
         gradients = backend.collect(scaling)
         self.count += 1
+        gradients.step = self.count
         self.had_gradients = bool(gradients.active)
         if not gradients.active:
             return
@@ -198,7 +206,9 @@ class Step:
         """Raise if replays of a CUDA graph, which run no Python, would train with stale settings."""
         groups = self.algorithm.param_groups
         scheduled = [key for key in _SCHEDULED_KEYS if any(f"initial_{key}" in group for group in groups)]
-        if not has_learning_rates_on_device(groups):
+        if not self.settings.state_format.is_plain:
+            reason = f"they would round with today's random bits. Remove {self.settings.state_format.keys_in_words()}"
+        elif not has_learning_rates_on_device(groups):
             reason = "they would keep today's learning rate. Make optimizer.lr a tensor on the GPU"
         elif self.choice().name == "triton":
             reason = "Triton's kernels get their settings from Python. Set optimizer.backend=torch"
@@ -246,8 +256,10 @@ class Step:
         return choose_backend(self.algorithm, wanted, lambda: self._check_triton(self))
 
     def table_settings(self, *, uses_triton: bool = False) -> TableSettings:
-        settings = self.settings
-        return TableSettings(settings.master_weights, self.average is not None, settings.requires_fused, uses_triton)
+        settings, keeps_average = self.settings, self.average is not None
+        return TableSettings(
+            settings.master_weights, keeps_average, settings.requires_fused, uses_triton, settings.state_format
+        )
 
     def _current_backend(self) -> Backend:
         """The back end, with a table that fits the parameters and their state as they are now."""

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.optimizers import layout
+from hydra_optim.optimizers import layout, state_format
 from hydra_optim.optimizers import state as states
-from hydra_optim.optimizers.groups import Group, names_in, parameters_in
+from hydra_optim.optimizers.groups import Group, names_in, parameters_in, roles_in
 from hydra_optim.optimizers.state import AVERAGE, MASTER, MadeFor, State
+from hydra_optim.optimizers.state_format import StateFormat
 
 if TYPE_CHECKING:
     from hydra_optim.optimizers.algorithms.base import Algorithm
@@ -33,6 +34,7 @@ class TableSettings:
     keeps_average: bool
     requires_fused: bool  # `optimizer.fused=true`
     uses_triton: bool
+    state_format: StateFormat = field(default_factory=StateFormat)
 
 
 @dataclass(eq=False)
@@ -44,11 +46,14 @@ class TableEntry:
     group: Group
     group_index: int
     exempt: bool  # from weight decay and penalties
+    role: str | None
     weight: Tensor  # what the algorithm updates: the parameter, or its master
     started: bool = False
     fused: bool = False
     counts_idle_steps: bool = False  # its step counter advances without a gradient too, as in LAMB
     state: State = field(default_factory=dict)
+    state_bits: int = 32
+    first_position: int = 0  # of this rank's elements among the model's, which decides their random bits
     new_keys: list[str] = field(default_factory=list)  # the keys of its state that no update has used yet
     is_first_update: bool = False  # see `Algorithm.starts_differently`
 
@@ -72,6 +77,8 @@ class ParameterTable:
             self._check(entry, made_for)
         for entry in self.entries:
             self._prepare(entry, made_for, entry.param in paused)
+        if not settings.state_format.is_plain:
+            _number_elements(self.entries)
         algorithm.bind()
         for entry in self.entries:
             entry.state = algorithm.state.get(entry.param, {})
@@ -95,12 +102,15 @@ class ParameterTable:
 
     def used_keys(self, entry: TableEntry) -> list[str]:
         """The keys of the entry's state that a back end reads or writes."""
-        return [key for key in (*self.algorithm.state_keys(entry.group), MASTER, AVERAGE) if key in entry.state]
+        own = [state_format.stored_keys(key, entry.state_bits) for key in self.algorithm.state_keys(entry.group)]
+        return [key for key in itertools.chain(*own, (MASTER, AVERAGE)) if key in entry.state]
 
     def _check(self, entry: TableEntry, made_for: dict[Tensor, MadeFor]) -> None:
         param = entry.param
         if param.is_meta and param.grad is not None:
             raise ConfigError("The optimizer's parameters are on the meta device. Build it after they have weights.")
+        if self.settings.state_format.stochastic_rounding and param.dtype == torch.float16:
+            raise state_format.not_bf16_error([param.dtype])
         if state := self.algorithm.state.get(param):
             earlier = made_for.get(param) or MadeFor(param.shape, str(param.dtype))
             states.check_shapes(entry.name, param, state, self.algorithm.state_keys(entry.group), earlier)
@@ -111,7 +121,8 @@ class ParameterTable:
         if algorithm.runs_on_back_ends:
             for key in [key for key, value in state.items() if value is None]:  # as torch's SGD may have saved it
                 del state[key]
-        keys_before = set(state)
+        keys_before = set(map(states.plain_key, state))
+        entry.state_bits = self.settings.state_format.bits_for(param, entry.role)
         entry.started = param.grad is not None or bool(keys_before - {"step"})
         entry.counts_idle_steps = algorithm.counts_idle_steps and not is_paused
 
@@ -123,23 +134,30 @@ class ParameterTable:
             # A wrapped optimizer chooses the place and dtype of its state, until those of the weight change.
             if algorithm.runs_on_back_ends or before != now:
                 cast = algorithm.runs_on_back_ends or before.dtype != now.dtype
-                states.move_algorithm_state(state, entry.weight, cast=cast)
+                dtype = self._state_dtype(entry) if cast else None
+                state_format.convert_state(state, entry.weight, algorithm.moments, entry.state_bits, dtype)
             made_for[param] = now
         entry.fused = algorithm.is_fused(entry.group, entry.weight)
         if self.settings.requires_fused and entry.started and not layout.can_fuse(entry.weight):
             raise cannot_fuse_error(entry.name, param)
         self._make_missing_state(entry, state)
 
-        entry.new_keys = [key for key in state if key not in keys_before]
+        entry.new_keys = [key for key in state if states.plain_key(key) not in keys_before]
         entry.is_first_update = algorithm.starts_differently(entry)
         if state:
             algorithm.state[param] = state
 
+    def _state_dtype(self, entry: TableEntry) -> torch.dtype:
+        return self.settings.state_format.dtype_for(entry.weight.dtype, entry.state_bits)
+
     def _make_missing_state(self, entry: TableEntry, state: State) -> None:
         needed = self.algorithm.state_keys(entry.group) if entry.started else ()
-        for key in needed:
-            if key != "step" and key not in state:
-                state[key] = torch.zeros_like(entry.weight, requires_grad=False)
+        present = {"step", *map(states.plain_key, state)}
+        for key in [key for key in needed if key not in present]:
+            if entry.state_bits == 8:
+                state.update(state_format.zero_codes(key, self.algorithm.moments[key], entry.weight))
+            else:
+                state[key] = torch.zeros_like(entry.weight, dtype=self._state_dtype(entry), requires_grad=False)
         if "step" in needed or entry.counts_idle_steps:
             # Unfused kernels read the counter in Python, which would wait for an accelerator.
             device = entry.weight.device if entry.fused or self.settings.uses_triton else torch.device("cpu")
@@ -243,9 +261,16 @@ def _list_entries(groups: list[Group]) -> list[TableEntry]:
     entries = []
     for index, group in enumerate(groups):
         exemptions = group.get("param_exempt") or [False] * len(group["params"])
-        for param, exempt in zip(group["params"], exemptions, strict=True):
-            entries.append(TableEntry(param, names[param], group, index, exempt, weight=param))
+        for param, exempt, role in zip(group["params"], exemptions, roles_in(group), strict=True):
+            entries.append(TableEntry(param, names[param], group, index, exempt, role, weight=param))
     return entries
+
+
+def _number_elements(entries: list[TableEntry]) -> None:
+    elements_before = 0
+    for entry in entries:
+        entry.first_position = elements_before + state_format.first_position_in(entry.param)
+        elements_before += entry.param.numel()
 
 
 def _sharded_like_parameter(param: Any) -> Tensor | None:

@@ -13,12 +13,15 @@ chunks of `CHUNK` elements, and one program handles one chunk. The arguments tha
 - `row` and `group` point at one row of `table` and of `settings`.
 - `cell` points at one address in `table` or `gradients`, and `at` has the positions of elements in that tensor.
 - `in_fp32` is 1 if `gradients` points at the masters' fp32 gradients, and not at the half-precision ones.
+- `DTYPE` is the parameter's, and `WEIGHT_DTYPE` that of what the algorithm updates. They differ where it has a master.
 - `FAST` chooses vector loads of a whole chunk, in place of masked loads of its pieces.
 
 All arithmetic is in fp32. Sums are taken in a fixed order and without atomics, so that runs repeat.
 """
 
 from types import SimpleNamespace
+
+from hydra_optim.optimizers import block_codes
 
 try:
     import triton.language as tl
@@ -35,22 +38,36 @@ except ImportError:  # Triton is optional. With these stand-ins, the kernels are
 
 CHUNK = tl.constexpr(2048)
 PIECE = tl.constexpr(512)  # masked loads take a chunk in such pieces, or their addresses would fill the registers
+BLOCK = tl.constexpr(block_codes.BLOCK)
 WIDE = tl.constexpr(512)  # how many values the small kernels take at a time
 
 # The table's columns. An address is 0 where the parameter has no such tensor.
 WEIGHT = tl.constexpr(0)
 MASTER = tl.constexpr(1)
 _STATE = range(2, 5)  # the algorithm's, in the order of its `all_state_keys`
-AVERAGE = tl.constexpr(5)
-STEP = tl.constexpr(6)
-SIZE = tl.constexpr(7)  # this column and those below hold numbers, not addresses
-GROUP = tl.constexpr(8)
-FIRST_CHUNK = tl.constexpr(9)
-MISALIGNMENT = tl.constexpr(10)  # 0 if all the row's tensors start at a multiple of 16 bytes
-IS_PENALISED = tl.constexpr(11)
-IS_FIRST_UPDATE = tl.constexpr(12)  # see `Algorithm.starts_differently`
-COUNTS_IDLE_STEPS = tl.constexpr(13)
-COLUMNS = tl.constexpr(14)
+FIRST_STATE = tl.constexpr(_STATE.start)
+TO_SCALES = tl.constexpr(len(_STATE))  # from a moment's column to that of its scales, if it is in codes
+AVERAGE = tl.constexpr(8)
+STEP = tl.constexpr(9)
+SIZE = tl.constexpr(10)  # this column and those below hold numbers, not addresses
+GROUP = tl.constexpr(11)
+FIRST_CHUNK = tl.constexpr(12)
+MISALIGNMENT = tl.constexpr(13)  # 0 if all the row's tensors start at a multiple of 16 bytes
+IS_PENALISED = tl.constexpr(14)
+IS_FIRST_UPDATE = tl.constexpr(15)  # see `Algorithm.starts_differently`
+COUNTS_IDLE_STEPS = tl.constexpr(16)
+HAS_SMALL_STATE = tl.constexpr(17)
+FIRST_POSITION = tl.constexpr(18)  # see `TableEntry.first_position`
+PADDED_SIZE = tl.constexpr(19)  # what is cut into chunks: the size if short blocks of codes were full
+# For codes. Where blocks aren't simply stretches of memory, the parameter is taken as rows by channels by the rest.
+HAS_SCATTERED_BLOCKS = tl.constexpr(20)
+ROW_LENGTH = tl.constexpr(21)
+CHANNEL_LENGTH = tl.constexpr(22)
+STRIDES = tl.constexpr(23)  # three columns
+COLUMNS = tl.constexpr(26)
+
+# How a pass writes the moments: not at all, or with which rounding.
+NOT_AT_ALL, NEAREST, STOCHASTIC = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 # A group's settings.
 LR = tl.constexpr(0)
@@ -96,11 +113,48 @@ def _elements_from(start, FAST: tl.constexpr):
 
 
 @jit
-def _pointer(cell, DTYPE: tl.constexpr, FAST: tl.constexpr):
+def _scattered_blocks(row, blocks):
+    """Where the blocks' elements lie in memory, and their numbers. Padding is said to lie at the tensor's end."""
+    length, channel_length = tl.load(row + ROW_LENGTH).to(tl.int32), tl.load(row + CHANNEL_LENGTH).to(tl.int32)
+    blocks_in_row = (length + BLOCK - 1) // BLOCK
+    rows = (blocks.to(tl.int32) // blocks_in_row).to(tl.int64)
+    columns = (blocks - rows * blocks_in_row).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    channels = columns // channel_length
+    at = rows * tl.load(row + STRIDES) + channels * tl.load(row + STRIDES + 1)
+    at += (columns - channels * channel_length) * tl.load(row + STRIDES + 2)
+    return tl.where((blocks >= 0) & (columns < length), at, tl.load(row + SIZE)), rows * length + columns
+
+
+@jit
+def _place(row, start, end, multiplier, offset, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+    """The elements that are updated at once, as `at` and `end`; their blocks, or -1; and their random bits.
+
+    With codes they form a matrix, which has a line for each block.
+    """
+    if STATE_DTYPE != tl.int8:
+        at = _elements_from(start, FAST)
+        numbers, blocks = at, start
+    elif FAST:
+        blocks = start // BLOCK + tl.arange(0, CHUNK // BLOCK)[:, None]
+        at = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+        numbers = at
+    else:
+        blocks = start // BLOCK + tl.arange(0, PIECE // BLOCK)[:, None]
+        blocks = tl.where(blocks * BLOCK < end, blocks, -1)
+        at, numbers = _scattered_blocks(row, blocks)
+        end = tl.load(row + SIZE)
+    bits = (numbers.to(tl.int32) + tl.load(row + FIRST_POSITION).to(tl.int32)) * multiplier + offset
+    return at, end, blocks, bits
+
+
+@jit
+def pointer_in(cell, DTYPE: tl.constexpr, FAST: tl.constexpr):
     pointer = tl.load(cell).to(tl.pointer_type(DTYPE))
     if FAST:  # four elements at a time in every dtype, or threads would have to swap elements between loads
         if DTYPE == tl.float32:
             pointer = tl.multiple_of(pointer, 16)
+        elif DTYPE == tl.int8 or DTYPE == tl.uint8:
+            pointer = tl.multiple_of(pointer, 4)
         else:
             pointer = tl.multiple_of(pointer, 8)
     return pointer
@@ -110,9 +164,9 @@ def _pointer(cell, DTYPE: tl.constexpr, FAST: tl.constexpr):
 def load(cell, at, end, DTYPE: tl.constexpr, FAST: tl.constexpr):
     """The elements `at` of the tensor whose address is in `cell`. Those from `end` on are 0."""
     if FAST:
-        values = tl.load(_pointer(cell, DTYPE, FAST) + at)
+        values = tl.load(pointer_in(cell, DTYPE, FAST) + at)
     else:
-        values = tl.load(_pointer(cell, DTYPE, FAST) + at, at < end, other=0.0)
+        values = tl.load(pointer_in(cell, DTYPE, FAST) + at, at < end, other=0)
     return values.to(tl.float32)
 
 
@@ -127,17 +181,24 @@ def _round(values, DTYPE: tl.constexpr):
 
 
 @jit
-def store(cell, at, end, values, DTYPE: tl.constexpr, FAST: tl.constexpr):
-    if FAST:
-        tl.store(_pointer(cell, DTYPE, FAST) + at, _round(values, DTYPE))
-    else:
-        tl.store(_pointer(cell, DTYPE, FAST) + at, _round(values, DTYPE), at < end)
+def round_to_bf16(values, bits):
+    """As `rounding.round_to_bf16_`."""
+    rounded = (values.to(tl.int32, bitcast=True) + ((bits >> 16) & 0xFFFF)) & -0x10000
+    return tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
 
 
 @jit
-def _load_weight(row, at, end, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+def store(cell, at, end, values, DTYPE: tl.constexpr, FAST: tl.constexpr):
+    if FAST:
+        tl.store(pointer_in(cell, DTYPE, FAST) + at, _round(values, DTYPE))
+    else:
+        tl.store(pointer_in(cell, DTYPE, FAST) + at, _round(values, DTYPE), at < end)
+
+
+@jit
+def _load_weight(row, at, end, DTYPE: tl.constexpr, WEIGHT_DTYPE: tl.constexpr, FAST: tl.constexpr):
     weight = load(row + WEIGHT, at, end, DTYPE, FAST)
-    if DTYPE != STATE_DTYPE:  # a weight that was written since the last step wins over its master
+    if DTYPE != WEIGHT_DTYPE:  # a weight that was written since the last step wins over its master
         master = load(row + MASTER, at, end, tl.float32, FAST)
         weight = tl.where(_round(master, DTYPE).to(tl.float32) == weight, master, weight)
     return weight
@@ -145,9 +206,9 @@ def _load_weight(row, at, end, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, F
 
 @jit
 def _load_clipped_gradient(
-    cell, at, end, factor, max_value, in_fp32, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr
+    cell, at, end, factor, max_value, in_fp32, DTYPE: tl.constexpr, WEIGHT_DTYPE: tl.constexpr, FAST: tl.constexpr
 ):
-    if DTYPE == STATE_DTYPE:
+    if DTYPE == WEIGHT_DTYPE:
         gradient = load(cell, at, end, DTYPE, FAST)
     elif in_fp32 != 0:
         gradient = load(cell, at, end, tl.float32, FAST)
@@ -198,7 +259,7 @@ def measure(
     table, owners, gradients, first_chunk,
     early_divisor, clip_factors, max_value, l1, l2, in_fp32,
     partial_sums, order,
-    IS_L2: tl.constexpr, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr,
+    IS_L2: tl.constexpr, DTYPE: tl.constexpr, WEIGHT_DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Each chunk's sum of |gradient| ** order; for an infinite order, its largest |gradient|."""
     chunk = first_chunk + tl.program_id(0)
@@ -213,10 +274,10 @@ def measure(
                 while start < end:
                     at = _elements_from(start, FAST)
                     gradient = _load_clipped_gradient(
-                        gradients + index, at, end, factor, max_value, in_fp32, DTYPE, STATE_DTYPE, FAST
+                        gradients + index, at, end, factor, max_value, in_fp32, DTYPE, WEIGHT_DTYPE, FAST
                     )
                     if _is_penalised(row, l1, l2):
-                        gradient += _penalty(_load_weight(row, at, end, DTYPE, STATE_DTYPE, FAST), l1, l2)
+                        gradient += _penalty(_load_weight(row, at, end, DTYPE, WEIGHT_DTYPE, FAST), l1, l2)
                     total = _add_to_norm(total, gradient, order, IS_L2)
                     start += at.shape[0]
                 tl.store(partial_sums + chunk, total)
@@ -248,7 +309,7 @@ def sum_chunks(table, partial_sums, chunk_count, sums, MAXIMUM: tl.constexpr):
     index, quantity = tl.program_id(0), tl.program_id(1)
     row = table + index * COLUMNS
     own = partial_sums + quantity * chunk_count + tl.load(row + FIRST_CHUNK)
-    total = _reduce(own, (tl.load(row + SIZE) + CHUNK - 1) // CHUNK, MAXIMUM)
+    total = _reduce(own, (tl.load(row + PADDED_SIZE) + CHUNK - 1) // CHUNK, MAXIMUM)
     tl.store(sums + index * tl.num_programs(1) + quantity, total)
 
 
@@ -272,12 +333,12 @@ def decide(
 
 
 @jit
-def _store_weight(row, at, end, weight, DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+def _store_weight(row, at, end, weight, DTYPE: tl.constexpr, WEIGHT_DTYPE: tl.constexpr, FAST: tl.constexpr):
     """Store the weight, and its master if it has one. Returns the more exact of the two, as stored."""
     store(row + WEIGHT, at, end, weight, DTYPE, FAST)
-    if DTYPE != STATE_DTYPE:
+    if DTYPE != WEIGHT_DTYPE:
         store(row + MASTER, at, end, weight, tl.float32, FAST)
-    return _round(weight, STATE_DTYPE).to(tl.float32)
+    return _round(weight, WEIGHT_DTYPE).to(tl.float32)
 
 
 @jit
@@ -287,17 +348,20 @@ def _move_average(row, at, end, weight, share, FAST: tl.constexpr):
         store(row + AVERAGE, at, end, average + (weight - average) * tl.load(share), tl.float32, FAST)
 
 
-@jit(do_not_specialize=["first_chunk", "in_fp32", "chunk_count"])
+@jit(do_not_specialize=["first_chunk", "in_fp32", "chunk_count", "multiplier", "offset"])
 def update(
     table, owners, gradients, first_chunk,
     early_divisor, clip_factors, max_value, l1, l2, in_fp32,
-    settings, divisor, skip, corrections, average_share, partial_sums, chunk_count, sums,
+    settings, divisor, skip, corrections, average_share, partial_sums, chunk_count, multiplier, offset, sums,
     DIRECTION: tl.constexpr, LR_FACTOR: tl.constexpr, MEASURES: tl.constexpr,
-    DTYPE: tl.constexpr, STATE_DTYPE: tl.constexpr,
+    DTYPE: tl.constexpr, WEIGHT_DTYPE: tl.constexpr,
+    STATE_DTYPE: tl.constexpr, SMALL_DTYPE: tl.constexpr, ROUNDS_WEIGHTS: tl.constexpr,
 ):  # fmt: skip
-    """One pass over weights, gradients and state. A half-precision `DTYPE` with fp32 state has masters.
+    """One pass over weights, gradients and state.
 
     `DIRECTION` and `LR_FACTOR` are functions from the algorithm's `Kernel`. A pass that `MEASURES` moves no weight.
+    `SMALL_DTYPE`, unless None, replaces `STATE_DTYPE` in the rows that have small state. `multiplier` and `offset` are
+    the step's `Noise`.
     """
     chunk = first_chunk + tl.program_id(0)
     index, row, chunk_start, end, is_fast = _find_chunk(table, owners, gradients, chunk)
@@ -308,35 +372,51 @@ def update(
     lr = tl.load(group + LR)
     if LR_FACTOR is not None:
         lr *= LR_FACTOR(group, sums + 2 * index)
+    padded_end, is_small = end, 0
+    if SMALL_DTYPE is not None:
+        padded_end = tl.minimum(chunk_start + CHUNK, tl.load(row + PADDED_SIZE))
+        is_small = tl.load(row + HAS_SMALL_STATE)
+        is_fast = tl.where(tl.load(row + HAS_SCATTERED_BLOCKS) != 0, 0, is_fast)
 
-    for FAST in tl.static_range(2):  # the same code twice: with masks, and with vector loads
-        if goes_ahead & has_gradient & (is_fast == FAST):
-            weight_squares, direction_squares = tl.zeros([], tl.float64), tl.zeros([], tl.float64)
-            start = chunk_start
-            while start < end:
-                at = _elements_from(start, FAST)
-                weight = _load_weight(row, at, end, DTYPE, STATE_DTYPE, FAST)
-                gradient = weight  # a stand-in for a second pass, which needs none
-                if LR_FACTOR is None:
-                    gradient = _load_clipped_gradient(
-                        gradients + index, at, end, factor, max_value, in_fp32, DTYPE, STATE_DTYPE, FAST
+    # The same code several times: for each format of the state, with masks and with vector loads.
+    for SMALL in tl.static_range(1 if SMALL_DTYPE is None else 2):
+        for FAST in tl.static_range(2):
+            if goes_ahead & has_gradient & (is_fast == FAST) & (is_small == SMALL):
+                weight_squares, direction_squares = tl.zeros([], tl.float64), tl.zeros([], tl.float64)
+                start = chunk_start
+                while start < padded_end:
+                    at, stop, blocks, bits = _place(
+                        row, start, padded_end, multiplier, offset, SMALL_DTYPE if SMALL else STATE_DTYPE, FAST
                     )
-                    if _is_penalised(row, l1, l2):
-                        gradient += _penalty(weight, l1, l2)
-                    gradient *= tl.load(group + SIGN) / tl.load(divisor)
-                    gradient += weight * tl.load(group + COUPLED_DECAY)
+                    weight = _load_weight(row, at, stop, DTYPE, WEIGHT_DTYPE, FAST)
+                    gradient = weight  # a stand-in for a second pass that needs none
+                    if LR_FACTOR is None or SMALL_DTYPE is not None:
+                        gradient = _load_clipped_gradient(
+                            gradients + index, at, stop, factor, max_value, in_fp32, DTYPE, WEIGHT_DTYPE, FAST
+                        )
+                        if _is_penalised(row, l1, l2):
+                            gradient += _penalty(weight, l1, l2)
+                        gradient *= tl.load(group + SIGN) / tl.load(divisor)
+                        gradient += weight * tl.load(group + COUPLED_DECAY)
 
-                direction = DIRECTION(row, group, corrections + 2 * index, at, end, weight, gradient, STATE_DTYPE, FAST)
+                    writing = NOT_AT_ALL if MEASURES and SMALL_DTYPE is not None else STOCHASTIC if SMALL else NEAREST
+                    direction = DIRECTION(
+                        row, group, corrections + 2 * index, (at, stop, blocks, bits, writing), weight, gradient,
+                        SMALL_DTYPE if SMALL else STATE_DTYPE, FAST,
+                    )  # fmt: skip
+                    if MEASURES:
+                        weight_squares += _sum_of_squares(weight)
+                        direction_squares += _sum_of_squares(tl.where(at < stop, direction, 0.0))
+                    else:
+                        weight -= direction * lr
+                        if ROUNDS_WEIGHTS:
+                            weight = round_to_bf16(weight, bits)
+                        weight = _store_weight(row, at, stop, weight, DTYPE, WEIGHT_DTYPE, FAST)
+                        _move_average(row, at, stop, weight, average_share, FAST)
+                    start += CHUNK if FAST else PIECE
                 if MEASURES:
-                    weight_squares += _sum_of_squares(weight)
-                    direction_squares += _sum_of_squares(tl.where(at < end, direction, 0.0))
-                else:
-                    weight = _store_weight(row, at, end, weight - direction * lr, DTYPE, STATE_DTYPE, FAST)
-                    _move_average(row, at, end, weight, average_share, FAST)
-                start += at.shape[0]
-            if MEASURES:
-                tl.store(partial_sums + chunk, weight_squares)
-                tl.store(partial_sums + chunk_count + chunk, direction_squares)
+                    tl.store(partial_sums + chunk, weight_squares)
+                    tl.store(partial_sums + chunk_count + chunk, direction_squares)
 
     # The average of a parameter without a gradient still moves towards it.
     if not MEASURES:
@@ -344,6 +424,6 @@ def update(
             piece_start = chunk_start
             while piece_start < end:
                 piece = _elements_from(piece_start, False)
-                idle_weight = _load_weight(row, piece, end, DTYPE, STATE_DTYPE, False)
+                idle_weight = _load_weight(row, piece, end, DTYPE, WEIGHT_DTYPE, False)
                 _move_average(row, piece, end, idle_weight, average_share, False)
                 piece_start += PIECE

@@ -53,6 +53,8 @@ def upgrade_pickled_optimizer(pickled: dict[str, Any]) -> dict[str, Any]:
         "configured": pickled["_configured"],
         "built_groups": sum(not str(group.get("name")).startswith("added_") for group in algorithm.param_groups),
         "steps": 0,
+        "state_bits": 32,
+        "stochastic_rounding": False,
     }
     if "_name" not in pickled:
         return {**common, **_from_second_release(step, vars(pickled["_kind"]))}

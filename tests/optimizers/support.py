@@ -59,6 +59,17 @@ def through_a_file(state):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
+ROUNDED = "optimizer.master_weights=false", "optimizer.stochastic_rounding=true"
+SIX_BYTES = *ROUNDED, "optimizer.state_bits=8"
+
+
+def wide_net(dtype=torch.float32):
+    """Its second and third weights are large enough for small state: one with short blocks, and one without."""
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(1, 16, 1), torch.nn.Conv2d(16, 29, 3), torch.nn.Linear(256, 17), torch.nn.Linear(17, 2)
+    return torch.nn.Sequential(*layers).to(dtype)
+
+
 partial = functools.partial
 ORACLES = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),

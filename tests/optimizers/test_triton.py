@@ -25,6 +25,8 @@ from tests.optimizers.support import (
     CLIPS,
     ORACLES,
     PENALTIES,
+    ROUNDED,
+    SIX_BYTES,
     build,
     compare,
     config,
@@ -167,6 +169,57 @@ def test_mixed_dtypes_and_an_empty_parameter():
 def test_half_precision_without_masters(dtype):
     overrides = "optimizer.master_weights=false", "optimizer.lr=0.05", "optimizer.eps=1e-3", "optimizer.ema_decay=0.5"
     side_by_side(*overrides, make=lambda: small(dtype), steps=2, rtol=0.02, atol=0.005)
+
+
+def wide(dtype=torch.bfloat16, memory_format=torch.contiguous_format):
+    return support.wide_net(dtype).to(DEVICE, memory_format=memory_format)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "make"),
+    [
+        (f"optimizer=adamw clip=global_norm optimizer.ema_decay=0.5 {' '.join(SIX_BYTES)}", wide),
+        *(
+            pytest.param(*case, marks=pytest.mark.zoo)
+            for case in [
+                ("optimizer=lamb optimizer.state_bits=8", lambda: wide(memory_format=torch.channels_last)),
+                ("optimizer=sgd optimizer.dampening=0.3 optimizer.state_bits=8 clip=norm penalty=l2", wide),
+                ("optimizer=adam optimizer.amsgrad=true optimizer.state_bits=8", lambda: wide(torch.float32)),
+                ("optimizer=lamb optimizer.state_bits=16 clip=adaptive", lambda: wide(torch.float16)),
+                (f"optimizer=lion clip=value penalty=l1 {' '.join(ROUNDED)}", wide),
+            ]
+        ),
+    ],
+)
+def test_small_state_has_the_same_codes_as_with_torchs_kernels_and_loads_there(overrides, make):
+    """Both draw the same random bits, so only a value that lies on a threshold may round the other way."""
+    models = make(), make()
+    triton, torchs = (
+        build(model, *overrides.split(), f"optimizer.backend={backend}")[0]
+        for model, backend in zip(models, ("triton", "torch"), strict=True)
+    )
+    for step in range(2):
+        advance(models[0], triton, None, [step]), advance(models[1], torchs, None, [step])
+        for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+            for key, found in {"weight": ours, **triton.state[ours]}.items():
+                expected = theirs if key == "weight" else torchs.state[theirs][key]
+                differs = ~torch.isclose(found.float(), expected.to(found.device).float(), rtol=1e-4, atol=1e-9)
+                assert found.dtype == expected.dtype and differs.sum() <= 1 + found.numel() / 500, key
+        models[1].load_state_dict(models[0].state_dict()), torchs.load_state_dict(triton.state_dict())
+
+
+def test_small_state_takes_no_more_launches_and_nothing_waits(launches):
+    for option in ("sgd", "adamw", "lamb"):
+        counts = []
+        for keys in ((), SIX_BYTES):
+            optimizer, _ = build(model := wide(), TRITON, f"optimizer={option}", "clip=global_norm", *keys)
+            advance(model, optimizer, None, [0])
+            give_gradients(model, 1)
+            launches.clear()
+            with Operations() as seen:
+                optimizer.step()
+            counts.append((len(launches), seen.names))
+        assert counts[0] == counts[1]
 
 
 def test_the_average_moves_without_a_gradient_and_not_in_a_skipped_update():
@@ -414,7 +467,7 @@ def test_faulty_kernels_never_train(fault, checked, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "count"), [(["--sample", "90"], 2), pytest.param(["80", "90"], 80, marks=pytest.mark.zoo)]
+    ("arguments", "count"), [(["--sample", "90"], 2), pytest.param(["80", "90"], 94, marks=pytest.mark.zoo)]
 )
 def test_the_variants_compile_for_a100_and_h100_with_vector_loads(arguments, count):
     """Triton keeps what it has compiled, so this is slow only after a kernel has changed."""

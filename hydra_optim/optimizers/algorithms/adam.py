@@ -15,6 +15,7 @@ from hydra_optim.optimizers import layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
 from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.state_format import MEAN, SQUARE, Moments
 from hydra_optim.optimizers.triton_kernels import (
     COLUMNS,
     COUNTS_IDLE_STEPS,
@@ -23,15 +24,15 @@ from hydra_optim.optimizers.triton_kernels import (
     STEP,
     WIDE,
     jit,
-    load,
     own_settings,
     state_columns,
-    store,
     tl,
 )
+from hydra_optim.optimizers.triton_moments import load_mean, load_square, store_mean, store_square
 from hydra_optim.torch_private import foreach, fused_adam_, fused_adamw_
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "step")
+MOMENTS: Moments = {"exp_avg": MEAN, "exp_avg_sq": SQUARE, "max_exp_avg_sq": SQUARE}
 
 _MEAN, _SQUARE, _LARGEST_SQUARE = state_columns(3)
 DECOUPLED_DECAY, _MEAN_ADDED, _SQUARE_KEPT, _SQUARE_ADDED, _EPS, _LOG_BETA1, _LOG_BETA2 = own_settings(7)
@@ -76,29 +77,30 @@ def _direction_of(mean, square, weight, group, corrections):
 
 
 @jit
-def direction(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
-    mean = load(row + _MEAN, at, end, STATE_DTYPE, FAST)
-    square = load(row + _SQUARE, at, end, STATE_DTYPE, FAST)
+def direction(row, group, corrections, place, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+    mean = load_mean(row, _MEAN, place, STATE_DTYPE, FAST)
+    square = load_square(row, _SQUARE, place, STATE_DTYPE, FAST)
     mean += (gradient - mean) * tl.load(group + _MEAN_ADDED)
     square = square * tl.load(group + _SQUARE_KEPT) + gradient * tl.load(group + _SQUARE_ADDED) * gradient
-    store(row + _MEAN, at, end, mean, STATE_DTYPE, FAST)
-    store(row + _SQUARE, at, end, square, STATE_DTYPE, FAST)
+    store_mean(row, _MEAN, place, mean, STATE_DTYPE, FAST)
+    store_square(row, _SQUARE, place, square, STATE_DTYPE, FAST)
     if tl.load(row + _LARGEST_SQUARE) != 0:
-        square = tl.maximum(square, load(row + _LARGEST_SQUARE, at, end, STATE_DTYPE, FAST))
-        store(row + _LARGEST_SQUARE, at, end, square, STATE_DTYPE, FAST)
+        square = tl.maximum(square, load_square(row, _LARGEST_SQUARE, place, STATE_DTYPE, FAST))
+        store_square(row, _LARGEST_SQUARE, place, square, STATE_DTYPE, FAST)
     return _direction_of(mean, square, weight, group, corrections)
 
 
 @jit
-def direction_again(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+def direction_again(row, group, corrections, place, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
     """The direction of the state as it is."""
-    mean = load(row + _MEAN, at, end, STATE_DTYPE, FAST)
-    square = load(row + _SQUARE, at, end, STATE_DTYPE, FAST)
+    mean = load_mean(row, _MEAN, place, STATE_DTYPE, FAST)
+    square = load_square(row, _SQUARE, place, STATE_DTYPE, FAST)
     return _direction_of(mean, square, weight, group, corrections)
 
 
 class Adam(BuiltIn, torch.optim.Adam):
     all_state_keys = (*STATE_KEYS, "max_exp_avg_sq")
+    moments = MOMENTS
     kernel = Kernel(direction, _settings, count_steps)
 
     def state_keys(self, group: Group) -> tuple[str, ...]:

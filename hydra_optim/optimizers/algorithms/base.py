@@ -13,6 +13,7 @@ from hydra_optim.optimizers import layout
 from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch
 from hydra_optim.optimizers.groups import Group, names_in, update_settings
 from hydra_optim.optimizers.state import State
+from hydra_optim.optimizers.state_format import Moments
 from hydra_optim.optimizers.table import TableEntry, TableSettings, cannot_fuse_error
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Kernel:
     settings: Callable[[Group], tuple[float, ...]]
     count_steps: Any = None  # a kernel that runs first, for an algorithm whose state has a `step`
     # For an update in two passes. The first only sums the squares of each weight and of `measured_direction`, and
-    # `lr_factor` turns those sums into a factor for the second, which reads no gradient.
+    # `lr_factor` turns those sums into a factor for the second. That reads no gradient, unless the state is small.
     measured_direction: Any = None
     lr_factor: Any = None
 
@@ -72,6 +73,7 @@ class Algorithm(ABC):
     kernel: ClassVar[Kernel | None] = None
 
     all_state_keys: tuple[str, ...] | None = None  # all that a parameter's state may have, if that is known
+    moments: ClassVar[Moments] = {}  # to allow `state_bits`: the kind of each of those keys but `step`
     takes_sparse_gradients = False
     takes_two_steps = False  # as SAM, which moves the weights, takes a second gradient there, and updates with that
 

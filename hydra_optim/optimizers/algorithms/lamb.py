@@ -35,6 +35,7 @@ class Lamb(BuiltIn):
     """A group without weight decay has no trust ratio, and is plain Adam."""
 
     all_state_keys = adam.STATE_KEYS
+    moments = adam.MOMENTS
     is_elementwise = False
     counts_idle_steps = True  # apex and timm count steps by group
     # The kernel works the direction out twice, which costs less than storing it.

@@ -14,7 +14,8 @@ import torch
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
 from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.triton_kernels import jit, load, own_settings, sign_of, state_columns, store, tl
+from hydra_optim.optimizers.triton_kernels import jit, own_settings, sign_of, state_columns, tl
+from hydra_optim.optimizers.triton_moments import load_mean, store_mean
 from hydra_optim.torch_private import foreach
 
 (_MEAN,) = state_columns(1)
@@ -28,10 +29,10 @@ def _settings(group: Group) -> tuple[float, ...]:
 
 
 @jit
-def _direction(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
-    mean = load(row + _MEAN, at, end, STATE_DTYPE, FAST)
+def _direction(row, group, corrections, place, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+    mean = load_mean(row, _MEAN, place, STATE_DTYPE, FAST)
     blend = mean + (gradient - mean) * tl.load(group + _BLEND_ADDED)
-    store(row + _MEAN, at, end, mean + (gradient - mean) * tl.load(group + _MEAN_ADDED), STATE_DTYPE, FAST)
+    store_mean(row, _MEAN, place, mean + (gradient - mean) * tl.load(group + _MEAN_ADDED), STATE_DTYPE, FAST)
     return sign_of(blend) + blend * 0.0 + weight * tl.load(group + _WEIGHT_DECAY)
 
 

@@ -4,7 +4,7 @@
 """SGD with momentum, as torch's."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,8 +15,11 @@ from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
 from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.multi_tensor import pick
+from hydra_optim.optimizers.state import plain_key
+from hydra_optim.optimizers.state_format import MEAN, Moments
 from hydra_optim.optimizers.table import TableEntry
-from hydra_optim.optimizers.triton_kernels import IS_FIRST_UPDATE, jit, load, own_settings, state_columns, store, tl
+from hydra_optim.optimizers.triton_kernels import IS_FIRST_UPDATE, jit, own_settings, state_columns, tl
+from hydra_optim.optimizers.triton_moments import load_mean, store_mean
 
 (_BUFFER,) = state_columns(1)
 _MOMENTUM, _ADDED, _NESTEROV = own_settings(3)
@@ -28,13 +31,13 @@ def _settings(group: Group) -> tuple[float, ...]:
 
 
 @jit
-def _direction(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
+def _direction(row, group, corrections, place, weight, gradient, STATE_DTYPE: tl.constexpr, FAST: tl.constexpr):
     direction = gradient
     if tl.load(row + _BUFFER) != 0:
         momentum = tl.load(group + _MOMENTUM)
         added = tl.where(tl.load(row + IS_FIRST_UPDATE) != 0, 1.0, tl.load(group + _ADDED))
-        direction = load(row + _BUFFER, at, end, STATE_DTYPE, FAST) * momentum + gradient * added
-        store(row + _BUFFER, at, end, direction, STATE_DTYPE, FAST)
+        direction = load_mean(row, _BUFFER, place, STATE_DTYPE, FAST) * momentum + gradient * added
+        store_mean(row, _BUFFER, place, direction, STATE_DTYPE, FAST)
         if tl.load(group + _NESTEROV) != 0:
             direction = gradient + direction * momentum
     return direction
@@ -42,6 +45,7 @@ def _direction(row, group, corrections, at, end, weight, gradient, STATE_DTYPE: 
 
 class SGD(BuiltIn, torch.optim.SGD):
     all_state_keys = ("momentum_buffer",)
+    moments: ClassVar[Moments] = {"momentum_buffer": MEAN}
     kernel = Kernel(_direction, _settings)
 
     def state_keys(self, group: Group) -> tuple[str, ...]:
@@ -53,7 +57,7 @@ class SGD(BuiltIn, torch.optim.SGD):
 
     def starts_differently(self, entry: TableEntry) -> bool:
         """As in torch, the first gradient enters the momentum undamped."""
-        return "momentum_buffer" in entry.new_keys and bool(entry.group["dampening"])
+        return "momentum_buffer" in map(plain_key, entry.new_keys) and bool(entry.group["dampening"])
 
     def update(self, batch: Batch, scaling: GradientScaling) -> None:
         group, grads = batch.group, batch.gradients()

@@ -46,6 +46,7 @@ class Gradients:
     clip: GradientTransform | None = None
     penalty: GradientTransform | None = None
     are_in_masters: bool = False  # whether all active masters are up to date, and have fp32 gradients
+    step: int = 0  # the step's number, which decides its random bits
 
     @property
     def transforms(self) -> list[GradientTransform]:

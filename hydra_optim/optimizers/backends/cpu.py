@@ -15,6 +15,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
+from hydra_optim.optimizers.backends.tiles import update_in_tiles
 from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch, ScratchViews
 from hydra_optim.optimizers.norms import cached_cpu_norm, cpu_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry, with_masters
@@ -24,7 +25,7 @@ from hydra_optim.torch_private import foreach
 _FITS_CACHE = 1 << 19
 
 
-class _Tile(Batch):
+class _Stretch(Batch):
     """A stretch of one large parameter, which then stays in cache over all passes."""
 
     def __init__(self, entry: TableEntry, stretch: slice):
@@ -82,7 +83,7 @@ class Cpu(Backend):
             return [batch]
         if not (self.table.algorithm.runs_on_back_ends and layout.is_dense(entry.param)):
             return [batch]
-        return [_Tile(entry, slice(start, start + _FITS_CACHE)) for start in range(0, size, _FITS_CACHE)]
+        return [_Stretch(entry, slice(start, start + _FITS_CACHE)) for start in range(0, size, _FITS_CACHE)]
 
     def limit_global_norm(self, gradients: Gradients, limits: NormLimits) -> Tensor:
         if gradients.transforms:
@@ -131,6 +132,13 @@ class Cpu(Backend):
         if gradients.has_users_transform:
             self.apply_pending(gradients)
         count_steps(self.table, gradients)
+        if self.table.settings.state_format.is_plain:
+            self._update_in_place(algorithm, gradients)
+        else:
+            update_in_tiles(self, algorithm, gradients)
+        self.move_averages(gradients, average_share)
+
+    def _update_in_place(self, algorithm: BuiltIn, gradients: Gradients) -> None:
         scaling = GradientScaling(gradients.divisor, gradients.skip)
         can_use_tiles = algorithm.is_elementwise and not gradients.transforms and not gradients.are_in_masters
         for batch, tiles in self._tiles_of.items():
@@ -139,7 +147,6 @@ class Cpu(Backend):
                     self._update_through_scratch(algorithm, part, gradients, scaling)
                 else:
                     self._update_batch(algorithm, part, gradients, scaling)
-        self.move_averages(gradients, average_share)
 
     def _update_through_scratch(
         self, algorithm: BuiltIn, batch: Batch, gradients: Gradients, scaling: GradientScaling

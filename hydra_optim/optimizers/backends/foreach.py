@@ -12,6 +12,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
+from hydra_optim.optimizers.backends.tiles import update_in_tiles
 from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.norms import total_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry
@@ -28,7 +29,8 @@ class Foreach(Backend):
         all_fused = all(entry.fused for entry in table.started)
         on_accelerators = not any(map(layout.one_at_a_time, devices))
         # If every kernel reads the skip flag itself, the step needn't wait for the accelerator to learn it.
-        self._kernels_skip = self._kernels_unscale and all_fused and on_accelerators
+        self._is_plain = table.settings.state_format.is_plain
+        self._kernels_skip = self._kernels_unscale and all_fused and on_accelerators and self._is_plain
         # The batches last for as long as the same entries have gradients.
         self._batched: list[TableEntry] = []
         self._batches: list[Batch] = []
@@ -43,6 +45,16 @@ class Foreach(Backend):
         return not self._kernels_skip and gradients.wait_for_skip()
 
     def update(self, algorithm: BuiltIn, gradients: Gradients, average_share: float | Tensor | None) -> None:
+        if self._is_plain:
+            self._update_in_place(algorithm, gradients, average_share)
+            return
+        if gradients.has_users_transform:
+            self.apply_pending(gradients)
+        count_steps(self.table, gradients)
+        update_in_tiles(self, algorithm, gradients)
+        self.move_averages(gradients, average_share)
+
+    def _update_in_place(self, algorithm: BuiltIn, gradients: Gradients, average_share: float | Tensor | None) -> None:
         if gradients.active != self._batched:
             self._batched, self._batches = gradients.active, batches_of(gradients.active)
         if gradients.transforms or not self._kernels_unscale:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers import layout
+from hydra_optim.optimizers import block_codes, layout
 from hydra_optim.optimizers import triton_kernels as kernels
 from hydra_optim.optimizers.algorithms.base import BuiltIn, Kernel
 from hydra_optim.optimizers.backends.base import Backend, Gradients, GradientTransform, NormLimits
@@ -24,7 +24,9 @@ from hydra_optim.optimizers.clip import Norm, Value
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.norms import reduce_over_ranks
 from hydra_optim.optimizers.penalty import L1, L2
-from hydra_optim.optimizers.state import AVERAGE, MASTER
+from hydra_optim.optimizers.rounding import Noise
+from hydra_optim.optimizers.state import AVERAGE, CODES, MASTER, SCALES
+from hydra_optim.optimizers.state_format import StateFormat
 from hydra_optim.optimizers.table import ParameterTable, TableEntry
 
 WARPS = 4  # with chunks of 2,048 elements, the fastest of what was tried on an H200
@@ -32,6 +34,7 @@ WARPS = 4  # with chunks of 2,048 elements, the fastest of what was tried on an 
 _CLIPS_IN_KERNELS = (type(None), Norm, Value)
 _PENALTIES_IN_KERNELS = (type(None), L1, L2)
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}  # in `triton.language`
+_SMALL_DTYPE_NAMES = {16: "bfloat16", 8: "int8"}
 _TYPE_CODES = {torch.int64: "q", torch.int32: "i", torch.float32: "f"}
 _VECTOR_BYTES = 16  # vector loads need addresses that are multiples of this
 
@@ -41,12 +44,27 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     kernel[grid](*arguments, **constants, num_warps=WARPS)
 
 
-def passes_of(kernel: Kernel) -> list[dict[str, Any]]:
+def passes_of(kernel: Kernel, state_format: StateFormat) -> list[dict[str, Any]]:
     """The constants of `triton_kernels.update` for each of an algorithm's passes."""
     last = {"DIRECTION": kernel.direction, "LR_FACTOR": kernel.lr_factor, "MEASURES": False}
     if kernel.measured_direction is None:
         return [last]
+    if state_format.bits != 32:  # the direction is to come from moments that aren't rounded yet, so this stores them
+        last["DIRECTION"] = kernel.measured_direction
     return [{"DIRECTION": kernel.measured_direction, "LR_FACTOR": None, "MEASURES": True}, last]
+
+
+def dtype_constants(dtype: torch.dtype, weight_dtype: torch.dtype, state_format: StateFormat) -> dict[str, Any]:
+    """The constants of `triton_kernels.update` for parameters of `dtype`. `measure` takes the first two."""
+    language = kernels.tl
+    small_name = _SMALL_DTYPE_NAMES.get(state_format.bits)
+    return {
+        "DTYPE": getattr(language, DTYPE_NAMES[dtype]),
+        "WEIGHT_DTYPE": getattr(language, DTYPE_NAMES[weight_dtype]),
+        "STATE_DTYPE": getattr(language, DTYPE_NAMES[state_format.dtype_for(weight_dtype, 32)]),
+        "SMALL_DTYPE": small_name and getattr(language, small_name),
+        "ROUNDS_WEIGHTS": state_format.stochastic_rounding and weight_dtype == torch.bfloat16,
+    }
 
 
 def _or_neutral(tensor: Tensor | None, neutral: Tensor) -> Tensor:
@@ -114,7 +132,8 @@ class Triton(Backend):
         transforms = early_divisor, clip_factors, max_value, l1, l2, int(gradients.are_in_masters)
         for span in on_device.spans:
             grid = (span.chunk_count,)
-            launch(kernel, grid, *tables, span.first_chunk, *transforms, *arguments, **constants, **span.dtypes)
+            dtypes = span.for_update if kernel is kernels.update else span.for_measure
+            launch(kernel, grid, *tables, span.first_chunk, *transforms, *arguments, **constants, **dtypes)
 
     def _sum_by_parameter(self, quantities: int, *, maximum: bool = False) -> Tensor:
         """Gather the chunks' partial sums into one row for each parameter, over all its shards."""
@@ -179,6 +198,8 @@ class Triton(Backend):
             average_share = torch.full_like(self._zero, average_share)
         settings = on_device.upload_settings(algorithm.param_groups, kernel)
         arguments = settings, divisor, skip, self._corrections, average_share, self._partial_sums, on_device.chunk_count
+        state_format = self.table.settings.state_format
+        noise = Noise(0, 0) if state_format.is_plain else Noise.of_step(gradients.step)
 
         with self._on_own_device():
             if kernel.count_steps is not None:
@@ -186,8 +207,8 @@ class Triton(Backend):
                 tables = on_device.rows, self._addresses_of(gradients)
                 launch(kernel.count_steps, grid, *tables, settings, on_device.row_count, skip, self._corrections)
             sums = self._partial_sums  # until a pass has measured, a placeholder of the right dtype
-            for constants in passes_of(kernel):
-                self._launch_over_chunks(kernels.update, gradients, *arguments, sums, **constants)
+            for constants in passes_of(kernel, state_format):
+                self._launch_over_chunks(kernels.update, gradients, *arguments, *noise, sums, **constants)
                 if constants["MEASURES"]:
                     sums = self._sum_by_parameter(2)
 
@@ -202,7 +223,11 @@ class _ChunkSpan:
 
     first_chunk: int
     chunk_count: int
-    dtypes: dict[str, Any]  # the kernels' `DTYPE` and `STATE_DTYPE`
+    for_update: dict[str, Any]  # see `dtype_constants`
+
+    @functools.cached_property
+    def for_measure(self) -> dict[str, Any]:
+        return {key: self.for_update[key] for key in ("DTYPE", "WEIGHT_DTYPE")}
 
 
 class _DeviceTable:
@@ -214,8 +239,10 @@ class _DeviceTable:
         self.device = layout.local(table.entries[0].param).device
         self.row_count = len(entries)
         own_keys = [key for key in table.algorithm.all_state_keys or () if key != "step"]
-        columns = dict(zip(own_keys, kernels.state_columns(len(own_keys)), strict=True))
-        columns.update({MASTER: kernels.MASTER, AVERAGE: kernels.AVERAGE})
+        columns = {MASTER: kernels.MASTER.value, AVERAGE: kernels.AVERAGE.value}
+        for key, column in zip(own_keys, kernels.state_columns(len(own_keys)), strict=True):
+            columns[key] = columns[key + CODES] = column.value
+            columns[key + SCALES] = column.value + kernels.TO_SCALES.value
         rows = [_row_of(entry, table.used_keys(entry), columns) for entry in entries]
 
         indices_by_dtypes, indices_by_sharding = defaultdict(list), defaultdict(list)
@@ -230,10 +257,9 @@ class _DeviceTable:
             first_chunk = len(owners)
             for index in indices:
                 rows[index][kernels.FIRST_CHUNK] = len(owners)
-                owners += [index] * math.ceil(rows[index][kernels.SIZE] / kernels.CHUNK.value)
+                owners += [index] * math.ceil(rows[index][kernels.PADDED_SIZE] / kernels.CHUNK.value)
             if len(owners) > first_chunk:
-                dtype, state_dtype = (getattr(kernels.tl, DTYPE_NAMES[dtype]) for dtype in torch_dtypes)
-                dtypes = {"DTYPE": dtype, "STATE_DTYPE": state_dtype}
+                dtypes = dtype_constants(*torch_dtypes, table.settings.state_format)
                 self.spans.append(_ChunkSpan(first_chunk, len(owners) - first_chunk, dtypes))
 
         self.chunk_count = len(owners)
@@ -287,7 +313,7 @@ class _DeviceTable:
         self.rows.view(-1, kernels.COLUMNS.value)[:, kernels.IS_FIRST_UPDATE.value].zero_()
 
 
-def _row_of(entry: TableEntry, keys: list[str], column_of: dict[str, Any]) -> list[int]:
+def _row_of(entry: TableEntry, keys: list[str], column_of: dict[str, int]) -> list[int]:
     row = [0] * kernels.COLUMNS.value
     row[kernels.GROUP] = entry.group_index
     row[kernels.COUNTS_IDLE_STEPS] = entry.counts_idle_steps
@@ -300,13 +326,29 @@ def _row_of(entry: TableEntry, keys: list[str], column_of: dict[str, Any]) -> li
     addresses = {kernels.WEIGHT.value: param.data_ptr()}
     for key in set(keys) - {"step"}:
         tensor = layout.local(entry.state[key])
-        if tensor.shape != param.shape or not layout.same_layout(tensor, param):
+        if key.endswith(SCALES):
+            fits = tensor.shape == block_codes.scales_shape(param.shape) and tensor.is_contiguous()
+        else:
+            fits = tensor.shape == param.shape and layout.same_layout(tensor, param)
+        if not fits:
             raise RuntimeError(f"The {key} of {entry.name} isn't laid out or sharded as the parameter is.")
-        addresses[column_of[key].value] = tensor.data_ptr()
+        addresses[column_of[key]] = tensor.data_ptr()
     for column, address in addresses.items():
         row[column] = address
     row[kernels.MISALIGNMENT] = functools.reduce(operator.or_, addresses.values()) % _VECTOR_BYTES
-    row[kernels.SIZE] = param.numel()
+    row[kernels.SIZE] = row[kernels.PADDED_SIZE] = param.numel()
     row[kernels.IS_PENALISED] = not entry.exempt
     row[kernels.IS_FIRST_UPDATE] = entry.is_first_update
+    row[kernels.HAS_SMALL_STATE] = entry.state_bits != 32
+    row[kernels.FIRST_POSITION] = entry.first_position
+    if entry.state_bits == 8 and param.numel():
+        _describe_blocks(row, param)
     return row
+
+
+def _describe_blocks(row: list[int], param: Tensor) -> None:
+    row[kernels.PADDED_SIZE] = math.prod(block_codes.scales_shape(param.shape)) * block_codes.BLOCK
+    row[kernels.HAS_SCATTERED_BLOCKS] = row[kernels.PADDED_SIZE] != param.numel() or not param.is_contiguous()
+    row[kernels.ROW_LENGTH], row[kernels.CHANNEL_LENGTH] = param.shape[1:].numel(), param.shape[2:].numel()
+    strides = kernels.STRIDES.value
+    row[strides : strides + 3] = param.detach().view(*param.shape[:2], -1).stride()

@@ -1,0 +1,57 @@
+"""Rounding without bias, for changes that are smaller than a number's last digit, and which rounding to nearest drops.
+
+The random bits are a function of the step and of an element's position in the model. So replicas, shards, back ends
+and resumed runs all draw the same, and no generator is touched.
+"""
+
+import hashlib
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A weight is rounded with its element's bits. Each of its moments in turn multiplies them by this odd number first.
+NEXT_BITS = 0x9E3779B9 - (1 << 32)
+# Times this, the bits lie strictly between -1/2 and 1/2, so that a whole number is never rounded to another.
+TO_DITHER = (1 - 2.0**-15) * 2.0**-32
+
+
+class Noise(NamedTuple):
+    """One step's random bits: `position * multiplier + offset`, in 32 bits.
+
+    With both drawn anew each step, the high bits of any two elements are independent. That is all that the variance
+    of a sum of rounding errors depends on.
+    """
+
+    multiplier: int
+    offset: int
+
+    @classmethod
+    def of_step(cls, step: int) -> "Noise":
+        multiplier, offset = struct.unpack("<ii", hashlib.blake2b(str(step).encode(), digest_size=8).digest())
+        return cls(multiplier | 1, offset)
+
+    def bits_like(self, values: Tensor, first_position: int) -> Tensor:
+        first = _as_int32(first_position * self.multiplier + self.offset)
+        bits = torch.arange(values.numel(), dtype=torch.int32, device=values.device)
+        return bits.mul_(self.multiplier).add_(first).view(values.shape)
+
+
+def _as_int32(number: int) -> int:
+    return (number + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def round_to_bf16_(values: Tensor, bits: Tensor) -> Tensor:
+    """Replace each fp32 value by one of its two neighbours in bf16, the nearer one more often."""
+    values.nan_to_num_(math.nan, math.inf, -math.inf)  # CUDA's own NaN has all bits set, and would carry over into -0
+    values.view(torch.int32).add_((bits >> 16).bitwise_and_(0xFFFF)).bitwise_and_(-0x10000)
+    return values
+
+
+def round_to_whole_(values: Tensor, bits: Tensor | None) -> Tensor:
+    """The same for whole numbers. Without `bits`, this rounds to the nearest."""
+    if bits is not None:
+        values.add_(bits, alpha=TO_DITHER)
+    return values.round_()
