@@ -137,7 +137,9 @@ def test_the_commands_of_a_page_run(page, with_slow, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("HYDRA_OPTIM_ALLOW", "my_data.*,torchvision.*,transformers.*")
     if not with_slow:
-        monkeypatch.setattr("hydra_optim.report.plan_plot.draw_plan", lambda *_: b"")  # it takes longer than the command
+        monkeypatch.setattr(
+            "hydra_optim.report.plan_plot.draw_plan", lambda *_: b""
+        )  # it takes longer than the command
     write_images(tmp_path / "photos", count=30)
     for name in ("your-app.md", page):
         manual.write_files(name, tmp_path)

@@ -120,9 +120,7 @@ def reason_for(error: BaseException) -> str:
 def _train(function: Callable[..., Any], session: Session, stack: ExitStack) -> dict[str, Any]:
     job = session.job
     if job.rungs and not _takes_run(function):
-        job.rungs.cannot_pause(
-            "main takes no `run`, so its jobs can't pause. Loop with run.epochs or run.steps."
-        )
+        job.rungs.cannot_pause("main takes no `run`, so its jobs can't pause. Loop with run.epochs or run.steps.")
     session.open()
     has_data_to_check = (session.claim.earlier or {}).get("data") is not None  # only the app can compare that
     if session.claim.nothing_to_do and not has_data_to_check:

@@ -187,7 +187,7 @@ def plain_state(cls, model):
 def from_the_future():
     state = trained(net())[0].state_dict()
     group = state["param_groups"][0]
-    group["hydra_optim"] = json.dumps({**json.loads(group["hydra_optim"]), "version": 2})
+    group["hydra_optim"] = json.dumps({**json.loads(group["hydra_optim"]), "version": 3})
     return state
 
 
@@ -209,7 +209,7 @@ def wider():
         (lambda: plain_state(torch.optim.AdamW, wider()), "5.weight has the shape"),
         (lambda: plain_state(torch.optim.AdamW, nn.Linear(2, 2)), "groups must line up"),
         (lambda: net().state_dict(), "no optimizer's state"),
-        (from_the_future, "format version 2"),
+        (from_the_future, "format version 3"),
     ],
 )
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(state, message):

@@ -257,12 +257,9 @@ def test_state_comes_from_torchs_own_adamw_and_goes_to_a_wrapped_one(bits):
 def test_damaged_or_outgrown_codes_are_errors():
     optimizer, _ = build(model := wide_net(), "optimizer.state_bits=8")
     advance(model, optimizer, None, [0])
-    for change in (
-        lambda state: state.pop("exp_avg/scales"),
-        lambda state: state.update({"exp_avg/codes": model[1].weight}),
-    ):
+    for change in ({"exp_avg/scales": torch.ones(1)}, {"exp_avg/codes": model[1].weight.detach()}):
         saved = optimizer.state_dict()
-        change(next(state for state in saved["state"].values() if "exp_avg/codes" in state))
+        next(state for state in saved["state"].values() if "exp_avg/codes" in state).update(change)
         with pytest.raises(ConfigError, match="cast or parted from its exp_avg/scales"):
             optimizer.load_state_dict(saved)
     model[2].weight.data = torch.zeros(50, 256)
