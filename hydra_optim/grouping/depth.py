@@ -1,10 +1,10 @@
-"""Where layer decay gets its levels: from the user's list or the model's structure. A refusal has a line to paste."""
+"""Where layer decay gets its levels: from the user's list or the model's structure."""
 
 import glob
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.patterns import Selector
@@ -28,7 +28,10 @@ class LevelSource:
             return combine(view.tree, [self._number_by_patterns(select)], frozen)
         reading = self.read(view, select, frozen)
         if reading.doubt:
-            raise ConfigError(self._refusal(view, reading))
+            raise ConfigError(
+                f"Layer decay {reading.doubt}. Pass example_inputs, and the data flow decides. Or list the levels in "
+                "grouping.layers, or the trunks in grouping.backbone."
+            )
         numberings = self._keep_fitting(view.tree, reading.numberings, frozen)
         if self.backbone:
             self._check_backbone_is_whole(view, select.silent(), numberings, frozen)
@@ -47,10 +50,11 @@ class LevelSource:
             raise self._no_blocks(f"grouping.backbone={self.backbone}")
         readings = [read_levels(view, root, CONVENTIONS[self.option], frozen) for root in roots]
         for root, reading in zip(roots, readings, strict=True):
+            if reading.doubt:
+                return reading
             if not reading.numberings:
                 raise self._no_blocks(f"{root} ({root.kind})")
-        doubtful = next((reading for reading in readings if reading.doubt), readings[0])
-        return replace(doubtful, numberings=[numbering for reading in readings for numbering in reading.numberings])
+        return LevelReading([numbering for reading in readings for numbering in reading.numberings])
 
     def line_for(self, tree: Tree, reading: LevelReading) -> str:
         """The overrides that give the levels of `reading`."""
@@ -88,9 +92,10 @@ class LevelSource:
                 fix = "grouping=layer_decay"
             else:
                 fix = f"grouping={fitting_option(tree, numbering)}"
+            blocks = f"the blocks {numbering.trunk}" if numbering.trunk else "no blocks"
             raise ConfigError(
-                f"grouping={self.option} needs a {kind}, and {numbering.scope} ({numbering.scope.kind}, with the "
-                f"blocks {numbering.trunk}) isn't one. Use {fix}."
+                f"grouping={self.option} needs a {kind}, and {numbering.scope} ({numbering.scope.kind}, with {blocks}) "
+                f"isn't one. Use {fix}."
             )
         return fitting
 
@@ -114,19 +119,6 @@ class LevelSource:
                 f"grouping.backbone names {some(stemless)}, with blocks but no stem, so {some(inputs)} would train at "
                 "the head's learning rate. Name a module that holds both, or list the levels in grouping.layers."
             )
-
-    def _refusal(self, view: ModelView, reading: LevelReading) -> str:
-        if reading.only_trunks_in_doubt and not CONVENTIONS[self.option].model_kind:
-            trunks = (_as_pattern(numbering.scope.path) for numbering in reading.numberings)
-            line = f"'grouping.backbone=[{','.join(trunks)}]'"
-        else:
-            line = self.line_for(view.tree, reading)
-        if view.flow:
-            return f"Layer decay {reading.doubt}. For the likeliest reading, with the rest as head, add:\n  {line}"
-        return (
-            f"Layer decay {reading.doubt}. Pass example_inputs, and the data flow decides. Or add this guess from the "
-            f"names, with the rest as head, which the first pass will check:\n  {line}"
-        )
 
     def _no_blocks(self, where: str) -> ConfigError:
         return ConfigError(

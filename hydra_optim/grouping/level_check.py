@@ -23,7 +23,8 @@ from hydra_optim.structure.tracer import Untraceable, first_line, trace
 from hydra_optim.structure.tree import NamedParameter, Tree
 from hydra_optim.structure.view import ModelView
 
-_MAX_FEEDERS_SHOWN = 3  # in the message about a contradiction
+_MAX_SENTENCES = 3  # in the message about a contradiction
+EXAMPLE = "the example"  # the origin of the flow that a plan was made from
 _IF_MEANT = "If the levels are meant, set grouping.verify to off."
 
 
@@ -52,16 +53,21 @@ class LevelCheck(PlanCheck):
         """Set the status from the view's flow, and object to a contradiction. `origin` says where the flow is from."""
         flow = view.flow
         assert flow is not None
-        # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
-        reading = self._read(view) if self._source.layers else None
+        is_from_flow = origin == EXAMPLE and not self._source.layers
+        reading = None if is_from_flow else self._read(view)
         problem = self._describe(find_contradictions(flow, self._claims(reading)))
-        if not problem and reading and view.flow_clues:
-            problem = self._describe_stacked_towers(view.flow_clues, reading)
+        is_whole = self._covers_trunks(flow)
+        if reading and view.flow_clues and not problem:
+            if self._source.layers:  # the user may well leave blocks in the head
+                problem = self._describe_stacked_towers(view.flow_clues, reading)
+            elif is_whole and (problem := self._describe_differences(flow, reading)) and flow.has_gaps:
+                self._give_up(f"its first pass was seen only in pieces, by which {problem}")
+                return
         if problem:
             self.status, self.detail = "contradicted", f"in {origin}, {problem}"
             self._object(f"Layer decay's levels contradict the model's data flow: {problem}. {self._fix(view)}")
             return
-        self.status = "checked" if self._covers_trunks(flow) else "unchecked"
+        self.status = "checked" if is_whole else "unchecked"
         self.detail = f"{origin} reached {len(flow.uses):,} of {len(self._entries):,} parameters"
 
     def _on_first_pass(self, flow: Flow) -> None:
@@ -116,12 +122,14 @@ class LevelCheck(PlanCheck):
         """The levels to check. What `grouping.backbone` leaves out, or a recipe places, is skipped."""
         tree = self._tree
         numbered = [parameter for root in self._source.roots(self._select) for parameter in tree.parameters_of(root)]
-        traced = combine(tree, reading.numberings, ()) if reading else {}
+        # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
+        traced = combine(tree, reading.numberings, ()) if reading and self._source.layers else {}
         claims = {}
         for parameter in numbered:
             entry = self._entries[parameter]
             level = entry.level
-            if level and not level.by_convention:
+            is_new_prompt = level and not level.depth and traced.get(parameter, level).by_convention
+            if level and not level.by_convention and not is_new_prompt:
                 claims[parameter] = LevelClaim(
                     trunk=traced.get(parameter, level).trunk if level.depth else None,
                     depth=level.depth,
@@ -150,11 +158,29 @@ class LevelCheck(PlanCheck):
         fed_by = defaultdict(list)
         for contradiction in contradictions:
             fed_by[contradiction.feeder].append(with_level(contradiction.fed))
-        sentences = [f"{with_level(feeder)} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()]
-        shown = sentences[:_MAX_FEEDERS_SHOWN]
-        if len(sentences) > len(shown):
-            shown.append(f"and {len(sentences) - len(shown)} more")
-        return "; ".join(shown)
+        return _first_few([f"{with_level(feeder)} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()])
+
+    def _describe_differences(self, flow: Flow, reading: LevelReading) -> str:
+        """A sentence, if the flow gives other levels to parameters that it met, and that train."""
+        tree = self._tree
+        traced = combine(tree, reading.numberings, ())
+        blocks = [block for numbering in reading.numberings if numbering.trunk for block in numbering.trunk.blocks]
+        in_blocks = {parameter for block in blocks for parameter in tree.parameters_of(block)}
+        blocks_are_frozen = bool(blocks) and all(self._entries[parameter].frozen for parameter in in_blocks)
+        misplaced = defaultdict(list)
+        for parameter in flow.uses:
+            entry, right = self._entries[parameter], traced[parameter]
+            if entry.frozen or (blocks_are_frozen and not entry.place.depth):  # the second is a new input layer
+                continue
+            is_beside_blocks = bool(blocks) and parameter not in in_blocks  # it may go with either neighbour
+            if abs(entry.place.depth - right.depth) > is_beside_blocks:
+                misplaced[entry.place.depth, right.depth].append(parameter.name)
+        return _first_few(
+            [
+                f"the plan has {some(names, 2)} {_below_head(planned)}, and the flow {_below_head(right)}"
+                for (planned, right), names in misplaced.items()
+            ]
+        )
 
     def _describe_stacked_towers(self, clues: FlowClues, reading: LevelReading) -> str:
         """A sentence, if the levels put one trunk wholly below another that it doesn't feed."""
@@ -174,3 +200,12 @@ class LevelCheck(PlanCheck):
             return f"List grouping.layers in the order in which they run. {_IF_MEANT}"
         example = "" if self._source.layers else "Or pass example_inputs, and the data flow decides. "
         return f"To follow the data flow, add:\n  {self._source.line_for(view.tree, reading)}\n{example}{_IF_MEANT}"
+
+
+def _below_head(depth: int) -> str:
+    return f"{depth} level(s) below the head" if depth else "in the head"
+
+
+def _first_few(sentences: list[str]) -> str:
+    more = len(sentences) - _MAX_SENTENCES
+    return "; ".join(sentences[:_MAX_SENTENCES] + ([f"and {more} more"] if more > 0 else []))

@@ -17,6 +17,7 @@ from hydra_optim.grouping.patterns import Selector, nearest
 from hydra_optim.schedules.timing import TimedGroup, Timing
 from hydra_optim.structure.levels import Level
 from hydra_optim.structure.tree import NamedParameter, Tree
+from hydra_optim.structure.view import ModelView
 
 _VERSION = 1  # of the format of `plan.json`
 
@@ -82,7 +83,7 @@ class PlanCheck:
 class Plan:
     """What `build` does with a model: print it, ask it to `explain` a parameter, or take it `to_dict`."""
 
-    tree: Tree
+    view: ModelView
     entries: list[PlanEntry]
     groups: dict[str, list[PlanEntry]]  # the entries that train, by the name of their parameter group
     lr: float
@@ -91,6 +92,10 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # lines to show under the table
     freeze_norm_stats: bool = False
     uses_muon: bool = False
+
+    @property
+    def tree(self) -> Tree:
+        return self.view.tree
 
     def with_note(self, note: str) -> "Plan":
         return replace(self, notes=[*self.notes, note])

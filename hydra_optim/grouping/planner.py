@@ -66,7 +66,7 @@ def make_plan(
     notes = _tracing_notes(view) + [note for scaling in scalings for note in scaling.notes(entries)]
     checks = filter(None, (scaling.check(view, entries) for scaling in scalings))
     groups = merge_into_groups(entries)
-    return Plan(view.tree, entries, groups, lr, weight_decay, next(checks, PlanCheck()), notes, keys.freeze_norm_stats)
+    return Plan(view, entries, groups, lr, weight_decay, next(checks, PlanCheck()), notes, keys.freeze_norm_stats)
 
 
 def _tracing_notes(view: ModelView) -> list[str]:
@@ -196,7 +196,7 @@ def plan_from_groups(
     for parameter in left_out:
         entries[parameter] = PlanEntry(parameter, 0, 0, Place(), view.roles[parameter], FROZEN_BY_HAND)
     in_order = [entries[parameter] for parameter in tree.parameters]
-    return Plan(tree, in_order, by_group, lr, weight_decay, notes=_tracing_notes(view))
+    return Plan(view, in_order, by_group, lr, weight_decay, notes=_tracing_notes(view))
 
 
 def _members(group: dict[str, Any]) -> Iterator[Tensor]:

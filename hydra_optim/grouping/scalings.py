@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.depth import LevelSource
-from hydra_optim.grouping.level_check import LevelCheck
+from hydra_optim.grouping.level_check import EXAMPLE, LevelCheck
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Place, PlanCheck, PlanEntry
 from hydra_optim.grouping.rules import Rules, multipliers, setting
@@ -97,7 +97,7 @@ class DepthScaling(LrScaling):
             return PlanCheck("unchecked", "grouping.verify is off")
         check = LevelCheck(view.tree, entries, self.source, raises=self.verify == "error")
         if view.flow:
-            check.hold_against(view, "the example")
+            check.hold_against(view, EXAMPLE)
         return check
 
     def _at_level(self, level: Level) -> Factor:
@@ -152,9 +152,8 @@ def _backbone_by_name(view: ModelView, frozen: set[NamedParameter]) -> set[Named
         if named := [part for part in tier if part.name == "backbone"]:
             return {parameter for part in named for parameter in tree.parameters_of(part)}
         if named := [part for part in tier if part.name == "encoder"]:
-            for part in named:
-                _refuse_stem_outside(view, part, frozen)
-            return {parameter for part in named for parameter in tree.parameters_of(part)}
+            stems = {parameter for part in named for parameter in _stem_outside(view, part, frozen)}
+            return stems | {parameter for part in named for parameter in tree.parameters_of(part)}
         if models := [part for part in tier if part.method("get_classifier")]:
             return {parameter for part in models for parameter in _parameters_without_classifier(tree, part)}
         tier = [child for part in tier for child in part.children]
@@ -170,41 +169,43 @@ def _parameters_without_classifier(tree: Tree, model: Part) -> set[NamedParamete
     return {location.parameter for location in tree.under(model) if not location.name.startswith(heads)}
 
 
-def _refuse_stem_outside(view: ModelView, encoder: Part, frozen: set[NamedParameter]) -> None:
-    """Refuse an `encoder` that is only the blocks, as BERT's is: the embeddings would train as a head."""
-    parent = encoder.parent
+def _stem_outside(view: ModelView, encoder: Part, frozen: set[NamedParameter]) -> list[NamedParameter]:
+    """The embeddings beside an `encoder` that is only the blocks, as BERT's is. Without a flow, they are an error."""
+    parent, tree = encoder.parent, view.tree
     if parent is None or looks_like_input(encoder):
-        return
-    stems = [part for part in parent.children[: parent.children.index(encoder)] if looks_like_input(part)]
-    if stems:
-        names = [location.name for location in parent.own] + [part.path for part in (*stems, encoder)]
+        return []
+    earlier = [part for part in parent.children[: parent.children.index(encoder)] if looks_like_input(part)]
+    # These are less certain: a projection head may be called `embedding`, too.
+    layers = [part for part in parent.children if part.is_layer and looks_like_input(part)]
+    tables = {location.name: [location.parameter] for location in parent.own if has_word(location.attribute, STEM)}
+    candidates = tables | {part.path: tree.parameters_of(part) for part in (*earlier, *layers)}
+    feeds = {path: _feeds(view, members, encoder) for path, members in candidates.items()}
+
+    unknown = [path for path, members in candidates.items() if feeds[path] is None]
+    if stems := [part for part in earlier if part.path in unknown]:
+        names = [location.name for location in parent.own] + [part.path for part in (*earlier, encoder)]
         raise ConfigError(
             f"grouping=backbone_head would take {encoder} for the backbone, and train {stems[0]} as a head. "
             f"Name the whole backbone: 'grouping.backbone=[{parent.path or ','.join(names)}]'."
         )
-
-    # These are less certain: a projection head may be called `embedding`, too.
-    tables = {location.name: [location.parameter] for location in parent.own if has_word(location.attribute, STEM)}
-    later_layers = [part for part in parent.children if part.is_layer and looks_like_input(part)]
-    candidates = tables | {part.path: view.tree.parameters_of(part) for part in later_layers}
-    likely_stems = [
-        path
-        for path, members in candidates.items()
-        if not frozen.issuperset(members) and _may_feed(view, members, encoder)
-    ]
-    if likely_stems:
+    if likely_stems := [path for path in unknown if not frozen.issuperset(candidates[path])]:
+        backbone = [*(path for path in candidates if feeds[path]), *likely_stems, encoder.path]
         raise ConfigError(
             f"grouping=backbone_head would take {encoder} for the backbone, and train {some(likely_stems)} as a head. "
-            f"If that feeds the encoder, set 'grouping.backbone=[{','.join([*likely_stems, encoder.path])}]'. If not, "
+            f"If that feeds the encoder, set 'grouping.backbone=[{','.join(backbone)}]'. If not, "
             f"set grouping.backbone={encoder.path}."
         )
+    return [parameter for path, members in candidates.items() if feeds[path] for parameter in members]
 
 
-def _may_feed(view: ModelView, parameters: list[NamedParameter], part: Part) -> bool:
-    """False only if a pass met both, and the data didn't go from `parameters` into `part`."""
+def _feeds(view: ModelView, parameters: list[NamedParameter], part: Part) -> bool | None:
+    """Whether the data goes from `parameters` into `part`. None unless a pass met both."""
     flow = view.flow
     if flow is None:
-        return True
-    sources, targets = set(flow.steps_of(parameters)), flow.steps_of(view.tree.parameters_of(part))
+        return None
+    sources = {step for parameter in parameters for step in flow.uses.get(parameter, ())}
+    targets = flow.steps_of(view.tree.parameters_of(part))
+    if not sources or not targets:
+        return None
     is_fed = flow.upstream([step in sources for step in range(len(flow.steps))])
-    return not sources or not targets or any(is_fed[step] for step in targets)
+    return any(is_fed[step] for step in targets)

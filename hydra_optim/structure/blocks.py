@@ -4,12 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from torch import nn
 
 from hydra_optim.structure.flow import Flow
-from hydra_optim.structure.tree import Part, convolutions, has_twin, is_container
+from hydra_optim.structure.tree import Part, has_twin, is_container
 from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, PARALLEL, STEM, TRANSITION, has_word, split_number
 
 # The values of `min_matrices`. A real block has at least two matrices, as an MLP has. A convolution with its norm
@@ -57,7 +58,12 @@ class FlowClues(NameClues):
             if location.parameter in flow.uses and len(location.parameter.locations) == 1:
                 step = self._first_steps[at] = flow.uses[location.parameter][0]
                 marks[step] |= 1 << at
+        self._marks = marks
         self._upstream = flow.upstream(marks)
+
+    @cached_property
+    def _upstream_with_gradient(self) -> list[int]:
+        return self.flow.upstream(self._marks, with_gradient=True)
 
     def _steps(self, part: Part) -> list[int]:
         return [self._first_steps[at] for at in part.span if at in self._first_steps]
@@ -65,9 +71,18 @@ class FlowClues(NameClues):
     def reached(self, part: Part) -> bool:
         return any(at in self._first_steps for at in part.span)
 
-    def feeds(self, earlier: Part, later: Part) -> bool:
+    def feeds(self, earlier: Part, later: Part, *, with_gradient: bool = False) -> bool:
+        upstream = self._upstream_with_gradient if with_gradient else self._upstream
         mask = ((1 << len(earlier.span)) - 1) << earlier.span.start  # a bit for each parameter of `earlier`
-        return any(self._upstream[step] & mask for step in self._steps(later))
+        return any(upstream[step] & mask for step in self._steps(later))
+
+    def share_stream(self, earlier: Part, later: Part) -> bool:
+        """Whether data gets from `earlier` to `later` without meeting a parameter, as along a residual stream."""
+        carriers = set(self._steps(earlier))
+        for at, step in enumerate(self.flow.steps):
+            if not step.parameters and not carriers.isdisjoint(step.inputs):
+                carriers.add(at)
+        return any(not carriers.isdisjoint(self.flow.steps[at].inputs) for at in self._steps(later))
 
     def position(self, part: Part) -> float:
         return min(self._steps(part), default=math.inf)
@@ -111,6 +126,10 @@ class FlowClues(NameClues):
 
 def _is_numbered_twin(part: Part) -> bool:
     return split_number(part.name)[1] is not None and has_twin(part)
+
+
+def _numbered_above(part: Part) -> list[Part]:
+    return [above for above in part.lineage() if above is not part and above.name.isdecimal()]
 
 
 def _could_be_unnumbered_block(part: Part) -> bool:
@@ -280,7 +299,9 @@ class _RunFinder:
     def _is_block(self, part: Part, neighbours: list[Part]) -> bool:
         if any(part.holds(skipped) for skipped in self._skipped):
             return False
-        if part.kind in self.block_classes - self._stage_classes:
+        # A class that is a block in one stage is a block in all, even where its own pieces repeat.
+        is_in_stage = any(above.kind in self._stage_classes - {part.kind} for above in _numbered_above(part))
+        if part.kind in self.block_classes and (is_in_stage or part.kind not in self._stage_classes):
             return True
         if not self._could_be_block(part) or part in self._stages or part.kind in self._stage_classes:
             return False
@@ -323,19 +344,3 @@ def _trim_ends(run: BlockRun) -> BlockRun:
     blocks = run.blocks[kept[0] : kept[-1] + 1] if kept else []
     holders = {part for block in blocks for part in block.lineage()}
     return BlockRun(blocks, run.parent, [member for member in run.members if member in holders])
-
-
-def find_layer_runs(root: Part, clues: NameClues, skipped: Collection[Part]) -> list[BlockRun]:
-    """For a network without blocks, such as VGG: sequences of bare layers, each of which is a level."""
-    layers = sorted((layer for layer in root.layers() if layer.matrices), key=clues.position)
-    # The first layer of all is the stem. The last is the head, unless it is one more convolution.
-    ends_in_convolution = layers and convolutions(layers[-1])
-    inner = set(layers[1:] if ends_in_convolution else layers[1:-1])
-    runs = []
-    for part in root.walk():
-        if part.is_layer or any(above in skipped for above in part.lineage()):
-            continue
-        for sequence in clues.sequences(part):
-            chains = clues.split_chains([child for child in sequence if child in inner])
-            runs += [BlockRun(chain, part, chain) for chain in chains if len(chain) > 1]
-    return runs

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from hydra_optim.structure.flow import Flow
 from hydra_optim.structure.tree import NamedParameter
-from hydra_optim.structure.vocabulary import PROMPT, has_word
 
 
 @dataclass(frozen=True)
@@ -53,15 +52,9 @@ def find_contradictions(flow: Flow, claims: Mapping[NamedParameter, LevelClaim])
             is_shared = len(parameter.locations) > 1  # so it has the lowest level of its places, whenever it runs
             if not is_shared and (feeder := _contradicting_feeder(before, claim, step.is_linear_map)):
                 found.append(Contradiction(feeder.parameter, parameter))
-            if not _is_new_prompt(parameter, claim):
-                _update_highest(after, claim, parameter)
+            _update_highest(after, claim, parameter)
         met.append(after)
     return found
-
-
-def _is_new_prompt(parameter: NamedParameter, claim: LevelClaim) -> bool:
-    """A learned prompt or prefix feeds the blocks, but is new, so the head's level is right for it."""
-    return claim.trunk is None and has_word(parameter.name, PROMPT)
 
 
 def _merge(streams: list[dict[Hashable, _Highest]]) -> dict[Hashable, _Highest]:

@@ -60,7 +60,8 @@ def _is_norm_or_relative_bias(location: Location, first_block: Part) -> bool:
 def fitting_option(tree: Tree, numbering: Numbering) -> str:
     """The grouping whose convention was made for this kind of trunk."""
     trunk = numbering.trunk
-    assert trunk is not None
+    if trunk is None:
+        return "layer_decay"
     first = trunk.blocks[0]
     is_convolutional = len(convolutions(first)) >= first.matrices
     if is_convolutional:

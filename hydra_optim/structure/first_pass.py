@@ -197,7 +197,9 @@ class _Recording(TorchFunctionMode):
         self.called.add(module)
         # What the caller computed between two children went unseen. An input with a `grad_fn` is taken to come from
         # the previous child's outputs.
-        computed = [tensor for tensor in inputs if tensor.grad_fn and not self.recorder.knows(tensor)]
+        unknown = [tensor for tensor in inputs if tensor.is_floating_point() and not self.recorder.knows(tensor)]
+        computed = [tensor for tensor in unknown if tensor.grad_fn]
+        self.recorder.has_gaps |= len(self.called) > 1 and bool(unknown)
         if self._last_outputs:
             self.recorder.record("unseen", self._last_outputs, computed, [])
         self.__enter__()

@@ -22,13 +22,15 @@ class FlowStep:
     inputs: tuple[int, ...]  # earlier steps
     parameters: tuple[NamedParameter, ...] = ()
     is_linear_map: bool = False  # a matrix product, a convolution or a lookup, and not an added token or a norm
+    stops_gradient: bool = False  # the data is detached here, or becomes indices
 
 
 class Flow:
     """`steps` are in the order in which they ran. Step 0 is the model's input."""
 
-    def __init__(self, tree: Tree, steps: list[FlowStep]):
+    def __init__(self, tree: Tree, steps: list[FlowStep], has_gaps: bool):
         self.tree, self.steps = tree, steps
+        self.has_gaps = has_gaps  # some data came from code that wasn't watched, and may not be the model's input
         uses = defaultdict(list)
         for at, step in enumerate(steps):
             for parameter in step.parameters:
@@ -40,18 +42,25 @@ class Flow:
         untied = [parameter for parameter in parameters if len(parameter.locations) == 1]
         return [at for parameter in untied for at in self.uses.get(parameter, ())]
 
-    def upstream(self, marks: Sequence[int]) -> list[int]:
-        """For each step, the union of the `marks` of all steps that feed it. `marks` has a bit mask for each step."""
+    def upstream(self, marks: Sequence[int], *, with_gradient: bool = False) -> list[int]:
+        """For each step, the union of the `marks` of all steps that feed it. `marks` has a bit mask for each step.
+
+        `with_gradient` leaves out the paths on which no gradient comes back.
+        """
         found = [0] * len(self.steps)
         for at, step in enumerate(self.steps):
+            if with_gradient and step.stops_gradient:
+                continue
             for earlier in step.inputs:
                 found[at] |= found[earlier] | marks[earlier]
         return found
 
-    def downstream(self, marks: Sequence[int]) -> list[int]:
+    def downstream(self, marks: Sequence[int], *, with_gradient: bool = False) -> list[int]:
         """For each step, the union of the `marks` of all steps that it feeds."""
         found = [0] * len(self.steps)
         for at in reversed(range(len(self.steps))):
+            if with_gradient and self.steps[at].stops_gradient:
+                continue
             for earlier in self.steps[at].inputs:
                 found[earlier] |= found[at] | marks[at]
         return found
@@ -81,6 +90,7 @@ class Recorder:
 
     def __init__(self, tree: Tree):
         self._tree = tree
+        self.has_gaps = False
         self._steps = [FlowStep(())]
         self._origins = WeakIdKeyDictionary()  # by tensor
         self._written = WeakIdKeyDictionary()  # by storage, so that a write through a view reaches its base
@@ -91,7 +101,7 @@ class Recorder:
                     self._origins.setdefault(value, _CONSTANT)
 
     def flow(self) -> Flow:
-        return Flow(self._tree, self._steps)
+        return Flow(self._tree, self._steps, self.has_gaps)
 
     def knows(self, tensor: Tensor) -> bool:
         return tensor in self._origins
@@ -106,6 +116,10 @@ class Recorder:
         if operation.startswith("new_"):  # such as `weight.new_zeros(...)`, which takes only the dtype
             inputs = []
         origin = self._join(operation, [origin for tensor in inputs for origin in self._origins_of(tensor)])
+        is_discrete = not any(tensor.is_floating_point() or tensor.is_complex() for tensor in outputs)
+        if origin.step and outputs and (is_discrete or operation.startswith("detach")):
+            self._steps.append(FlowStep((origin.step,), stops_gradient=True))
+            origin = _Origin(step=len(self._steps) - 1)
         for tensor in outputs:
             if not isinstance(tensor, nn.Parameter):
                 self._origins[tensor] = origin

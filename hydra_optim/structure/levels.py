@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from hydra_optim.errors import some
-from hydra_optim.structure.blocks import BlockRun, NameClues
+from hydra_optim.structure.blocks import NameClues
 from hydra_optim.structure.conventions import Convention
+from hydra_optim.structure.layer_levels import number_by_layers
 from hydra_optim.structure.placement import BY_MATCHER, STEM_LEVEL, Numbering, number_by_names, place_by_flow
 from hydra_optim.structure.traced_trunks import trace_trunks
 from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, classifier_names
-from hydra_optim.structure.trunks import guess_trunks
+from hydra_optim.structure.trunks import candidate_runs, guess_trunks, without_new_branches
 from hydra_optim.structure.view import ModelView
-from hydra_optim.structure.vocabulary import STEM, has_word
+from hydra_optim.structure.vocabulary import PROMPT, STEM, has_word
 
 _MAX_STEM_LAYERS = 6  # deep stems, such as Inception's, have up to this many
 _UNMATCHABLE_NAME = "\0"  # stands in for a missing classifier: timm puts a name that nothing matches in the head
@@ -28,7 +29,7 @@ class Level:
     top: int  # the head's level
     source: str  # what gave the level, such as `data flow` or `grouping.layers`
     trunk: str = ""  # named only where the model has several
-    by_convention: bool = False  # as a published recipe has it, whatever the data flow says
+    by_convention: bool = False  # as a published recipe has it, or as a new prompt; whatever the data flow says
 
     @property
     def depth(self) -> int:
@@ -41,42 +42,68 @@ Levels = dict[NamedParameter, Level]
 
 @dataclass
 class LevelReading:
-    """The likeliest numberings. If there is a `doubt`, the user has to confirm them."""
+    """The numberings of a model's trunks. They don't count if there is a `doubt`, which only a data flow can settle."""
 
     numberings: list[Numbering]
     doubt: str = ""
-    only_trunks_in_doubt: bool = False  # if so, naming the trunks is enough to confirm them
 
 
 def read_levels(view: ModelView, root: Part, convention: Convention, frozen: set[NamedParameter]) -> LevelReading:
     """Number what lies under `root`: timm models by their `group_matcher`, and other trunks by their structure."""
-    tree, flow_clues = view.tree, view.flow_clues
+    reading = _read_trunks(view, root, convention, frozen)
+    prompts = _prompts(view.tree, root, reading.numberings)
+    for numbering in reading.numberings:
+        _leave_in_head(numbering, prompts)
+    return reading
+
+
+def _read_trunks(view: ModelView, root: Part, convention: Convention, frozen: set[NamedParameter]) -> LevelReading:
+    tree, clues = view.tree, view.flow_clues or NameClues()
     matched = _number_by_matchers(tree, root) if convention.uses_matchers else []
     known = [numbering.scope for numbering in matched]
-    unclear: list[BlockRun] = []
-    if flow_clues:
-        trunks = trace_trunks(root, known, flow_clues)
+    runs, runs_in_head = candidate_runs(root, clues, known)
+    if not runs and not known:
+        by_layers = number_by_layers(tree, root, clues)
+        if by_layers and (by_layers.top > _MIN_HEAD_LEVEL or not runs_in_head):
+            return LevelReading([by_layers])
+        runs = runs_in_head
+    if view.flow_clues:
+        trunks = trace_trunks(root, runs, known, view.flow_clues)
     else:
-        guess = guess_trunks(tree, root, known, frozen)
-        trunks, unclear = guess.trunks, guess.unclear
+        guess = guess_trunks(tree, root, runs, known, frozen)
+        if guess.unclear:
+            return LevelReading([], f"found several runs of blocks, and can't tell how {some(guess.unclear)} join up")
+        trunks = guess.trunks
+    trunks = without_new_branches(trunks, known)
     found = [number_by_names(tree, trunk, join_earlier=convention.joins_earlier) for trunk in trunks]
-    reading = LevelReading([*found, *matched])
-    _separate_nested_trunks(tree, reading.numberings)
+    numberings = [*found, *matched]
+    _separate_nested_trunks(tree, numberings)
     if view.flow:
-        place_by_flow(view.flow, reading.numberings, root, join_earlier=convention.joins_earlier)
-    if unclear:
-        reading.doubt = f"found several runs of blocks, and can't tell how {some(unclear)} join the others"
-        reading.only_trunks_in_doubt = not any(run in trunk.runs for trunk in trunks for run in unclear)
-    clues = flow_clues or NameClues()
+        place_by_flow(view.flow, numberings, root, join_earlier=convention.joins_earlier)
     for numbering, trunk in zip(found, trunks, strict=True):
         if layers := _network_in_stem(numbering, clues):
-            reading.doubt = f"found the blocks {trunk}, but {len(layers)} layers come before them, too many for a stem"
-            reading.only_trunks_in_doubt = False
+            if not view.flow:
+                doubt = f"found the blocks {trunk}, but {len(layers)} layers come before them, too many for a stem"
+                return LevelReading([], doubt)
             _give_each_a_level(numbering, layers, clues)
-        for location in convention.left_in_head(tree, numbering, trunk):
-            numbering.levels.pop(location, None)
-            numbering.by_convention.add(location)
-    return reading
+        _leave_in_head(numbering, convention.left_in_head(tree, numbering, trunk))
+    return LevelReading(numberings)
+
+
+def _leave_in_head(numbering: Numbering, locations: list[Location]) -> None:
+    for location in locations:
+        numbering.levels.pop(location, None)
+        numbering.by_convention.add(location)
+
+
+def _prompts(tree: Tree, root: Part, numberings: list[Numbering]) -> list[Location]:
+    """The learned prompts and prefixes. They are new wherever they sit, unless their module is a trunk itself."""
+    trunks = [numbering.trunk.blocks[0] if numbering.trunk else numbering.scope for numbering in numberings]
+    found = [location for location in tree.under(root) if has_word(location.attribute, PROMPT)]
+    for part in root.walk():
+        if has_word(part.name, PROMPT) and not any(map(part.holds, trunks)):
+            found += tree.under(part)
+    return found
 
 
 def combine(tree: Tree, numberings: list[Numbering], frozen: Collection[NamedParameter]) -> Levels:

@@ -14,7 +14,7 @@ from torch import nn
 from hydra_optim.structure.blocks import NameClues
 from hydra_optim.structure.flow import Flow, lowest_bit
 from hydra_optim.structure.tree import Location, Part, Tree, is_container, is_embedding_layer, is_norm
-from hydra_optim.structure.trunks import Trunk, looks_like_input, parallel_lists
+from hydra_optim.structure.trunks import Trunk, looks_like_input
 from hydra_optim.structure.vocabulary import EMBEDDING, HEAD, POSITION, STEM, TRANSITION, has_word, split_number
 
 STEM_LEVEL = 0
@@ -30,7 +30,7 @@ class Numbering:
     top: int
     levels: dict[Location, int]
     source: str  # what gave the levels, as a plan shows it
-    trunk: Trunk | None = None  # None if the levels were given, and not found
+    trunk: Trunk | None = None  # None if the levels were given, or the network has no blocks
     by_convention: set[Location] = field(default_factory=set)  # placed as a published recipe does, not as data flows
 
 
@@ -68,12 +68,6 @@ def _block_to_join(holder: Part, earlier: Part, later: Part, join_earlier: bool)
     return earlier if join_earlier or in_earlier_stage else later
 
 
-def _is_norm_of_layer(part: Part, block: Part) -> bool:
-    """Whether `block` is a bare layer, as in VGG, and `part` is the norm right after it, which shares its level."""
-    is_next = part.parent is block.parent and part.span.start == block.span.stop
-    return block.is_layer and is_next and is_norm(part)
-
-
 class _Placer:
     """Gives a level to the modules and parameters that lie outside one trunk's blocks."""
 
@@ -94,8 +88,6 @@ class _Placer:
             return self.top
         if any(part.holds(decoder.blocks[0]) for decoder in self._trunk.decoders):
             return self.top
-        if _is_norm_of_layer(part, self._declared_blocks[-1]):
-            return self.level_of[self._declared_blocks[-1]]
         looks_like_stem = has_word(part.name, STEM) or is_embedding_layer(part)
         return self._place(part.parent, blocks_before, looks_like_stem)
 
@@ -134,10 +126,6 @@ class _Placer:
         for run in self._trunk.runs:
             for name, layers in _lists_beside(run.parent, run.members).items():
                 levels.update(self._spread_over_stages(name, layers, run.members))
-            if self._trunk.has_parallel_lists:
-                for other in parallel_lists(run):
-                    for member, block in zip(other.children, run.blocks, strict=True):
-                        levels[member] = self.level_of[block]
         return levels
 
     def _spread_over_stages(self, name: str, layers: list[Part], stages: list[Part]) -> dict[Part, int]:
@@ -322,7 +310,7 @@ def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier
     """Where one use of a parameter belongs: to the trunk that it feeds first, or else to the head."""
     next_levels = {trunk: level for trunk in trunks if (level := trunk.next_level(step))}
     if not next_levels:
-        return _after_blocks(location, trunks)
+        return _HEAD
     trunk = min(next_levels, key=lambda trunk: trunk.first_steps[next_levels[trunk]])
     numbering, previous, following = trunk.numbering, trunk.previous_level(step), next_levels[trunk]
     if previous == STEM_LEVEL:
@@ -346,14 +334,6 @@ def _is_output_norm(layer: Part, holder: Part) -> bool:
     if not is_norm(layer) or is_container(holder) or layer.parent is None:
         return False
     return layer.parent is holder or all(map(is_norm, layer.parent.children))
-
-
-def _after_blocks(location: Location, trunks: list[_TrunkFlow]) -> _Place:
-    """A parameter that feeds no block is head, unless it is the norm of a last block that is a bare layer."""
-    for numbering in (trunk.numbering for trunk in trunks):
-        if numbering.trunk and _is_norm_of_layer(location.owner, numbering.trunk.blocks[-1]):
-            return _Place(numbering, numbering.top - 1)
-    return _HEAD
 
 
 def _places_of_unreached(

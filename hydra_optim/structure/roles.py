@@ -2,7 +2,7 @@
 
 import re
 
-from hydra_optim.structure.flow import Flow
+from hydra_optim.structure.blocks import FlowClues
 from hydra_optim.structure.tree import (
     Location,
     NamedParameter,
@@ -22,8 +22,8 @@ _CLASSIFIER = re.compile(r"(?<![a-z])(head|classifier)s?(?![a-z])")
 _OUTPUT_LAYER = re.compile(r"(?<![a-z])(score|logit|pred)s?$|^unembed")
 
 
-def find_roles(tree: Tree, flow: Flow | None = None) -> dict[NamedParameter, str]:
-    """Each parameter's role, guessed from names and shapes, and corrected by `flow` if there is one.
+def find_roles(tree: Tree, clues: FlowClues | None = None) -> dict[NamedParameter, str]:
+    """Each parameter's role, guessed from names and shapes, and corrected by the data flow if there is one.
 
     It is `embedding` for input layers, `head` for output layers, `hidden` or `experts` for the matrices between
     them, and `other` for vectors and tables.
@@ -31,8 +31,8 @@ def find_roles(tree: Tree, flow: Flow | None = None) -> dict[NamedParameter, str
     layers = [layer for layer in tree.root.layers() if layer.matrices]
     roles = _with_role(tree, _guess_outputs(tree, layers), "head")
     roles |= _with_role(tree, _guess_inputs(tree, layers), "embedding")
-    if flow:
-        roles = _corrected_by_flow(roles, flow)
+    if clues:
+        roles = _corrected_by_flow(roles, clues)
         roles |= _with_role(tree, _declared_classifiers(tree), "head")
         roles |= _with_role(tree, list(filter(is_embedding_layer, layers)), "embedding")
     for location in tree.locations:
@@ -45,30 +45,50 @@ def _with_role(tree: Tree, parts: list[Part], role: str) -> dict[NamedParameter,
     return {parameter: role for part in parts for parameter in tree.parameters_of(part)}
 
 
-def _corrected_by_flow(guessed: dict[NamedParameter, str], flow: Flow) -> dict[NamedParameter, str]:
+def _corrected_by_flow(guessed: dict[NamedParameter, str], clues: FlowClues) -> dict[NamedParameter, str]:
     """The `guessed` roles, corrected: an input layer has no matrix before it, and an output layer none after it.
 
-    A parameter that belongs to no layer, such as a token, keeps its guess.
+    A parameter that belongs to no layer, such as a token, keeps its guess. A detector's boxes go on into further
+    layers, but without a gradient, so those layers don't count.
     """
-    has_matrix = [step.is_linear_map and bool(step.parameters) for step in flow.steps]
-    matrix_before, matrix_after = flow.upstream(has_matrix), flow.downstream(has_matrix)
+    flow = clues.flow
+    has_matrix = [step.is_linear_map and not all(map(_is_fixed_sum, step.parameters)) for step in flow.steps]
+    matrix_before, matrix_after = flow.upstream(has_matrix), flow.downstream(has_matrix, with_gradient=True)
     between, inputs, outputs = set(), set(), set()
     for at, step in enumerate(flow.steps):
         if not has_matrix[at]:
             continue
         for parameter in step.parameters:
-            location = parameter.locations[0]
+            layer = parameter.locations[0].owner
             members = _with_its_layer(parameter, flow.tree)
-            reads_pixels = not matrix_before[at] and convolutions(location.owner)
-            is_inner = matrix_before[at] and matrix_after[at]
-            if is_inner or (_is_in_block(location.owner) and not reads_pixels):
-                between.update(members)
-            elif matrix_before[at]:
-                outputs.update(members)
+            if matrix_before[at]:
+                is_hidden = matrix_after[at] or _is_in_stacked_block(layer, clues)
+                (between if is_hidden else outputs).update(members)
             else:
-                inputs.update(members)
+                is_hidden = not convolutions(layer) and (_is_in_block(layer) or _joins_block(layer, at, clues))
+                (between if is_hidden else inputs).update(members)
     kept = {parameter: role for parameter, role in guessed.items() if parameter not in between}
     return kept | dict.fromkeys(outputs, "head") | dict.fromkeys(inputs, "embedding")
+
+
+def _is_fixed_sum(parameter: NamedParameter) -> bool:
+    """Such as the frozen convolution by which YOLO turns a distribution into a distance. It is no layer."""
+    return not parameter.value.requires_grad and _is_vector(parameter.locations[0])
+
+
+def _is_in_stacked_block(layer: Part, clues: FlowClues) -> bool:
+    """Whether `layer` is in a block that another of its class feeds. A detector's heads, one a scale, are not."""
+    for block in layer.lineage():
+        if block.parent and block.name.isdecimal() and block.matrices > 1:
+            twins = [other for other in block.parent.children if other is not block and other.kind == block.kind]
+            if any(clues.feeds(twin, block, with_gradient=True) for twin in twins):
+                return True
+    return False
+
+
+def _joins_block(layer: Part, step: int, clues: FlowClues) -> bool:
+    """Whether `layer` brings a second input into a numbered module that is running, as a cross-attention's key does."""
+    return any(above.name.isdecimal() and clues.position(above) < step for above in layer.lineage())
 
 
 def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParameter]:

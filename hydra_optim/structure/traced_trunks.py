@@ -2,15 +2,21 @@
 
 from collections.abc import Collection
 
+from torch import nn
+
 from hydra_optim.structure.blocks import BlockRun, FlowClues
 from hydra_optim.structure.flow import lowest_bit
 from hydra_optim.structure.tree import Part, is_container, is_embedding_layer
-from hydra_optim.structure.trunks import Trunk, candidate_runs, could_continue, scope_of, self_contained_trunk
+from hydra_optim.structure.trunks import Trunk, is_in_decoder, scope_of, self_contained_trunk, size_of
+
+_MIN_STAGE_SIZE = (
+    0.5  # a further stage's blocks against the last ones. A ResNet's only grow, and a new decoder's shrink
+)
 
 
-def trace_trunks(root: Part, known: Collection[Part], clues: FlowClues) -> list[Trunk]:
-    """The trunks under `root`, besides the `known` ones."""
-    runs = sorted(candidate_runs(root, clues, known), key=lambda run: min(map(clues.position, run.blocks)))
+def trace_trunks(root: Part, runs: list[BlockRun], known: Collection[Part], clues: FlowClues) -> list[Trunk]:
+    """The trunks among the `runs` under `root`, besides the `known` ones."""
+    runs = sorted(runs, key=lambda run: min(map(clues.position, run.blocks)))
     if len(runs) == 1 and not known:
         return [Trunk(runs, root)]
     builder = _TrunkBuilder(root, known, runs, clues)
@@ -76,10 +82,22 @@ class _TrunkBuilder:
     def _add_after(self, trunk: Trunk, run: BlockRun, first_block: Part) -> None:
         """Add a run that takes `trunk`'s output, as more of that trunk or as a head."""
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
-        if not follows_head and self._is_same_network(trunk, run) and could_continue(trunk, run, self._root):
+        if not follows_head and self._is_same_network(trunk, run) and self._could_continue(trunk, run):
             trunk.extend(run)
         else:
             self._heads.append(run)
+
+    def _could_continue(self, trunk: Trunk, run: BlockRun) -> bool:
+        """Whether `run` is no decoder, and shares the trunk's list or its residual stream, or is a further stage."""
+        if is_in_decoder(run, self._root) and not is_in_decoder(trunk.runs[-1], self._root):
+            return False
+        last = trunk.blocks[-1]
+        holder_of_both = next(part for part in last.lineage() if part.holds(run.enclosure))
+        if isinstance(holder_of_both.module, nn.ModuleList):
+            return True
+        if any(self._clues.share_stream(block, run.blocks[-1]) for block in trunk.blocks[-2:-1]):
+            return True
+        return max(map(size_of, run.blocks)) >= _MIN_STAGE_SIZE * size_of(last)
 
     def _has_own_input(self, run: BlockRun, scope: Part) -> bool:
         """Whether `run` reads an input of its own, and so starts a trunk.

@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, NameClues, find_layer_runs, find_runs
+from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, NameClues, find_runs
 from hydra_optim.structure.tree import NamedParameter, Part, Tree, convolutions, is_embedding_layer
 from hydra_optim.structure.vocabulary import HEAD, POSITION, QUERY, STEM, TRUNK, has_word
 
 _MAX_IMAGE_CHANNELS = 4  # RGB and one more
-# Blocks that continue a trunk are at least this share of its last block's size. MAE's decoder is at 0.44, and a
-# ResNet's stages only grow.
-_MIN_CONTINUING_SIZE = 0.5
 # A task's decoder has tables too, with a row for each mask or feature level. SAM's and Mask2Former's have 1 to 4.
 _MAX_FIXED_TOKENS = 4
+_MAX_MLP_MATRICES = 3  # a gated MLP has three. With attention, a block has at least four
 _WAY_UP = re.compile(r"up(?!er|date)|dec(?![a-z])")  # of a U-Net: `up1`, `upsamplers`, `dec1`
 
 
@@ -28,7 +26,6 @@ class Trunk:
 
     runs: list[BlockRun]
     scope: Part
-    has_parallel_lists: bool = False  # such as `attentions` and `mlps`, of which `runs` has only the first
     decoders: list[BlockRun] = field(default_factory=list)  # these are head, even if declared between its blocks
     blocks: list[Part] = field(init=False)
 
@@ -43,30 +40,25 @@ class Trunk:
         return f"{self.blocks[0]} to {self.blocks[-1]}"
 
 
-def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> list[BlockRun]:
-    """The best runs outside the `known` trunks: of full blocks, or else of small ones, or else of bare layers."""
-    searches = (
-        lambda: find_runs(root, clues, known, FULL_BLOCK),
-        lambda: find_runs(root, clues, known, SMALL_BLOCK),
-        lambda: find_layer_runs(root, clues, known),
-    )
-    in_reserve: list[BlockRun] = []  # runs in a head or a stem, which count only if no search finds others
-    for search in searches:
-        found = search()
+def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> tuple[list[BlockRun], list[BlockRun]]:
+    """The best runs outside the `known` trunks: of full blocks, or else of small ones.
+
+    If there are none, the second list has the runs in a head, which count only if the model has no other depth.
+    """
+    in_head: list[BlockRun] = []
+    for min_matrices in (FULL_BLOCK, SMALL_BLOCK):
+        found = find_runs(root, clues, known, min_matrices)
         runs = [run for run in found if len(run.blocks) > 1]
         outside_head = [run for run in runs if not _is_in_head(run, root)]
         best = [run for run in outside_head if not _is_in_stem(run, root, outside_head, clues)]
         if len(best) == 1:
-            return [_adapted_run(best[0], root, clues, known) or best[0]]
-        if best:
-            return best
-        if known:  # beside a known trunk, only full blocks count
-            return []
-        searched_full_blocks = search is searches[0]
-        if searched_full_blocks and not runs and _is_only_block(found, root):
-            return found
-        in_reserve = in_reserve or runs
-    return in_reserve
+            return [_adapted_run(best[0], root, clues, known) or best[0]], []
+        if best or known:  # beside a known trunk, only full blocks count
+            return best, []
+        if min_matrices == FULL_BLOCK and not runs and _is_only_block(found, root):
+            return found, []
+        in_head = in_head or runs
+    return [], in_head
 
 
 def _adapted_run(run: BlockRun, root: Part, clues: NameClues, known: Collection[Part]) -> BlockRun | None:
@@ -79,7 +71,7 @@ def _adapted_run(run: BlockRun, root: Part, clues: NameClues, known: Collection[
     for other in find_runs(root, clues, known, SMALL_BLOCK):
         first = other.blocks[0]
         has_small_blocks = first.matrices == SMALL_BLOCK and first.norms > 0
-        if has_small_blocks and len(other.blocks) == len(run.blocks) and _size(first) > _size(run.blocks[0]):
+        if has_small_blocks and len(other.blocks) == len(run.blocks) and size_of(first) > size_of(run.blocks[0]):
             return other
     return None
 
@@ -156,35 +148,37 @@ def inputs_beside(run: BlockRun, scope: Part, others: Collection[Part]) -> list[
     return list(filter(looks_like_input, [run.blocks[0], *free]))
 
 
-def could_continue(trunk: Trunk, run: BlockRun, root: Part) -> bool:
-    """Whether `run`, which takes the trunk's output, may be more of the trunk: it is no decoder, and not small."""
-    if is_in_decoder(run, root) and not is_in_decoder(trunk.runs[-1], root):
-        return False
-    return max(map(_size, run.blocks)) >= _MIN_CONTINUING_SIZE * _size(trunk.blocks[-1])
-
-
-def _size(part: Part) -> int:
+def size_of(part: Part) -> int:
     return sum(parameter.numel() for parameter in part.module.parameters())
 
 
-def parallel_lists(run: BlockRun) -> list[Part]:
-    """The ModuleLists beside the run's own that have one member for each of its blocks."""
-    own = run.parent
-    if run.members != run.blocks or own.parent is None or not isinstance(own.module, nn.ModuleList):
-        return []
-    lists = [other for other in own.parent.children if other is not own and isinstance(other.module, nn.ModuleList)]
-    return [other for other in lists if len(other.children) == len(run.blocks)]
+def without_new_branches(trunks: list[Trunk], known: Collection[Part]) -> list[Trunk]:
+    """`trunks` without the MLPs beside real towers, such as one for tabular input. Those are new, and so head."""
+
+    def is_tower(trunk: Trunk) -> bool:
+        return not all(map(_is_mlp, trunk.blocks)) or bool(inputs_beside(trunk.runs[0], trunk.scope, known))
+
+    towers = list(filter(is_tower, trunks))
+    has_real_tower = known or any(not _is_mlp(trunk.blocks[0]) for trunk in towers)
+    return towers if has_real_tower else trunks
+
+
+def _is_mlp(block: Part) -> bool:
+    matrices = [layer for layer in block.layers() if layer.matrices]
+    has_only_linear = all(any(isinstance(part.module, nn.Linear) for part in layer.walk()) for layer in matrices)
+    return has_only_linear and block.matrices <= _MAX_MLP_MATRICES
 
 
 @dataclass
 class TrunkGuess:
     trunks: list[Trunk]
-    unclear: list[BlockRun]  # if there are any, the trunks are only the likeliest reading
+    unclear: list[BlockRun]  # names can't tell how these join the trunks
 
 
-def guess_trunks(tree: Tree, root: Part, known: Collection[Part], frozen: set[NamedParameter]) -> TrunkGuess:
-    """The trunks under `root`, besides the `known` ones."""
-    runs = candidate_runs(root, NameClues(), known)
+def guess_trunks(
+    tree: Tree, root: Part, runs: list[BlockRun], known: Collection[Part], frozen: set[NamedParameter]
+) -> TrunkGuess:
+    """The trunks among the `runs` under `root`, besides the `known` ones."""
     guess = _guess(root, runs, known)
     if not guess.unclear:
         return guess
@@ -214,14 +208,13 @@ def _guess(root: Part, runs: list[BlockRun], known: Collection[Part]) -> TrunkGu
     taken = [*known, *(trunk.scope for trunk in trunks)]
     if taken and not _has_stray_input(root, taken):
         return TrunkGuess(trunks, [])
-    guessed = _likeliest_trunks(root, rest, taken)
-    # All is clear if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
-    left_over = list(rest)
+    # Otherwise all is clear only if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
+    left_over = sorted(rest, key=lambda run: run.blocks[0].span.start)
     if not taken:
-        left_over.remove(guessed[0].runs[0])
-    if all(_is_task_decoder(run, root, taken) for run in left_over):
-        return TrunkGuess(trunks if taken else guessed, [])
-    return TrunkGuess([*trunks, *guessed], rest)
+        first = left_over.pop(0)
+        trunks = [Trunk([first], root, decoders=left_over)]
+    is_clear = all(_is_task_decoder(run, root, taken) for run in left_over)
+    return TrunkGuess(trunks, [] if is_clear else rest)
 
 
 def _is_task_decoder(run: BlockRun, root: Part, taken: Collection[Part]) -> bool:
@@ -275,36 +268,3 @@ def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:
         if not child.is_layer and _has_stray_input(child, taken):
             return True
     return False
-
-
-def _likeliest_trunks(root: Part, runs: list[BlockRun], taken: list[Part]) -> list[Trunk]:
-    """At most one trunk, from `runs` that have no input layer of their own.
-
-    The first run gets the stray input layer. Each later run is parallel to the trunk, continues it, or is head.
-    """
-    runs = sorted(runs, key=lambda run: run.blocks[0].span.start)
-    if taken:
-        runs = [run for run in runs if _has_input_before(run, root, taken)]
-    if not runs:
-        return []
-    trunk = Trunk(runs[:1], root)
-    for run in runs[1:]:
-        if _is_named_decoder(run, root):
-            trunk.decoders.append(run)
-            continue
-        last = trunk.runs[-1]
-        is_parallel = run.parent in parallel_lists(last) and run.blocks[0].kind != last.blocks[0].kind
-        if is_parallel:
-            trunk.has_parallel_lists = True
-        elif could_continue(trunk, run, root):
-            trunk.extend(run)
-    return [trunk]
-
-
-def _has_input_before(run: BlockRun, root: Part, taken: list[Part]) -> bool:
-    """Whether a layer that could read tokens is declared before `run`.
-
-    Beside another trunk, position tables and whatever follows the blocks belong to a task's head, so they don't count.
-    """
-    inputs = [part for part in inputs_beside(run, root, taken) if _could_read_tokens(part)]
-    return any(part.span.start < run.blocks[0].span.start for part in inputs)

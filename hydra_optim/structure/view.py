@@ -33,7 +33,7 @@ class ModelView:
 
     @cached_property
     def roles(self) -> dict[NamedParameter, str]:
-        return find_roles(self.tree, self.flow)
+        return find_roles(self.tree, self.flow_clues)
 
     @cached_property
     def flow_clues(self) -> FlowClues | None:

@@ -24,8 +24,9 @@ TRANSITION = _words(r"downsampl\w*|subsampl\w*|merg\w*|trans|transition|reduc\w*
 OPERATION = _words(r"conv|fc|linear|proj")
 PARALLEL = _words(r"expert|head|branch|branche")
 POSITION = _words(f"{_POSITION}|rel|relative")
-PROMPT = _words(r"prompt|prefix|prefixe")
 QUERY = _words(r"query|queries")
+# Such as `soft_prompt` and peft's `prompt_encoder`, but not `prompt_norm`, which only works on a text.
+PROMPT = re.compile(r"(?<![a-z])(prompts?|prefix(es)?)(_(emb[a-z]*|tokens?|encoder|learner|keys?|values?))?$")
 
 
 @functools.lru_cache(maxsize=8192)

@@ -13,6 +13,8 @@ from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
+from hydra_optim.structure.conventions import Convention
+from hydra_optim.structure.levels import Level, combine, read_levels
 from hydra_optim.tuning.measurement import Measurement, Squares
 
 _SHORTEST_INTERVAL = 20  # updates. On a tiny model a measurement costs a fifth of an update, or 1% at this rate
@@ -21,7 +23,7 @@ _INTERVALS_PER_POWER_OF_TEN = 20  # every 50 updates up to 1,000, every 500 up t
 
 @dataclass(frozen=True)
 class Layer:
-    """A level of the plan, or a parameter group where there is no level."""
+    """A level of the model, or a parameter group where there is no level."""
 
     name: str
     trunk: str = ""
@@ -38,7 +40,7 @@ class LayerMonitor:
         optimizer: From `build`, or any torch optimizer.
         on_row: Gets each measurement, as JSON's types: `update` counts the calls of `optimizer.step()`, and `layers`
             lists `name`, `trunk`, `level`, `update_ratio`, `grad_norm` and `weight_norm`, from stem to head.
-        plan: From `hydra_optim.plan`. Without it, or where it has no levels, a layer is a parameter group.
+        plan: From `hydra_optim.plan`. Without it, or if no levels are found in its model, a layer is a parameter group.
         every: The updates between two measurements. By default 20 up to update 100, 50 up to 1,000, 500 up to 10,000,
             and so on. A skipped update gives no row.
 
@@ -142,7 +144,7 @@ def _depth(layer: Layer) -> tuple[bool, bool, str, int]:
 def _planned_levels(plan: Plan, optimizer: torch.optim.Optimizer) -> dict[Tensor, Layer]:
     if not isinstance(plan, Plan):
         raise ConfigError(f"plan must come from hydra_optim.plan(cfg, model), but is a {type(plan).__name__}.")
-    planned = plan.to_dict()["tensors"]
+    planned = {entry.name for entry in plan.entries}
     names: dict[Tensor, str] = {entry.parameter: entry.name for entry in plan.entries}
     for group in optimizer.param_groups:  # FSDP2 may have replaced the parameters that were planned
         for parameter, name in zip(group["params"], group.get("param_names", ()), strict=False):
@@ -151,20 +153,30 @@ def _planned_levels(plan: Plan, optimizer: torch.optim.Optimizer) -> dict[Tensor
     if not any(parameter in names for group in optimizer.param_groups for parameter in group["params"]):
         raise ConfigError("The plan has none of the optimizer's parameters. Plan the model that the optimizer trains.")
 
-    trunks = {parameter["trunk"] for parameter in planned.values()} - {""}
-    levels = {}
-    for parameter, name in names.items():
-        if planned[name]["level"] is not None:
-            levels[parameter] = _layer_at(planned[name], name_trunk=len(trunks) > 1)
-    return levels
+    levels = _levels_by_name(plan)
+    trunks = {level.trunk for level in levels.values()} - {""}
+    return {
+        parameter: _layer_at(levels[name], name_trunk=len(trunks) > 1)
+        for parameter, name in names.items()
+        if name in levels
+    }
 
 
-def _layer_at(planned: dict[str, Any], name_trunk: bool) -> Layer:
-    level, trunk = planned["level"], planned["trunk"]
-    if level == planned["top_level"]:
-        return Layer("head", "", level)
-    name = "stem" if level == 0 else f"level_{level}"
-    return Layer(f"{trunk}.{name}" if name_trunk else name, trunk, level)
+def _levels_by_name(plan: Plan) -> dict[str, Level]:
+    """The plan's levels. If it has none, those that layer decay would find, so that the blocks still show."""
+    if planned := {entry.name: entry.level for entry in plan.entries if entry.level}:
+        return planned
+    frozen = {entry.named for entry in plan.entries if entry.frozen}
+    numberings = read_levels(plan.view, plan.tree.root, Convention(), frozen).numberings
+    found = combine(plan.tree, numberings, frozen) if numberings else {}
+    return {parameter.name: level for parameter, level in found.items()}
+
+
+def _layer_at(level: Level, name_trunk: bool) -> Layer:
+    if not level.depth:
+        return Layer("head", "", level.level)
+    name = "stem" if level.level == 0 else f"level_{level.level}"
+    return Layer(f"{level.trunk}.{name}" if name_trunk else name, level.trunk, level.level)
 
 
 def _describe(layer: Layer, squares: Squares) -> dict[str, Any]:

@@ -336,9 +336,13 @@ def test_a_projection_called_embedding_is_head_if_the_flow_says_so():
     model = Model("encoder embedding", encoder=runnable_blocks(), embedding=linear())
     plan = hydra_optim.plan(config("grouping=backbone_head"), model, example_inputs=VECTORS)
     assert {entry.name for entry in plan.entries if entry.lr == 1e-3} == {"embedding.weight", "embedding.bias"}
-    model.steps.reverse()
-    with pytest.raises(ConfigError, match=r"grouping.backbone=\[embedding,encoder\]"):
-        hydra_optim.plan(config("grouping=backbone_head"), model, example_inputs=VECTORS)
+
+
+def test_with_an_example_the_embeddings_that_feed_the_encoder_are_backbone():
+    parts = {"embed": nn.Embedding(9, 8), "encoder": runnable_blocks(), "pos_embed": nn.Parameter(torch.zeros(8))}
+    model = Model("embed pos_embed encoder fc", **parts, fc=linear())
+    plan = hydra_optim.plan(config("grouping=backbone_head"), model, example_inputs=torch.tensor([[1, 2]]))
+    assert {entry.name for entry in plan.entries if entry.lr == 1e-3} == {"fc.weight", "fc.bias"}
 
 
 def test_scalings_compose():

@@ -1,14 +1,17 @@
 """Depth in transformers', peft's and segmentation_models_pytorch's models."""
 
+import re
+
 import peft
 import pytest
 import segmentation_models_pytorch as smp
 import torch
 import transformers
 
+import hydra_optim
 from hydra_optim import ConfigError
 from tests.grouping.test_depth import assert_blocks, swin_summary
-from tests.helpers import levels, meta, tensors, vit_tiny
+from tests.helpers import config, levels, meta, tensors, vit_tiny
 from tests.structure import zoo
 from tests.structure.models import in_zoo_but
 from tests.structure.test_first_pass import build
@@ -151,8 +154,7 @@ def test_blocks_that_are_easy_to_miss():
     speech = levels(zoo.make("transformers:Speech2TextModel")[0])
     assert [speech[f"encoder.layers.{at}.fc1.weight"] for at in range(3)] == [1, 2, 3]
     found = levels(make("HGNetV2ForImageClassification"))
-    by_stage = [{level for name, level in found.items() if f"stages.{at}.blocks" in name} for at in range(3)]
-    assert (by_stage[0], by_stage[1], min(by_stage[2])) == ({1}, {2}, 3)
+    assert_blocks(found, r"encoder.stages.\d.blocks.\d", "embedder|encoder.stages.0.down", "fc", 6)
 
 
 def test_a_late_layer_with_a_stems_name():
@@ -210,5 +212,24 @@ def test_a_new_prompt_at_the_full_rate_is_no_contradiction(method, trains_all):
     base.requires_grad_(trains_all)
     plan, model, _ = build(model)
     model(IDS, attention_mask=torch.ones_like(IDS))
-    assert plan.check.status == "checked"
-    assert {entry.lr for entry in plan.entries if entry.name.startswith("prompt_encoder")} == {1e-3}
+    example = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+    for found in (plan, hydra_optim.plan(config("grouping=layer_decay"), model, example_inputs=example)):
+        assert found.check.status == "checked"
+        assert {entry.lr for entry in found.entries if entry.name.startswith("prompt_encoder")} == {1e-3}
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "role", "count"),
+    in_zoo_but(
+        ["torchvision:ssdlite320_mobilenet_v3_large"],
+        [
+            ("torchvision:ssdlite320_mobilenet_v3_large", r"head.*module_list.\d.1.weight", "head", 12),
+            ("transformers:RTDetrForObjectDetection", r".*(bbox_(embed..|head).layers.2|score_head).weight", "head", 5),
+            ("diffusers:UNet2DConditionModel", r".*attn2.to_[kv].weight", "hidden", 32),
+        ],
+    ),
+)
+def test_roles_from_the_flow(name, pattern, role, count):
+    model, example = zoo.make(name)
+    plan = hydra_optim.plan(config(), model, example_inputs=example)
+    assert [entry.role for entry in plan.entries if re.fullmatch(pattern, entry.name)] == [role] * count

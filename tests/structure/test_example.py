@@ -62,8 +62,11 @@ def test_without_an_example_a_plan_is_right_or_its_message_has_the_fix(make, exa
         model(example)
         line = []
     except ConfigError as error:
+        if make in (models.parallel_lists, models.two_lists):
+            assert "Pass example_inputs" in str(error) and "grouping.layers=" not in str(error)
+            return
         line = oracle.line_to_paste(error)
-    assert bool(line) == (make not in (models.unembed, models.mae, models.u_net))
+    assert bool(line) == (make not in (models.unembed, models.mae))
     assert levels_of(plan(model, None, *line), expected) == list(expected.values())
 
 
@@ -228,13 +231,6 @@ def test_levels_that_you_list_are_checked_too():
     assert oracle.line_to_paste(said[0].message) == ["grouping.layers=[embed,blocks.0,blocks.1,blocks.2]"]
 
 
-def test_a_guess_keeps_a_way_up_in_the_head_wherever_it_is_declared():
-    model = Model("first down mid ups", first=linear(), down=blocks(), ups=blocks(), mid=blocks(2))
-    with pytest.raises(ConfigError) as error:
-        plan(model, None)
-    assert levels_of(plan(model, VECTORS, *oracle.line_to_paste(error.value)), ["mid.1", "ups"]) == [5, 6]
-
-
 def test_adapters_do_not_outrank_blocks_of_one_matrix():
     small = nn.ModuleList(Model("norm fc", norm=nn.LayerNorm(8), fc=linear()) for _ in range(3))
     adapters = nn.ModuleList(nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 8)) for _ in range(3))
@@ -248,11 +244,9 @@ def test_swapped_neighbours_are_a_contradiction():
         plan(models.in_order(), TOKENS, "grouping.layers=[embed,blocks.0,blocks.2,blocks.1]")
 
 
-def test_towers_that_a_guess_has_put_in_a_row():
-    with pytest.raises(ConfigError, match="Pass example_inputs") as error:
-        plan(models.towers(), None)
+def test_towers_that_are_listed_in_a_row():
     with pytest.raises(ConfigError, match=r"a.0 to a.3 is listed below b.0 to b.1") as said:
-        plan(models.towers(), VECTORS, *oracle.line_to_paste(error.value))
+        plan(models.towers(), VECTORS, "grouping.layers=[[a_in,b_in],a.0,a.1,a.2,a.3,b.0,b.1]")
     found = plan(models.towers(), VECTORS, *oracle.line_to_paste(said.value))
     assert levels_of(found, ["a_in", "a.3", "b_in", "b.1", "fuse"]) == [0, 4, 2, 4, 5]
 

@@ -16,6 +16,9 @@ _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decod
 _LAYERS = 3
 _VARIANTS = {
     "large": {"do_stable_layer_norm": True, "feat_extract_norm": "layer"},
+    "bf16": {"dtype": torch.bfloat16},
+    "letters": {"vocab_size": 32},
+    "shallow": {"backbone_out_indices": [0, 1, 2], "neck_hidden_sizes": [8] * 3, "reassemble_factors": [2, 1, 0.5]},
     "v3": {"relative_attention": True, "norm_rel_ebd": "layer_norm", "pos_att_type": ["p2c", "c2p"]},
 }
 
@@ -51,12 +54,12 @@ def from_transformers(name):
     name, _, variant = name.partition("/")
     cls = getattr(transformers, name)
     config = _shallow(cls.config_class(**_VARIANTS.get(variant, {})))
-    model = meta(cls, config)
+    model = meta(cls, config).to(config.dtype)
     makers = {
         "input_ids": _ids,
         "decoder_input_ids": _ids,
         "pixel_values": lambda: _pixels(config),
-        "input_values": lambda: torch.zeros(1, 4000),
+        "input_values": lambda: torch.zeros((1, 1024, 128) if name.startswith("AST") else (1, 4000)),
         "input_features": lambda: _features(config),
     }
     arguments = inspect.signature(model.forward).parameters
@@ -99,6 +102,116 @@ def from_peft(name):
         "ia3": lambda: peft.IA3Config(),
     }
     return meta(peft.get_peft_model, model, configs[method]()), example
+
+
+def _zeros(*shape, dtype=None):
+    return torch.zeros(shape, dtype=dtype, device="meta")
+
+
+def _denoising(latents, text, **more):
+    return {"hidden_states": _zeros(*latents), "encoder_hidden_states": _zeros(*text), "timestep": _zeros(1), **more}
+
+
+_POSITIONS = {"img_ids": _zeros(16, 3), "txt_ids": _zeros(8, 3)}
+# For each class, the keys that make it shallow, and its example.
+_DIFFUSERS = {
+    "FluxTransformer2DModel": (
+        {"num_layers": 3, "num_single_layers": 4},
+        _denoising((1, 16, 64), (1, 8, 4096), pooled_projections=_zeros(1, 768), **_POSITIONS),
+    ),
+    "SD3Transformer2DModel": (
+        {"num_layers": 3},
+        _denoising((1, 16, 8, 8), (1, 8, 4096), pooled_projections=_zeros(1, 2048)),
+    ),
+    "AuraFlowTransformer2DModel": (
+        {"num_mmdit_layers": 2, "num_single_dit_layers": 3},
+        _denoising((1, 4, 8, 8), (1, 8, 2048)),
+    ),
+    "CogVideoXTransformer3DModel": ({"num_layers": 3}, _denoising((1, 13, 16, 60, 90), (1, 226, 4096))),
+    "UNet2DConditionModel": (
+        {},
+        {"sample": _zeros(1, 4, 16, 16), "timestep": _zeros(1), "encoder_hidden_states": _zeros(1, 8, 1280)},
+    ),
+    "ChromaTransformer2DModel": (
+        {"num_layers": 3, "num_single_layers": 4},
+        _denoising((1, 16, 64), (1, 8, 4096), **_POSITIONS),
+    ),
+    "WanTransformer3DModel": ({"num_layers": 3}, _denoising((1, 16, 2, 8, 8), (1, 8, 4096))),
+    "SanaTransformer2DModel": ({"num_layers": 3}, _denoising((1, 32, 32, 32), (1, 8, 2304))),
+    "LTXVideoTransformer3DModel": (
+        {"num_layers": 3},
+        _denoising((1, 8, 128), (1, 8, 4096), encoder_attention_mask=None, num_frames=2, height=2, width=2),
+    ),
+    "PriorTransformer": (
+        {"num_layers": 3},
+        _denoising((1, 768), (1, 77, 768), proj_embedding=_zeros(1, 768)),
+    ),
+    "HunyuanDiT2DModel": (
+        {"num_layers": 4, "in_channels": 4, "patch_size": 2, "activation_fn": "gelu-approximate", "hidden_size": 1408},
+        _denoising(
+            (1, 4, 32, 32),
+            (1, 77, 1024),
+            text_embedding_mask=_zeros(1, 77),
+            encoder_hidden_states_t5=_zeros(1, 256, 2048),
+            text_embedding_mask_t5=_zeros(1, 256),
+            image_meta_size=_zeros(1, 6),
+            style=_zeros(1, dtype=torch.long),
+        ),
+    ),
+    "UNet2DModel": ({}, {"sample": _zeros(1, 3, 32, 32), "timestep": _zeros(1)}),
+}
+
+
+def from_diffusers(name):
+    import diffusers
+
+    keys, example = _DIFFUSERS[name]
+    return meta(getattr(diffusers, name), **keys), example
+
+
+def from_open_clip(name):
+    import open_clip
+
+    config = open_clip.get_model_config(name)
+    for tower in config.values():
+        if isinstance(tower, dict) and isinstance(tower.get("layers", 0), int) and "timm_model_name" not in tower:
+            tower["layers"] = _LAYERS
+    kind = open_clip.CustomTextCLIP if config.pop("custom_text", False) else open_clip.CLIP
+    model = meta(open_clip.CoCa if "multimodal_cfg" in config else kind, **config)
+    text = _zeros(1, config["text_cfg"]["context_length"], dtype=torch.long)
+    return model, {"image": _zeros(1, 3, 224, 224), "text": text}
+
+
+_VOLUME = {"spatial_dims": 3, "in_channels": 1}
+_MONAI = {
+    "UNETR": {**_VOLUME, "out_channels": 2, "img_size": 64},
+    "SwinUNETR": {**_VOLUME, "out_channels": 2},
+    "SegResNet": _VOLUME,
+    "BasicUNet": _VOLUME,
+    "DynUNet": {
+        **_VOLUME,
+        "out_channels": 2,
+        "kernel_size": [3] * 5,
+        "strides": [1, 2, 2, 2, 2],
+        "upsample_kernel_size": [2] * 4,
+    },
+    "VNet": _VOLUME,
+    "HighResNet": _VOLUME,
+    "resnet10": {"n_input_channels": 1},
+    "EfficientNetBN": {**_VOLUME, "model_name": "efficientnet-b0", "pretrained": False},
+    "SEResNet50": {**_VOLUME, "layers": (2, 2, 2, 2)},
+    "ViTAutoEnc": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3},
+    "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
+    "ViT": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3, "classification": True},
+}
+
+
+def from_monai(name):
+    from monai.networks import nets
+
+    with torch.device("cpu" if "Swin" in name else "meta"):  # Swin's constructor needs values
+        model = getattr(nets, name)(**_MONAI[name])
+    return model.to("meta"), _zeros(1, 1, 64, 64, 64)
 
 
 def run(model, example):

@@ -8,7 +8,7 @@ from torch import nn
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.tuning.layer_monitor import LayerMonitor
-from tests.helpers import EXACT, advance, assert_same_weights, build, config, give_gradients, small_vit
+from tests.helpers import EXACT, advance, assert_same_weights, blocks, build, config, give_gradients, small_vit
 
 pytestmark = pytest.mark.quick
 
@@ -167,3 +167,16 @@ def test_bad_arguments():
         watch(optimizer, plan={})
     with pytest.raises(ConfigError, match="none of the optimizer's parameters"):
         watch(optimizer, plan=hydra_optim.plan(config(), nn.Linear(2, 2)))
+
+
+@pytest.mark.parametrize("grouping", ["no_decay", "backbone_head"])
+def test_blocks_show_also_where_the_grouping_has_no_levels(grouping):
+    model, overrides = nn.Sequential(nn.Embedding(4, 4), *blocks(2), nn.Linear(4, 4)), [f"grouping={grouping}"]
+    overrides += ["grouping.backbone='0'"] if grouping == "backbone_head" else []
+    optimizer, _ = build(model, *overrides)
+    rows, _ = watch(optimizer, plan=hydra_optim.plan(config(*overrides), model))
+    give_gradients(model, 0)
+    expected = [torch.cat([p.grad.flatten() for p in part.parameters()]).norm().item() for part in model]
+    optimizer.step()
+    assert column(rows[0], "name") == list(LEVELS)
+    assert column(rows[0], "grad_norm") == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,140 @@
+"""The levels that a model's outline suggests, model-labelled. They were written down before a plan was made.
+
+A label is a list of trunks, each as regular expressions for its stem and for a block, and one for the head.
+What it leaves out, such as a layer between two stages, is only held against the autograd graph.
+"""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Label:
+    trunks: list[tuple[str, str]]
+    head: str
+
+    def misplaced(self, plan):
+        """The parameters that `plan` puts at another depth."""
+        depths = {entry.name: entry.level.depth for entry in plan.entries}
+        expected = dict.fromkeys(_matching(self.head, depths), 0)
+        for stem, block in self.trunks:
+            blocks = {name: match[0] for name in depths if (match := re.match(rf"({block})(?=\.)", name))}
+            paths = list(dict.fromkeys(blocks.values()))
+            assert paths, block
+            expected |= dict.fromkeys(_matching(stem, depths), len(paths) + 1)
+            expected |= {name: len(paths) - paths.index(path) for name, path in blocks.items()}
+        return [name for name, depth in expected.items() if depths[name] != depth]
+
+
+def _matching(pattern, names):
+    found = [name for name in names if re.match(pattern, name)]
+    assert found or pattern == NONE, pattern
+    return found
+
+
+def one(stem, block, head):
+    return [Label([(stem, block)], head)]
+
+
+def two(first, second, head):
+    return [Label([first, second], head)]
+
+
+NONE = "$^"
+_STAGED = r".*stages.\d.layers.\d"
+_VISION = ("vision_model.(embeddings|pre_)", r"vision_model.encoder.layers.\d")
+_TIMM = ("visual.trunk.(cls|pos|patch)", r"visual.trunk.blocks.\d+")
+_TEXT = ("text.(positional|token)", r"text.transformer.resblocks.\d")
+_DIT = r"(single_)?transformer_blocks.\d"
+
+# Models that the rules were developed on, whose faults the autograd graph can't see.
+DEVELOPED_ON = {
+    "diffusers:FluxTransformer2DModel": one("time|context|x_", _DIT, "norm_out|proj_out"),
+    "diffusers:SD3Transformer2DModel": one("pos|time|context", _DIT, "norm_out|proj_out"),
+    "diffusers:AuraFlowTransformer2DModel": one("reg|pos|context|time", rf"(joint_)?{_DIT}", "norm_out|proj_out"),
+    "open_clip:ViT-B-32": two(
+        ("visual.(class|pos|conv1|ln_pre)", r"visual.transformer.resblocks.\d"),
+        ("positional|token", r"transformer.resblocks.\d"),
+        "visual.(proj|ln_post)|ln_final|text_proj|logit",
+    ),
+    "monai:UNETR": one("vit.patch", r"vit.blocks.\d+", "vit.norm|encoder|decoder|out"),
+    "monai:SegResNet": one("convInit", r"down_layers.\d.[1-4]", "up_|conv_final"),
+}
+
+# Chosen before the rules were last changed, and never used to change one. Where two readings are fair, both count.
+HELD_OUT = {
+    "transformers:GPTBigCodeForCausalLM": one("transformer.w[tp]e", r"transformer.h.\d", "transformer.ln_f"),
+    "transformers:Qwen2MoeForCausalLM/bf16": one("model.embed", r"model.layers.\d", "model.norm|lm_head"),
+    "transformers:RwkvForCausalLM": one("rwkv.embed", r"rwkv.blocks.\d", "rwkv.ln_out|head"),
+    "transformers:MobileViTForImageClassification": [
+        *one(".*conv_stem", r".*encoder.layer.([01].layer.\d|[234])", ".*1x1_exp|classifier"),
+        *one(".*conv_stem", r".*encoder.layer.\d.(transformer.)?layer.\d", ".*1x1_exp|classifier"),
+    ],
+    "transformers:CanineModel": one("char_embeddings", r"\w*encoder.layer.\d", "pooler"),
+    "transformers:LukeModel": one("(entity_)?embeddings", r"encoder.layer.\d", "pooler"),
+    "transformers:MarianMTModel": two(
+        ("model.(shared|encoder.embed)", r"model.encoder.layers.\d"),
+        ("model.decoder.embed", r"model.decoder.layers.\d"),
+        NONE,
+    ),
+    "transformers:ProphetNetForConditionalGeneration": two(
+        (r"prophetnet.(word|encoder.\w*embeddings)", r"prophetnet.encoder.layers.\d"),
+        (r"prophetnet.decoder.\w*embeddings", r"prophetnet.decoder.layers.\d"),
+        NONE,
+    ),
+    "transformers:ASTForAudioClassification": one(r"\w+.embeddings", r"\w+.layers.\d", r"\w+.layernorm\.|classifier"),
+    "transformers:SEWForCTC": one(
+        "sew.(masked|feature|layer_norm|encoder.(pos|layer_norm))", r"sew.encoder.layers.\d", ".*upsample|lm_head"
+    ),
+    "transformers:Wav2Vec2ConformerForCTC/letters": one(
+        r"\w+.(masked|feature)", r"\w+.encoder.layers.\d", r"\w+.encoder.layer_norm|lm_head"
+    ),
+    "transformers:TimesformerForVideoClassification": one(
+        "timesformer.embeddings", r".*encoder.layer.\d", "timesformer.layernorm|classifier"
+    ),
+    "transformers:CvtForImageClassification": one(".*stages.0.embedding", _STAGED, "layernorm|classifier"),
+    "transformers:FocalNetForImageClassification": one("focalnet.embeddings", _STAGED, "focalnet.layernorm|classifier"),
+    "transformers:BitForImageClassification": one("bit.embedder", _STAGED, "bit.norm|classifier"),
+    "transformers:EfficientNetForImageClassification": one(r"\w+.embeddings", r".*blocks.\d+", ".*top_|classifier"),
+    "transformers:DPTForDepthEstimation/shallow": one("dpt.embed", r"dpt.encoder.layer.\d", "dpt.layernorm|neck|head"),
+    "transformers:GLPNForDepthEstimation": one(".*patch_embeddings.0", r".*encoder.block.\d.\d", "decoder|head"),
+    "transformers:BlipForConditionalGeneration": two(
+        _VISION, (".*bert.embeddings", r".*bert.encoder.layer.\d"), ".*post_layernorm|.*predictions.transform"
+    ),
+    "transformers:OwlViTModel": two(
+        _VISION,
+        ("text_model.embed", r"text_model.encoder.layers.\d"),
+        r"logit|.*(final_layer_|post_layer)norm|\w+_proj",
+    ),
+    "transformers:AltCLIPModel": two(
+        _VISION,
+        (".*roberta.embeddings", r".*roberta.encoder.layers.\d"),
+        r"logit|text_model.(transformation|pre_LN)|.*post_layernorm|\w+_projection",
+    ),
+    "transformers:TableTransformerForObjectDetection": one(
+        ".*conv_encoder.model.conv1", r".*model.layer\d.\d", "model.(input|query|encoder|decoder)|class|bbox"
+    ),
+    "torchvision:s3d": one(r"features.[023]\.", r"features.([5-9]|1\d)", "classifier"),
+    "torchvision:swin3d_t": one("patch_embed", r"features.[0246].\d", "norm|head"),
+    "torchvision:inception_v3": one("Conv2d", r"Mixed_\w+", "AuxLogits|fc"),
+    "torchvision:fcos_resnet50_fpn": one("backbone.body.(conv|bn)1", r"backbone.body.layer\d.\d", "backbone.fpn|head"),
+    "diffusers:ChromaTransformer2DModel": one("distilled|context|x_", _DIT, "proj_out"),
+    "diffusers:WanTransformer3DModel": one("patch|condition", r"blocks.\d", "scale_shift|proj_out"),
+    "diffusers:SanaTransformer2DModel": one("patch|time|caption", _DIT, "scale_shift|proj_out"),
+    "diffusers:LTXVideoTransformer3DModel": one("proj_in|time|caption", _DIT, "scale_shift|proj_out"),
+    "diffusers:PriorTransformer": one("pos|prd|time|proj_in|embedding|encoder", _DIT, "norm_out|proj_to"),
+    "diffusers:HunyuanDiT2DModel": one("text|pos|time", r"blocks.\d", "norm_out|proj_out"),
+    "open_clip:ViT-B-16-SigLIP": two(_TIMM, _TEXT, "logit|visual.trunk.attn_pool|text.(ln_final|text_proj)"),
+    "open_clip:EVA02-B-16": two(_TIMM, _TEXT, "logit|visual.trunk.head|text.(ln_final|text_proj)"),
+    "monai:VNet": [
+        *one("in_tr", r"down_tr\d+", "up_tr|out_tr"),
+        *one("in_tr", r"down_tr\d+.ops.\d", "up_tr|out_tr"),
+        *one("in_tr", r"(down|up)_tr\d+", "out_tr"),
+        *one("in_tr", r"(down|up)_tr\d+.ops.\d", "out_tr"),
+    ],
+    "monai:HighResNet": one("blocks.0", "blocks.[1-9]", "blocks.1[01]"),
+    "monai:resnet10": one("conv1|bn1", r"layer\d.0", "fc"),
+    "monai:EfficientNetBN": one("_conv_stem|_bn0", r"_blocks.\d.\d+", "_conv_head|_bn1|_fc"),
+    "monai:SEResNet50": one("layer0", r"layer[1-4].\d", "last_linear"),
+    "monai:ViTAutoEnc": one("patch", r"blocks.\d", "norm|conv3d"),
+}
