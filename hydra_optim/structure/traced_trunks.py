@@ -44,7 +44,7 @@ class _TrunkBuilder:
         sources = [trunk for trunk in self._trunks if any(clues.feeds(block, blocks[0]) for block in trunk.blocks)]
         follows_known = any(clues.feeds(part, blocks[0]) for part in self._known)
         scope = self._scope([run])
-        if self._has_own_input(run, scope):
+        if self._has_own_input(run, scope, sources):
             self._trunks.append(Trunk([run], scope))
         elif interleaved := self._interleaved_trunk(blocks):
             self._add_interleaved(interleaved, run)
@@ -52,10 +52,13 @@ class _TrunkBuilder:
             pass  # layers between a timm model's blocks
         elif not (sources or follows_known):
             self._trunks.append(Trunk([run], scope))
-        elif follows_known or len(sources) > 1:
+        elif follows_known or not all(self._feeds_trunk(other, sources[-1]) for other in sources[:-1]):
             self._heads.append(run)
         else:
-            self._add_after(sources[0], run, blocks[0])
+            self._add_after(sources[-1], run, blocks[0])
+
+    def _feeds_trunk(self, earlier: Trunk, later: Trunk) -> bool:
+        return self._clues.feeds(earlier.blocks[-1], later.blocks[0])
 
     def _interleaved_trunk(self, blocks: list[Part]) -> Trunk | None:
         """The trunk with which these blocks take turns: each feeds the other."""
@@ -99,14 +102,17 @@ class _TrunkBuilder:
             return True
         return max(map(size_of, run.blocks)) >= _MIN_STAGE_SIZE * size_of(last)
 
-    def _has_own_input(self, run: BlockRun, scope: Part) -> bool:
+    def _has_own_input(self, run: BlockRun, scope: Part, sources: list[Trunk]) -> bool:
         """Whether `run` reads an input of its own, and so starts a trunk.
 
         An embedding table counts wherever it is. Other input layers, such as those for SAM's prompts, count only
-        within the run's own module, `scope`.
+        within the run's own module, `scope`, or if the run is larger than the `sources` that condition it.
         """
         inputs = self._inputs[run]
         if any(map(is_embedding_layer, inputs)):
+            return True
+        size_of_sources = sum(size_of(block) for trunk in sources for block in trunk.blocks)
+        if inputs and 0 < size_of_sources < sum(map(size_of, run.blocks)):
             return True
         has_own_module = not any(scope.holds(trunk.blocks[0]) for trunk in self._trunks)
         return has_own_module and any(map(scope.holds, inputs))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, NameClues, find_runs
-from hydra_optim.structure.tree import NamedParameter, Part, Tree, convolutions, is_embedding_layer
+from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, FlowClues, NameClues, find_runs
+from hydra_optim.structure.tree import NamedParameter, Part, Tree, convolutions, is_container, is_embedding_layer
 from hydra_optim.structure.vocabulary import HEAD, POSITION, QUERY, STEM, TRUNK, has_word
 
 _MAX_IMAGE_CHANNELS = 4  # RGB and one more
@@ -49,6 +49,9 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> tup
     for min_matrices in (FULL_BLOCK, SMALL_BLOCK):
         found = find_runs(root, clues, known, min_matrices)
         runs = [run for run in found if len(run.blocks) > 1]
+        if isinstance(clues, FlowClues):  # a flow can also place a lone block, which its class gives away
+            kinds = {block.kind for run in runs for block in run.blocks if not is_container(block)}
+            runs = [run for run in found if run in runs or run.blocks[0].kind in kinds]
         outside_head = [run for run in runs if not _is_in_head(run, root)]
         best = [run for run in outside_head if not _is_in_stem(run, root, outside_head, clues)]
         if len(best) == 1:

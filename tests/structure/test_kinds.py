@@ -156,3 +156,10 @@ def test_prompts_are_head_wherever_they_sit():
 def test_a_module_that_is_called_a_prompt_may_be_a_trunk():
     model = Model("prompt_encoder", prompt_encoder=models.in_order())
     assert_with_and_without_example(model, TOKENS, {"prompt_encoder.embed": 4, "prompt_encoder.blocks.2": 1})
+
+
+def test_a_lone_block_of_the_trunks_class_is_a_level():
+    model = Model(
+        "embed early blocks late fc", embed=table(), early=blocks(1), blocks=blocks(2), late=blocks(1), fc=linear()
+    )
+    assert_depths(plan(model, TOKENS), {"embed": 5, "early": 4, "blocks.0": 3, "blocks.1": 2, "late": 1, "fc": 0})

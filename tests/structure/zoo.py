@@ -158,6 +158,33 @@ _DIFFUSERS = {
             style=_zeros(1, dtype=torch.long),
         ),
     ),
+    "PixArtTransformer2DModel": (
+        {"num_layers": 3, "sample_size": 8, "caption_channels": 16},
+        _denoising((1, 4, 8, 8), (1, 8, 16)),
+    ),
+    "MochiTransformer3DModel": (
+        {"num_layers": 3},
+        _denoising((1, 12, 2, 8, 8), (1, 8, 4096), encoder_attention_mask=_zeros(1, 8)),
+    ),
+    "CogView3PlusTransformer2DModel": (
+        {"num_layers": 3},
+        _denoising(
+            (1, 16, 8, 8), (1, 8, 4096), **dict.fromkeys(["original_size", "target_size", "crop_coords"], _zeros(1, 2))
+        ),
+    ),
+    "LatteTransformer3DModel": (
+        {"num_layers": 3, "in_channels": 4, "out_channels": 4, "patch_size": 2, "sample_size": 8, "video_length": 2}
+        | {"norm_type": "ada_norm_single", "caption_channels": 16, "cross_attention_dim": 1408},
+        _denoising((1, 4, 2, 8, 8), (1, 8, 16)),
+    ),
+    "OvisImageTransformer2DModel": (
+        {"num_layers": 3, "num_single_layers": 4},
+        _denoising((1, 16, 64), (1, 8, 2048), **_POSITIONS),
+    ),
+    "StableAudioDiTModel": (
+        {"num_layers": 3},
+        _denoising((1, 64, 16), (1, 8, 768), global_hidden_states=_zeros(1, 1, 1536)),
+    ),
     "UNet2DModel": ({}, {"sample": _zeros(1, 3, 32, 32), "timestep": _zeros(1)}),
 }
 
@@ -201,6 +228,12 @@ _MONAI = {
     "EfficientNetBN": {**_VOLUME, "model_name": "efficientnet-b0", "pretrained": False},
     "SEResNet50": {**_VOLUME, "layers": (2, 2, 2, 2)},
     "ViTAutoEnc": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3},
+    "AttentionUnet": {**_VOLUME, "out_channels": 2, "channels": (4, 8, 16, 32), "strides": (2, 2, 2)},
+    "UNet": {**_VOLUME, "out_channels": 2, "channels": (4, 8, 16, 32), "strides": (2, 2, 2), "num_res_units": 2},
+    "SegResNetDS": _VOLUME,
+    "Regressor": {"in_shape": (1, 64, 64, 64), "out_shape": (1,), "channels": (4, 8, 16, 32), "strides": (2,) * 4},
+    "FlexibleUNet": {**_VOLUME, "out_channels": 2, "backbone": "efficientnet-b0"},
+    "SEResNext50": {**_VOLUME, "layers": (2, 2, 2, 2)},
     "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
     "ViT": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3, "classification": True},
 }
