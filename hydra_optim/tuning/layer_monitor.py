@@ -35,6 +35,7 @@ class LayerMonitor:
 
     It works through the optimizer's step hooks, and changes no number of the training. Save its `state_dict()` in your
     checkpoint, and a resumed run records the same rows. With sharded parameters, every rank needs a monitor.
+    Under DeepSpeed it records nothing.
 
     Args:
         optimizer: From `build`, or any torch optimizer.
@@ -95,6 +96,8 @@ class LayerMonitor:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         self._measurement = None
+        if _holds_stand_ins(optimizer):
+            return None
         if not self._is_due(self._updates + 1) or _is_capturing_cuda_graph():
             return None
         self._layers = self._find_layers(optimizer)
@@ -116,6 +119,8 @@ class LayerMonitor:
         return args, {**kwargs, "closure": measured_closure}
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if _holds_stand_ins(optimizer):
+            return
         self._updates += 1
         measurement, self._measurement = self._measurement, None
         if measurement is None or _was_skipped(optimizer):
@@ -193,6 +198,11 @@ def _describe(layer: Layer, squares: Squares) -> dict[str, Any]:
 
 def _for_json(number: float) -> float | None:
     return float(f"{number:.5g}") if math.isfinite(number) else None
+
+
+def _holds_stand_ins(optimizer: torch.optim.Optimizer) -> bool:
+    """Under DeepSpeed the groups hold flat partitions, which show no layers."""
+    return bool(getattr(optimizer, "holds_stand_ins", False))
 
 
 def _was_skipped(optimizer: torch.optim.Optimizer) -> bool:

@@ -45,9 +45,11 @@ _STAGED = r".*stages.\d.layers.\d"
 _VISION = ("vision_model.(embeddings|pre_)", r"vision_model.encoder.layers.\d")
 _TIMM = ("visual.trunk.(cls|pos|patch)", r"visual.trunk.blocks.\d+")
 _TEXT = ("text.(positional|token)", r"text.transformer.resblocks.\d")
+_DOWN = r"model(.1.submodule){1,2}.0|model(.1.submodule){3}"  # of MONAI's nested U-Nets
+_UP = r"model(.1.submodule){0,2}.2"
 _DIT = r"(single_)?transformer_blocks.\d"
 
-# Models that the rules were developed on, whose faults the autograd graph can't see.
+# Models that the rules were developed on. Where two readings are fair, both count.
 DEVELOPED_ON = {
     "diffusers:FluxTransformer2DModel": one("time|context|x_", _DIT, "norm_out|proj_out"),
     "diffusers:SD3Transformer2DModel": one("pos|time|context", _DIT, "norm_out|proj_out"),
@@ -59,10 +61,6 @@ DEVELOPED_ON = {
     ),
     "monai:UNETR": one("vit.patch", r"vit.blocks.\d+", "vit.norm|encoder|decoder|out"),
     "monai:SegResNet": one("convInit", r"down_layers.\d.[1-4]", "up_|conv_final"),
-}
-
-# Chosen before the rules were last changed, and never used to change one. Where two readings are fair, both count.
-HELD_OUT = {
     "transformers:GPTBigCodeForCausalLM": one("transformer.w[tp]e", r"transformer.h.\d", "transformer.ln_f"),
     "transformers:Qwen2MoeForCausalLM/bf16": one("model.embed", r"model.layers.\d", "model.norm|lm_head"),
     "transformers:RwkvForCausalLM": one("rwkv.embed", r"rwkv.blocks.\d", "rwkv.ln_out|head"),
@@ -137,4 +135,91 @@ HELD_OUT = {
     "monai:EfficientNetBN": one("_conv_stem|_bn0", r"_blocks.\d.\d+", "_conv_head|_bn1|_fc"),
     "monai:SEResNet50": one("layer0", r"layer[1-4].\d", "last_linear"),
     "monai:ViTAutoEnc": one("patch", r"blocks.\d", "norm|conv3d"),
+}
+
+
+def _seq2seq(prefix, stem, head=NONE):
+    sides = [
+        (rf"{prefix}({stem}|{side}.(embed|layernorm_embed))", rf"{prefix}{side}.(layers|block).\d")
+        for side in ("encoder", "decoder")
+    ]
+    return two(*sides, head)
+
+
+_SPEECH = one(r"\w+.(masked|feature|encoder.(pos|layer_norm))", r"\w+.encoder.layers.\d", "lm_head")
+_PLAIN_VIT = one(r"\w+.embeddings", r"\w+.layers.\d", r"\w+.layernorm\.|classifier")
+_BERT = ("text_model.embeddings", r"text_model.encoder.layer.\d")
+
+# Chosen before the rules were last changed, and never used to change one. Move a model up once it has been.
+HELD_OUT = {
+    "transformers:Starcoder2ForCausalLM": one("model.embed", r"model.layers.\d", "model.norm"),
+    "transformers:FalconMambaForCausalLM": one("backbone.embed", r"backbone.layers.\d", "backbone.norm_f"),
+    "transformers:CTRLLMHeadModel": one("transformer.w", r"transformer.h.\d", "transformer.layernorm|lm_head"),
+    "transformers:NystromformerForMaskedLM": one(r"\w+.embeddings", r"\w+.encoder.layer.\d", "cls"),
+    "transformers:MobileViTV2ForImageClassification": [
+        *one(".*conv_stem", r".*encoder.layer.([01].layer.\d|[234])", "classifier"),
+        *one(".*conv_stem", r".*encoder.layer.\d.(transformer.)?layer.\d", "classifier"),
+    ],
+    "transformers:FSMTForConditionalGeneration": _seq2seq("model.", "shared"),
+    "transformers:LongT5ForConditionalGeneration": _seq2seq("", "shared", ".*final_layer_norm"),
+    "transformers:PLBartForConditionalGeneration": _seq2seq("model.", "shared"),
+    "transformers:UniSpeechSatForCTC": _SPEECH,
+    "transformers:Data2VecAudioForCTC": _SPEECH,
+    "transformers:VivitForVideoClassification": _PLAIN_VIT,
+    "transformers:ViTMSNForImageClassification": _PLAIN_VIT,
+    "transformers:SwiftFormerForImageClassification": one(
+        r"\w+.patch_embed", r".*network.\d.blocks.\d", "norm|head|dist"
+    ),
+    "transformers:PvtV2ForImageClassification": one(".*layers.0.patch", r".*layers.\d.blocks.\d", "classifier"),
+    "transformers:HieraForImageClassification": one("hiera.embed", r".*stages.\d.layers.\d+", ".*pooler|classifier"),
+    "transformers:MobileNetV1ForImageClassification": one(".*conv_stem", r"\w+.layer.\d+", "classifier"),
+    "transformers:UperNetForSemanticSegmentation": one("backbone.embedder", _STAGED, "decode_head|auxiliary"),
+    "transformers:DepthAnythingForDepthEstimation/whole": one(
+        "backbone.embeddings", r"backbone.encoder.layer.\d+", "backbone.layernorm|neck|head"
+    ),
+    "transformers:ChineseCLIPModel": two(_VISION, _BERT, r"logit|.*post_layernorm|\w+_projection"),
+    "transformers:AlignModel": two(
+        ("vision_model.embeddings", r"vision_model.encoder.blocks.\d+"), _BERT, "temperature|.*pooler|text_projection"
+    ),
+    "transformers:GroupViTModel": two(
+        ("vision_model.embeddings", _STAGED),
+        ("text_model.embeddings", r"text_model.encoder.layers.\d"),
+        r"logit|.*final_layer_norm|vision_model.layernorm|\w+_projection",
+    ),
+    "transformers:CLIPSegForImageSegmentation/whole": two(
+        ("clip.vision_model.(embeddings|pre_)", r"clip.vision_model.encoder.layers.\d+"),
+        ("clip.text_model.embeddings", r"clip.text_model.encoder.layers.\d+"),
+        r"decoder|clip.(logit|\w+_projection|.*(final_layer_|post_layer)norm)",
+    ),
+    "torchvision:r2plus1d_18": one("stem", r"layer\d.\d", "fc"),
+    "torchvision:mvit_v2_s": one("conv_proj|pos", r"blocks.\d+", "norm|head"),
+    "torchvision:mobilenet_v2": one("features.0", "features.([1-9]|1[0-7])", "features.18|classifier"),
+    "torchvision:fcn_resnet50": one("backbone.(conv|bn)1", r"backbone.layer\d.\d", "classifier"),
+    "diffusers:PixArtTransformer2DModel": one("pos|adaln|caption", _DIT, "scale_shift|proj_out"),
+    "diffusers:MochiTransformer3DModel": one("pos|patch|time", _DIT, "norm_out|proj_out"),
+    "diffusers:CogView3PlusTransformer2DModel": one("patch|time", _DIT, "norm_out|proj_out"),
+    "diffusers:LatteTransformer3DModel": two(
+        ("pos|adaln|caption", _DIT), (NONE, r"temporal_transformer_blocks.\d"), "scale_shift|proj_out"
+    ),
+    "diffusers:OvisImageTransformer2DModel": one("time|context|x_", _DIT, "norm_out|proj_out"),
+    "diffusers:StableAudioDiTModel": one("time|global|cross|preprocess|proj_in", _DIT, "proj_out|postprocess"),
+    "open_clip:ViT-B-16-SigLIP2": two(_TIMM, _TEXT, "logit|visual.trunk.attn_pool|text.(ln_final|text_proj)"),
+    "open_clip:PE-Core-B-16": two(_TIMM, _TEXT, "logit|visual.trunk.(attn_pool|head)|text.(ln_final|text_proj)"),
+    "monai:AttentionUnet": [
+        *one("model.0", _DOWN, ".*(attention|upconv|merge)|model.2"),
+        *one(NONE, f"model.0|{_DOWN}", ".*(attention|upconv|merge)|model.2"),
+    ],
+    "monai:UNet": [
+        *one("model.0", _DOWN, _UP),
+        *one(NONE, f"model.0|{_DOWN}", _UP),
+        *one("model.0", f"{_DOWN}|model(.1.submodule){{1,2}}.2", "model.2"),
+        *one(NONE, f"model.0|{_DOWN}|{_UP}", NONE),
+    ],
+    "monai:SegResNetDS": [
+        *one("encoder.conv_init", r"encoder.layers.\d.blocks.\d", "up_layers"),
+        *one("encoder.conv_init", r"(encoder.|up_)layers.\d.blocks.\d", "up_layers.2.head"),
+    ],
+    "monai:Regressor": [*one(NONE, r"net.layer_\d", "final"), *one("net.layer_0", "net.layer_[123]", "final")],
+    "monai:FlexibleUNet": one("encoder.(_conv_stem|_bn0)", r"encoder._blocks.\d.\d+", "decoder|segmentation"),
+    "monai:SEResNext50": one("layer0", r"layer[1-4].\d", "last_linear"),
 }

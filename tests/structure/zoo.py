@@ -53,7 +53,9 @@ def _features(config):
 def from_transformers(name):
     name, _, variant = name.partition("/")
     cls = getattr(transformers, name)
-    config = _shallow(cls.config_class(**_VARIANTS.get(variant, {})))
+    config = cls.config_class(**_VARIANTS.get(variant, {}))
+    if variant != "whole":
+        _shallow(config)
     model = meta(cls, config).to(config.dtype)
     makers = {
         "input_ids": _ids,
@@ -163,7 +165,7 @@ _DIFFUSERS = {
         _denoising((1, 4, 8, 8), (1, 8, 16)),
     ),
     "MochiTransformer3DModel": (
-        {"num_layers": 3},
+        {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim": 8, "pooled_projection_dim": 8},
         _denoising((1, 12, 2, 8, 8), (1, 8, 4096), encoder_attention_mask=_zeros(1, 8)),
     ),
     "CogView3PlusTransformer2DModel": (
@@ -193,6 +195,8 @@ def from_diffusers(name):
     import diffusers
 
     keys, example = _DIFFUSERS[name]
+    if "Mochi" in name:  # it uses autocast, which the meta device lacks
+        return getattr(diffusers, name)(**keys), {key: torch.ones(value.shape) for key, value in example.items()}
     return meta(getattr(diffusers, name), **keys), example
 
 
