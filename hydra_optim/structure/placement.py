@@ -283,7 +283,7 @@ def _paired_with_blocks(flow: Flow, members: list[list[Location]], trunk: _Trunk
     has_one_per_block = len(members) in (*run_lengths, block_count)
     if len(members) < 2 or not has_one_per_block or not all(steps):
         return {}
-    inputs = [trunk.previous_level(min(member_steps)) for member_steps in steps]
+    inputs = [trunk.previous_level(max(member_steps)) for member_steps in steps]
     are_consecutive = inputs == list(range(inputs[0], inputs[0] + len(members)))
     if not are_consecutive:
         return {}

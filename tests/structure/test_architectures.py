@@ -1,15 +1,19 @@
-"""Real architectures against the autograd graph: by names alone, by the first pass, and with an example."""
+"""Real architectures against the autograd graph and against labels, with an example and without."""
 
+import copy
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._pytree import tree_leaves
 
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.grouping.groups import apply_plan
 from tests.helpers import config
 from tests.structure import oracle, zoo
+from tests.structure.labels import DEVELOPED_ON, HELD_OUT
 from tests.structure.models import in_zoo_but
 
 
@@ -37,60 +41,81 @@ RIGHT = [
     *named("smp", "Unet/vgg11 Segformer/mit_b0"),
     *named("peft", "lora/BertForSequenceClassification lora/LlamaForCausalLM ia3/GPT2LMHeadModel"),
 ]
-# These get a wrong one, and the first pass says so.
-CONTRADICTED = [
+# These get another plan than the flow's, and the first pass says so.
+STOPPED = [
     *named("transformers", "T5Gemma BigBirdPegasus", "ForConditionalGeneration"),
-    *named("transformers", "YolosForObjectDetection EomtForUniversalSegmentation"),
-    *named("transformers", "HubertForCTC/large DebertaV2ForMaskedLM/v3"),
+    *named("transformers", "YolosForObjectDetection EomtForUniversalSegmentation CanineModel"),
+    *named("transformers", "HubertForCTC/large DebertaV2ForMaskedLM/v3 Wav2Vec2ConformerForCTC/letters"),
+    *named("diffusers", "WanTransformer3DModel SanaTransformer2DModel LTXVideoTransformer3DModel PriorTransformer"),
+    *named("diffusers", "PixArtTransformer2DModel"),
+    *named("monai", "BasicUNet VNet"),
 ]
+# For these, planning asks for an example.
 REFUSED = [
-    *named("transformers", "XLMWithLMHeadModel GitForCausalLM FlavaModel DabDetrForObjectDetection"),
+    *named("transformers", "XLMWithLMHeadModel GitForCausalLM FlavaModel DabDetrForObjectDetection GroupViTModel"),
+    *named("diffusers", "Flux AuraFlow Chroma OvisImage", "Transformer2DModel"),
+    *named("diffusers", "LatteTransformer3DModel UNet2DConditionModel"),
+    *named("open_clip", "ViT-B-32 RN50"),
+    *named("monai", "UNETR SwinUNETR"),
     "torchvision:ssd300_vgg16",
 ]
-REFUSED_WITH_EXAMPLE = ["torchvision:ssd300_vgg16"]
+# Their levels rise along the data flow, but aren't their blocks. The manual lists this limit.
+MISREAD = named("monai", "UNet AttentionUnet")
+LABELS = DEVELOPED_ON | HELD_OUT
+CATALOGUE = list(dict.fromkeys([*RIGHT, *STOPPED, *REFUSED, *LABELS]))
 SAMPLE = [
     *named("transformers", "T5ForConditionalGeneration CLIPModel DebertaV2ForMaskedLM/v3 XLMWithLMHeadModel"),
     *named("torchvision", "resnet18 alexnet"),
 ]
 
 
-def plan_or_paste(model, example=None):
-    """The plan, and whether it took the line of a refusal to get it."""
-    try:
-        return hydra_optim.plan(config("grouping=layer_decay"), model, example_inputs=example), False
-    except ConfigError as error:
-        cfg = config("grouping=layer_decay", *oracle.line_to_paste(error))
-        return hydra_optim.plan(cfg, model, example_inputs=example), True
+def plan(model, *overrides, example=None):
+    return hydra_optim.plan(config("grouping=layer_decay", *overrides), model, example_inputs=example)
 
 
 def learning_rates(plan):
     return {entry.name: entry.lr for entry in plan.entries}
 
 
-@pytest.mark.parametrize("name", in_zoo_but(SAMPLE, RIGHT + CONTRADICTED + REFUSED))
+def computation(model, example):
+    """The outputs, and all that can be compared without values: each operation, and each output's shape."""
+    log = []
+    outputs = zoo.first_pass(model, example, log)
+    return outputs, (log, [value.shape for value in tree_leaves(outputs) if isinstance(value, torch.Tensor)])
+
+
+@pytest.mark.parametrize("name", in_zoo_but(SAMPLE, CATALOGUE))
 def test_architecture(name):
     model, example = zoo.make(name)
-    traced, was_refused_with_example = plan_or_paste(model, lambda: zoo.run(model, example))
-    guessed, was_refused = plan_or_paste(model)
-    assert (was_refused, was_refused_with_example) == (name in REFUSED, name in REFUSED_WITH_EXAMPLE)
+    twin = copy.deepcopy(model)
+    traced = plan(model, example=lambda: zoo.run(model, example))
+    assert traced.check.status == "checked"
+    if name in LABELS:
+        assert all(label.misplaced(traced) for label in LABELS[name]) == (name in MISREAD)
+    else:
+        assert len(set(learning_rates(traced).values())) > 3
 
-    apply_plan(guessed, model)
-    if name in CONTRADICTED:
-        with pytest.raises(ConfigError, match="contradict") as said:
-            zoo.first_pass(model, example)
-    fed_by = oracle.feeders(model, zoo.first_pass(model, example))
-    assert len(set(learning_rates(traced).values())) > 3
-    assert (traced.check.status, oracle.faults(traced, fed_by)) == ("checked", [])
-    if name in CONTRADICTED:
-        assert oracle.faults(guessed, fed_by)
-        guessed = hydra_optim.plan(config("grouping=layer_decay", *oracle.line_to_paste(said.value)), model)
-    assert learning_rates(guessed) == learning_rates(traced)
+    if name in REFUSED:
+        with pytest.raises(ConfigError, match=r"Pass example_inputs.*backbone\.$"):
+            plan(model)
+    else:
+        guessed = plan(model)
+        apply_plan(guessed, model)
+        if name in STOPPED:
+            with pytest.raises(ConfigError, match="contradict") as said:
+                zoo.first_pass(model, example)
+            guessed = plan(model, *oracle.line_to_paste(said.value))
+        assert name in MISREAD or learning_rates(guessed) == learning_rates(traced)
+
+    outputs, computed = computation(model, example)
+    assert computed == computation(twin, example)[1]
+    assert oracle.faults(traced, oracle.feeders(model, outputs)) == []
 
 
 def test_the_manual_has_these_counts():
     page = (Path(__file__).parents[2] / "docs/groupings.md").read_text(encoding="utf-8")
-    total = len(RIGHT + CONTRADICTED + REFUSED)
-    assert f"| without an example | {len(RIGHT)} | {len(CONTRADICTED)} | {len(REFUSED)} |" in page
-    assert f"| with an example | {total - len(REFUSED_WITH_EXAMPLE)} | 0 | {len(REFUSED_WITH_EXAMPLE)} |" in page
-    libraries = Counter(name.partition(":")[0] for name in RIGHT + CONTRADICTED + REFUSED)
-    assert f"{total} architectures: {libraries['transformers']} from transformers" in page
+    libraries = Counter(name.partition(":")[0] for name in CATALOGUE)
+    assert f"{len(CATALOGUE)} architectures: {libraries['transformers']} from transformers" in page
+    stopped = HELD_OUT.keys() & {*STOPPED, *REFUSED}
+    right = HELD_OUT.keys() - stopped - set(MISREAD)
+    assert f"| without an example | {len(right)} | {len(stopped)} | {len(MISREAD)} |" in page

@@ -56,6 +56,7 @@ def from_transformers(name):
     config = cls.config_class(**_VARIANTS.get(variant, {}))
     if variant != "whole":
         _shallow(config)
+    config._attn_implementation = "eager"  # which gives the attentions
     model = meta(cls, config).to(config.dtype)
     makers = {
         "input_ids": _ids,
@@ -65,7 +66,8 @@ def from_transformers(name):
         "input_features": lambda: _features(config),
     }
     arguments = inspect.signature(model.forward).parameters
-    return model, {argument: make() for argument, make in makers.items() if argument in arguments}
+    example = {argument: make() for argument, make in makers.items() if argument in arguments}
+    return model, example | {"output_hidden_states": True, "output_attentions": True}
 
 
 def from_torchvision(name):
@@ -257,10 +259,23 @@ def run(model, example):
     return example(model) if callable(example) else model(example)
 
 
-def first_pass(model, example):
-    """Run with gradients, as training does. The tracer's own mode lets real inputs meet a model on the meta device."""
-    outputs = []
-    error = _Tracer([], meta=_MetaRunner()).attempt(lambda: outputs.append(run(model.eval(), example)))
+class _Logging(_MetaRunner):
+    def __init__(self, log):
+        super().__init__()
+        self._log = log
+
+    def run(self, func, args, kwargs):
+        self._log.append((func, [value.shape for value in args if isinstance(value, torch.Tensor)]))
+        return super().run(func, args, kwargs)
+
+
+def first_pass(model, example, log=None):
+    """Run with gradients, as training does, and note each operation in `log`.
+
+    The tracer's own mode lets real inputs meet a model on the meta device.
+    """
+    outputs, runner = [], _Logging([] if log is None else log)
+    error = _Tracer([], meta=runner).attempt(lambda: outputs.append(run(model.eval(), example)))
     if error:
         raise error
     return outputs[0]
