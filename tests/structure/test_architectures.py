@@ -77,19 +77,19 @@ def learning_rates(plan):
     return {entry.name: entry.lr for entry in plan.entries}
 
 
-def computation(model, example):
-    """The outputs, and all that can be compared without values: each operation, and each output's shape."""
-    log = []
-    outputs = zoo.first_pass(model, example, log)
-    return outputs, (log, [value.shape for value in tree_leaves(outputs) if isinstance(value, torch.Tensor)])
+def shapes(outputs):
+    return [value.shape for value in tree_leaves(outputs) if isinstance(value, torch.Tensor)]
 
 
 @pytest.mark.parametrize("name", in_zoo_but(SAMPLE, CATALOGUE))
 def test_architecture(name):
     model, example = zoo.make(name)
-    twin = copy.deepcopy(model)
+    twin, operations, twins_operations = copy.deepcopy(model), [], []
+    twins_outputs = zoo.first_pass(twin, example, twins_operations)
+
     traced = plan(model, example=lambda: zoo.run(model, example))
     assert traced.check.status == "checked"
+    assert oracle.faults(traced, oracle.feeders(twin, twins_outputs)) == []
     if name in LABELS:
         assert all(label.misplaced(traced) for label in LABELS[name]) == (name in MISREAD)
     else:
@@ -101,15 +101,14 @@ def test_architecture(name):
     else:
         guessed = plan(model)
         apply_plan(guessed, model)
-        if name in STOPPED:
-            with pytest.raises(ConfigError, match="contradict") as said:
-                zoo.first_pass(model, example)
-            guessed = plan(model, *oracle.line_to_paste(said.value))
-        assert name in MISREAD or learning_rates(guessed) == learning_rates(traced)
-
-    outputs, computed = computation(model, example)
-    assert computed == computation(twin, example)[1]
-    assert oracle.faults(traced, oracle.feeders(model, outputs)) == []
+    if name in STOPPED:
+        with pytest.raises(ConfigError, match="contradict") as said:
+            zoo.first_pass(model, example, operations)
+        guessed = plan(model, *oracle.line_to_paste(said.value))
+    else:
+        assert shapes(zoo.first_pass(model, example, operations)) == shapes(twins_outputs)
+    assert operations == twins_operations
+    assert name in (*REFUSED, *MISREAD) or learning_rates(guessed) == learning_rates(traced)
 
 
 def test_the_manual_has_these_counts():

@@ -260,21 +260,23 @@ def run(model, example):
 
 
 class _Logging(_MetaRunner):
+    known_results = {}  # shared, since a model and its twin need the same shapes
+
     def __init__(self, log):
         super().__init__()
-        self._log = log
+        self._log, self._results = log, self.known_results
 
     def run(self, func, args, kwargs):
         self._log.append((func, [value.shape for value in args if isinstance(value, torch.Tensor)]))
         return super().run(func, args, kwargs)
 
 
-def first_pass(model, example, log=None):
+def first_pass(model, example, log):
     """Run with gradients, as training does, and note each operation in `log`.
 
     The tracer's own mode lets real inputs meet a model on the meta device.
     """
-    outputs, runner = [], _Logging([] if log is None else log)
+    outputs, runner = [], _Logging(log)
     error = _Tracer([], meta=runner).attempt(lambda: outputs.append(run(model.eval(), example)))
     if error:
         raise error
