@@ -9,8 +9,9 @@ import yaml
 from hydra.utils import get_object
 
 from hydra_optim.sweeps.folder import job_folders
-from hydra_optim.sweeps.halving import register_halving_sweeper
+from hydra_optim.sweeps.halving import HalvingSweeper
 from hydra_optim.sweeps.ranking import Sweep
+from hydra_optim.sweeps.setup import register_sweeper
 from tests.commands import ROOT, call, result
 from tests.runs import apps
 from tests.sweeps.support import with_checkpoints
@@ -56,7 +57,7 @@ def test_jobs_with_names_of_the_apps_own_are_ranked_but_nothing_is_deleted_on_a_
 
 
 def test_its_targets_resolve():
-    register_halving_sweeper()
+    register_sweeper(HalvingSweeper)
     hydra = yaml.safe_load((STORED / "sweep/multirun.yaml").read_text())["hydra"]
     assert get_object(hydra["sweeper"]["_target_"]).__name__ == "HalvingSweeper"
     assert get_object(hydra["callbacks"]["hydra_optim"]["_target_"]).__name__ == "Setup"
