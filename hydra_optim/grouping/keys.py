@@ -54,6 +54,7 @@ class Conditions(Settings):
     match: Any = key(None, checks.PATTERNS, "Patterns; a parameter must match one.")
     exclude: Any = key(None, checks.PATTERNS, "Patterns; a parameter must match none.")
     module_type: Any = key(None, checks.PATTERNS, "Class names, such as `Conv2d`; it must be inside such a module.")
+    exclude_module_type: Any = key(None, checks.PATTERNS, "Class names; it must be inside no such module.")
     ndim: Any = key(None, checks.several(checks.whole()), "Numbers of dimensions; it must have one of them.")
     role: Any = key(
         None,

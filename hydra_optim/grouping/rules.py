@@ -33,10 +33,11 @@ def match_rules(keys: GroupingKeys, select: Selector, roles: dict[NamedParameter
 
 def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedParameter, str]) -> set[NamedParameter]:
     excluded = select.parameters(f"{key}.exclude", rule.exclude)
+    excluded |= _in_module_types(f"{key}.exclude_module_type", rule.exclude_module_type, select)
     chosen = select.parameters(f"{key}.match", rule.match) if rule.match else set(select.tree.parameters)
     already_reported = not chosen  # `select` reports a pattern that matches nothing
     if rule.module_type:
-        inside = {parameter for name in rule.module_type for parameter in _in_module_type(key, name, select)}
+        inside = _in_module_types(f"{key}.module_type", rule.module_type, select)
         already_reported |= not inside
         chosen &= inside
     if rule.ndim:
@@ -50,13 +51,17 @@ def _select(key: str, rule: Rule, select: Selector, roles: dict[NamedParameter, 
     return chosen
 
 
+def _in_module_types(key: str, names: list[str], select: Selector) -> set[NamedParameter]:
+    return {parameter for name in names for parameter in _in_module_type(key, name, select)}
+
+
 def _in_module_type(key: str, class_name: str, select: Selector) -> list[NamedParameter]:
     wanted, tree = class_name.rpartition(".")[2].lower(), select.tree
     modules = [module for module in tree.root.module.modules() if wanted in map(str.lower, class_names(module))]
     inside = {id(value) for module in modules for value in module.parameters()}
     if not inside:
         hint = suggest(wanted, sorted({part.kind for part in tree.root.walk()}))
-        select.complain(f"{key}.module_type={class_name} matches no module that has parameters. {hint}")
+        select.complain(f"{key}={class_name} matches no module that has parameters. {hint}")
     return [parameter for parameter in tree.parameters if id(parameter.value) in inside]
 
 

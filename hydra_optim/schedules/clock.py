@@ -43,12 +43,14 @@ class Clock:
         self.epoch_is_used = True
         return self.steps_per_epoch
 
-    def updates(self, key: str, value: Duration, times: int = 1) -> int:
-        """The duration `value` multiplied by `times`, to the nearest update. A half rounds up."""
+    def updates(self, key: str, value: Duration, times: int = 1, rounding: str = "nearest") -> int:
+        """The duration `value` multiplied by `times`, in whole updates. With `nearest`, a half rounds up."""
         amount, unit = split(value)
         if amount and unit != "updates":
             needed_by = f"{key}={value}"
-            amount *= self.epoch(needed_by) if unit == "epochs" else self.total(needed_by)
+            times *= self.epoch(needed_by) if unit == "epochs" else self.total(needed_by)
+        if rounding == "up":
+            return math.ceil(float(amount) * times)  # in floats, as transformers does: 7% of 100 is 8
         return int(amount * times + Decimal("0.5"))
 
     def length(self, key: str, value: Duration) -> int:

@@ -42,10 +42,19 @@ class ScheduleKeys(Settings):
     warmup_interval: str | None = key(
         None, checks.optional(checks.choice("step", "epoch")), "`interval` for the warm-up alone; null for the same."
     )
+    warmup_inclusive: bool = key(
+        False, checks.flag, "The warm-up arrives on its own last update, as mmengine's, and not on the one after."
+    )
+    warmup_rounding: str = key(
+        "nearest",
+        checks.choice("nearest", "up"),
+        "How a share or a part of an epoch becomes the warm-up's updates: `nearest`, or `up` as in transformers.",
+    )
     min_lr: float = key(0.0, checks.NON_NEGATIVE, "The floor, after warm-up.", is_lr=True)
     shared_limits: bool = key(
         False, checks.flag, "Give every group the same `warmup_lr` and `min_lr`, instead of scaling them with its peak."
     )
+    shared_min_lr: bool = key(False, checks.flag, "As `shared_limits`, for `min_lr` alone.")
     interval: str = key(
         "step", checks.choice("step", "epoch"), "`step`, or `epoch` to hold the learning rate for an epoch."
     )
@@ -58,6 +67,10 @@ class ScheduleKeys(Settings):
             raise ConfigError(
                 f"{where}.warmup_end_lr has no effect with warmup_mode=multiply or warmup_shape=constant. Remove it."
             )
+
+    @property
+    def shares_floor(self) -> bool:
+        return self.shared_limits or self.shared_min_lr
 
     def curve(self, timeline: "Timeline") -> "Curve":
         """The option's own shape, before the warm-up and the floor are added."""

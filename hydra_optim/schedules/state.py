@@ -118,8 +118,8 @@ class ConfigChange:
             return None
         if not self.has_other_lengths:
             return saved.past_warmup
-        before = self.old_clock.updates("schedule.warmup", duration) if saved.past_warmup is None else saved.past_warmup
-        if before <= saved.position and position < self._clock.updates("schedule.warmup", duration):
+        before = _warmup_of(self._then) if saved.past_warmup is None else saved.past_warmup
+        if before <= saved.position and position < _warmup_of(self._now):
             return self._moved(before, position)
         return None
 
@@ -151,6 +151,11 @@ class ConfigChange:
 
 def _clock_of(config: dict[str, Any]) -> Clock:
     return Clock(config["total_steps"], config["steps_per_epoch"])
+
+
+def _warmup_of(config: dict[str, Any]) -> int:
+    rounding = config["schedule.warmup_rounding"]
+    return _clock_of(config).updates("schedule.warmup", config["schedule.warmup"], rounding=rounding)
 
 
 def _stage_in(config: dict[str, Any], name: str) -> Stage:

@@ -43,7 +43,7 @@ class Timeline:
 
     def __init__(self, settings: ScheduleKeys, clock: Clock, peak: float):
         self.settings, self.clock, self.peak = settings, clock, peak
-        self.warmup = clock.updates("schedule.warmup", settings.warmup)
+        self.warmup = clock.updates("schedule.warmup", settings.warmup, rounding=settings.warmup_rounding)
         if self.warmup > (clock.total_steps or math.inf):
             raise ConfigError(
                 f"schedule.warmup={settings.warmup} is {self.warmup} updates, longer than the run's "
@@ -63,30 +63,35 @@ class Timeline:
         self._warmup_hold = self._updates_held(
             "schedule.warmup_interval", settings.warmup_interval or settings.interval
         )
+        self._rise_length = self.warmup - self._warmup_hold if settings.warmup_inclusive else self.warmup
         if settings.final_weight_decay is not None:
             clock.total("schedule.final_weight_decay")  # raises now, and not in mid-run, if the length is unknown
         self._curve = settings.curve(self)
         self.end = self._curve.end or clock.total_steps
 
     def factor(self, t: int, limit_scale: float = 1.0) -> float:
-        """`limit_scale` multiplies the floor and the warm-up's start, for a group that shares them with others."""
+        """`limit_scale` multiplies the limits that a group shares with others: the floor, and the warm-up's start."""
         floor = self.floor * limit_scale
         curve_time = self._held(t, self.hold)
         warmup_time = curve_time if self._warmup_hold == self.hold else self._held(t, self._warmup_hold)
         if warmup_time >= self.warmup:
             return self._curve_factor(curve_time, floor)
 
-        start = self._warmup_start * limit_scale
-        rise = warmup_time if self.settings.warmup_shape == "linear" else 0
+        start = self._warmup_start * (limit_scale if self.settings.shared_limits else 1)
         if self.settings.warmup_mode == "multiply":
-            ramp = start + (1 - start) * rise / self.warmup
-            return ramp * self._curve_factor(curve_time, floor)
+            return self._ramp(start, 1, warmup_time) * self._curve_factor(curve_time, floor)
         end = self._warmup_end
         if end is None:
             may_end_mid_epoch = self._warmup_hold < self.hold
             handover_time = self._held(self.warmup, self.hold) if may_end_mid_epoch else self.warmup
             end = self._curve_factor(handover_time, floor)
-        return start + (end - start) * rise / self.warmup
+        return self._ramp(start, end, warmup_time)
+
+    def _ramp(self, start: float, end: float, t: int) -> float:
+        if t >= self._rise_length:
+            return end
+        rise = t if self.settings.warmup_shape == "linear" else 0
+        return start + (end - start) * rise / self._rise_length
 
     def cycle_height(self, t: int) -> float:
         """Where the learning rate is in its cycle, from 0 at the bottom to 1 at the top."""

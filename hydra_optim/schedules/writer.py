@@ -45,7 +45,7 @@ class GroupWriter:
         return factor if self.drop == 1 else max(self.timeline.floor * limit_scale, factor * self.drop)
 
     def lrs_at(self, t: int, bases: list[float]) -> list[float]:
-        if self.timeline.settings.shared_limits:
+        if self.timeline.settings.shares_floor:
             lrs = [self._curve_lr(base, t) for base in bases]
         else:
             factor = self.factor(t)
@@ -62,7 +62,7 @@ class GroupWriter:
 
     def _curve_lr(self, base: float, t: int) -> float:
         """A group's learning rate, leaving its stage aside."""
-        shares_limits = self.timeline.settings.shared_limits and base > 0
+        shares_limits = self.timeline.settings.shares_floor and base > 0
         return base * self.factor(t, self.timeline.peak / base if shares_limits else 1.0)
 
     # Writing.
@@ -170,7 +170,7 @@ class GroupWriter:
     def _base_through(self, index: int, lr: float) -> float:
         base, t = self.bases[index], self.position
         curve_lr = lr / (self.stages[index].factor(t) or 1.0)
-        if self.timeline.settings.shared_limits and base:  # the floor's part doesn't scale
+        if self.timeline.settings.shares_floor and base:  # the floor's part doesn't scale
             slope = (self._curve_lr(2 * base, t) - self._curve_lr(base, t)) / base
             return max(0.0, base + (curve_lr - self._curve_lr(base, t)) / slope) if slope else lr
         factor = self.factor(t)

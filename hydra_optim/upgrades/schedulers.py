@@ -3,23 +3,25 @@
 import json
 from typing import Any
 
-# The keys that the first release's schedules lacked, with the values that match its behaviour.
+# The keys that some earlier release's schedules lacked, with the values that match its behaviour.
 _LATER_KEYS = {
     "schedule.warmup_factor": 0.01,
     "schedule.warmup_end_lr": None,
     "schedule.warmup_mode": "before",
     "schedule.warmup_shape": "linear",
     "schedule.warmup_interval": None,
+    "schedule.warmup_inclusive": False,
+    "schedule.warmup_rounding": "nearest",
     "schedule.shared_limits": False,
+    "schedule.shared_min_lr": False,
 }
 
 
 def state_dict(state: dict[str, Any]) -> dict[str, Any]:
     """A scheduler's state dict in today's format."""
-    if state["version"] != 1:
-        return state
-    config = {**_LATER_KEYS, "stages": {}, "lrs_by_hand": {}, **json.loads(state["config"])}
-    config.update(lr=None, past_warmup=None, past_stages={})
+    config = {**_LATER_KEYS, **json.loads(state["config"])}
+    if state["version"] == 1:
+        config = {"stages": {}, "lrs_by_hand": {}, **config, "lr": None, "past_warmup": None, "past_stages": {}}
     return {**state, "version": 2, "config": json.dumps(config)}
 
 

@@ -241,6 +241,12 @@ def test_without_strict_a_miss_warns():
         build(net(), "grouping.freeze=nothing", "grouping.strict=false")
 
 
+def test_a_rule_can_leave_out_a_kind_of_module():
+    rule = "+grouping.rules={biases:{match:'*.bias',exclude_module_type:LayerNorm,lr_mult:2}}"
+    found = settings(build(vit_tiny(), rule)[0])
+    assert [found[name][0] for name in ("head.bias", "norm.bias", "head.weight")] == [2e-3, 1e-3, 1e-3]
+
+
 def test_a_modules_path_takes_only_what_is_under_it():
     model = vit_tiny()
     spare = "+grouping.rules={norms:{module_type:LayerNorm,freeze:false}}"

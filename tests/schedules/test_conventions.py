@@ -129,3 +129,30 @@ def test_a_schedule_that_stays_far_from_its_peak_is_refused(option, keys):
 def test_one_that_is_low_on_purpose_or_in_a_smoke_test_only_warns(option, keys):
     with pytest.warns(ConfigWarning, match=r"never nears optimizer.lr=1"):
         scheduler_of(option, **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "lrs"),
+    [
+        ({"warmup": 5}, [0.2, 0.4, 0.6, 0.8, 1, 1]),
+        ({"warmup": 3, "warmup_shape": "constant"}, [0.2, 0.2, 1, 1, 1, 1]),
+        ({"warmup": "3ep", "interval": "epoch"}, [0.2, 0.2, 0.6, 0.6, 1, 1]),
+        ({"warmup": 1}, [1, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_an_inclusive_warmup_arrives_on_its_last_update(keys, lrs):
+    scheduler = options.constant(sgd(1.0), steps_per_epoch=2, warmup_factor=0.2, warmup_inclusive=True, **keys)
+    assert [scheduler.factor(t) for t in range(6)] == pytest.approx(lrs)
+
+
+@pytest.mark.parametrize(("rounding", "updates"), [("nearest", 10), ("up", 11)])
+def test_a_share_of_the_run_can_be_rounded_up(rounding, updates):
+    scheduler = options.constant(sgd(1.0), total_steps=102, warmup="10%", warmup_rounding=rounding)
+    assert scheduler.factor(updates - 1) < scheduler.factor(updates) == 1
+
+
+def test_a_shared_min_lr_leaves_each_group_its_own_start():
+    keys = {"warmup": 2, "warmup_factor": 0.5, "min_lr": 0.01, "shared_min_lr": True}
+    scheduler = options.cosine(sgd(1.0, 0.1), total_steps=12, **keys)
+    lrs = [lr for t in (0, 7, 12) for lr in scheduler.lrs_at(t)]
+    assert lrs == pytest.approx([0.5, 0.05, 0.505, 0.055, 0.01, 0.01])

@@ -87,7 +87,7 @@ class NewRuns:
 def _floors(settings: Plateau, optimizer: Any) -> list[float]:
     """Each group's `min_lr`. Unless it is shared, it scales with the group's peak."""
     groups = optimizer.param_groups
-    if settings.shared_limits or not settings.min_lr:
+    if settings.shares_floor or not settings.min_lr:
         return [settings.min_lr] * len(groups)
     return [settings.min_lr * group["initial_lr"] / optimizer.defaults["lr"] for group in groups]
 
