@@ -44,17 +44,20 @@ def end_process_group() -> None:
 
 def whole(tensor: Any) -> Tensor:
     """A DTensor's elements from all ranks, each of which must call this. Any other tensor as it is."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP2 may keep its shards on the CPU
 
 
-def sharded_like(current: Any, value: Any) -> Any:
-    """The whole tensor `value`, split across the ranks if `current` is."""
+def sharded_like(current: Any, value: Any, placements: Any = None) -> Any:
+    """The whole tensor `value`, split across the ranks if `current` is: in the same way, or by `placements`."""
     if not isinstance(current, Tensor) or not is_sharded(current):
         return value
     from torch.distributed.tensor import distribute_tensor
 
     shard: Any = current
-    return distribute_tensor(value.to(shard.device), shard.device_mesh, shard.placements, src_data_rank=None)
+    on_mesh = distribute_tensor(value, shard.device_mesh, placements or shard.placements, src_data_rank=None)
+    return on_mesh.to(shard.device)
 
 
 class Ranks:

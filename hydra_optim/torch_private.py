@@ -81,6 +81,11 @@ def is_flattened_by_fsdp1(tensor: Tensor) -> bool:
     return getattr(tensor, "_fsdp_flattened", False)
 
 
+def may_have_joined(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether `Join` manages it, under which a rank that has run out of data takes no more steps."""
+    return ddp._join_config.enable
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """A sparse tensor's stored values, coalesced or not."""
     return tensor._values()

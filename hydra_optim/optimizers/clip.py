@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hydra_optim.optimizers import layout, multi_tensor
 from hydra_optim.optimizers.gradient_options import stored_names_in
-from hydra_optim.optimizers.norms import norms, total_norm
+from hydra_optim.optimizers.norms import norms, reduce_over_ranks, total_norm
 from hydra_optim.torch_private import concatenate, foreach, sparse_values
 
 __getattr__ = stored_names_in(__name__)
@@ -118,7 +118,7 @@ class Adaptive(PerParameter):
     def _clip_units(self, weight: Tensor, gradient: Tensor) -> None:
         limit = _unit_norms(weight).clamp(min=self.eps) * self.clip_factor
         norm = _unit_norms(gradient)
-        gradient.mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=NORM_EPS)))
+        layout.local(gradient).mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=NORM_EPS)))
 
 
 def _unit_length(tensor: Tensor) -> int:
@@ -131,14 +131,24 @@ def _has_whole_units(param: Tensor) -> bool:
     if sharding is None:
         return True
     _, placements = sharding
-    return param.ndim > 1 and all(placement.is_replicate() or placement.is_shard(0) for placement in placements)
+    return param.ndim > 1 and all(layout.split_dimension(placement) in (None, 0) for placement in placements)
 
 
 def _unit_norms(tensor: Tensor) -> Tensor:
-    """One norm for each unit. Where the squares overflow, the tensor is scaled down first."""
+    """One norm for each unit that this rank holds, or holds a part of."""
+    norm, sharding = _norms_of_rows(layout.local(tensor)), layout.sharding_of(tensor)
+    if sharding is None or _has_whole_units(tensor):
+        return norm
+    squares = norm.double().square()
+    reduce_over_ranks(squares, sharding, maximum=False, by_row=tensor.ndim > 1)
+    return squares.sqrt().to(norm.dtype)
+
+
+def _norms_of_rows(tensor: Tensor) -> Tensor:
+    """A vector is one row. Where the squares overflow, the tensor is scaled down first."""
     dimensions = tuple(range(1, tensor.ndim)) if tensor.ndim > 1 else None
     norm = torch.linalg.vector_norm(tensor, dim=dimensions, keepdim=True)
-    can_read_without_waiting = layout.one_at_a_time(tensor.device) and not layout.is_sharded(tensor)
+    can_read_without_waiting = layout.one_at_a_time(tensor.device)
     if can_read_without_waiting and norm.isfinite().all():
         return norm
     shrink = _SHRINK_FP16 if tensor.dtype == torch.float16 else _SHRINK

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hydra_optim.distributed import is_sharded as is_sharded
 from hydra_optim.distributed import local as local
+from hydra_optim.distributed import sharded_like
 from hydra_optim.torch_private import devices_with_fused_kernels, guard_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -17,19 +18,25 @@ def sharding_of(tensor: Any) -> tuple[Any, Any] | None:
     return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
 
 
+def split_dimension(placement: Any) -> int | None:
+    """The dimension that a DTensor's placement splits. `is_shard()` misses FSDP2's split over tensor parallelism."""
+    return getattr(placement, "dim", None)
+
+
 def placed_like(value: Tensor, weight: Any) -> Tensor:
     """`value` on `weight`'s device, and split across ranks as `weight` is."""
     if not is_sharded(weight) or is_sharded(value):
         return value.to(weight.device)
-    from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor import Replicate
 
     def splits_alike(placement: Any) -> bool:
-        if not placement.is_shard() or placement.dim >= value.ndim:
+        dimension = split_dimension(placement)
+        if dimension is None or dimension >= value.ndim:
             return False
-        return bool(value.shape[placement.dim] == weight.shape[placement.dim])
+        return bool(value.shape[dimension] == weight.shape[dimension])
 
     placements = [placement if splits_alike(placement) else Replicate() for placement in weight.placements]
-    return distribute_tensor(value.to(weight.device), weight.device_mesh, placements, src_data_rank=None)
+    return sharded_like(weight, value, placements)
 
 
 def same_layout(one: Tensor, other: Tensor) -> bool:
@@ -38,7 +45,7 @@ def same_layout(one: Tensor, other: Tensor) -> bool:
 
 
 class ExpectedLayouts:
-    """All that a kernel assumes of some tensors: their shapes, strides, dtypes and devices."""
+    """All that a kernel assumes of some tensors: their shapes, strides, dtypes and devices, and their own memory."""
 
     def __init__(self, tensors: list[Tensor]):
         self._expected = list(map(_layout_of, tensors))
@@ -56,7 +63,12 @@ class ExpectedLayouts:
 
 
 def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, is_wrapper(tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that runs its own operations, as a collective's pending result is. Its address is 0."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def flat(tensor: Tensor) -> Tensor | None:

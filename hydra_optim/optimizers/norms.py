@@ -95,15 +95,22 @@ def _norm_by_rows(values: Tensor, order: float) -> float:
     return float(torch.linalg.vector_norm(row_norms, order, dtype=torch.float64))
 
 
-def reduce_over_ranks(values: Tensor, sharding: tuple[Any, Any], *, maximum: bool) -> None:
-    """Sum `values` in place, or take their maximum, over the ranks that hold the other shards."""
+def reduce_over_ranks(values: Tensor, sharding: tuple[Any, Any], *, maximum: bool, by_row: bool = False) -> None:
+    """Sum `values` in place, or take their maximum, over the ranks that hold the other shards.
+
+    `by_row` leaves out the ranks that hold other rows.
+    """
     mesh, placements = sharding
     operation = torch.distributed.ReduceOp.MAX if maximum else torch.distributed.ReduceOp.SUM
-    for dimension, placement in enumerate(placements):
+    on_mesh = values.to(mesh.device_type)  # FSDP2 may keep its shards on the CPU, which NCCL can't reach
+    for index, placement in enumerate(placements):
         if placement.is_partial():
             raise RuntimeError("A gradient is still a partial sum across ranks, so it has no norm yet.")
-        if not placement.is_replicate():
-            torch.distributed.all_reduce(values, operation, mesh.get_group(dimension))
+        splits_rows = layout.split_dimension(placement) == 0
+        if not placement.is_replicate() and not (by_row and splits_rows):
+            torch.distributed.all_reduce(on_mesh, operation, mesh.get_group(index))
+    if on_mesh is not values:
+        values.copy_(on_mesh)
 
 
 def _join_shards(values: Tensor, tensors: Sequence[Tensor], order: float) -> Tensor:

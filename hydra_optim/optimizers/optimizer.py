@@ -22,6 +22,7 @@ from hydra_optim.optimizers.backends.base import GradientTransform
 from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import RULE_OPTIONS, Group, as_added_group, as_groups, check_labels, parameters_in
+from hydra_optim.optimizers.replicas import ddp_around
 from hydra_optim.optimizers.saved_state import settings_of
 from hydra_optim.optimizers.state import MASTER, MadeFor
 from hydra_optim.optimizers.step import Step, StepSettings, is_capturing
@@ -93,6 +94,7 @@ class Optimizer(torch_private.UnscalingOptimizer):
             self._step.choice()  # raises now, and not in the first step, if Triton can't run
         if model is not None:
             self._watchdog = ModelWatchdog(model, self.param_groups)
+            self.follow_ddp(model)
         elif self._needs_global_norm() and "torch.distributed.optim.zero_redundancy_optimizer" in sys.modules:
             _watch_for_zero_redundancy()
         if penalty is not None and any(group.get("weight_decay") for group in self.param_groups):
@@ -259,6 +261,11 @@ class Optimizer(torch_private.UnscalingOptimizer):
         if self._step.average is None:
             raise ConfigError("This optimizer keeps no weight average. Set optimizer.ema_decay, such as 0.9998.")
         return self._step.average.in_model(self.state)
+
+    def follow_ddp(self, model: torch.nn.Module) -> None:
+        """Learn of a DDP that has wrapped the model since `build`: its ranks then share a back end, and Muon's work."""
+        if (ddp := ddp_around(model, parameters_in(self.param_groups))) is not None:
+            self._step.follow_ddp(ddp)
 
     def set_paused(self, parameters: Iterable[Tensor]) -> None:
         """Treat these parameters, and no others, as frozen: each step drops their gradients, and counts nothing."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from hydra_optim.errors import ConfigError
 from hydra_optim.optimizers.algorithms.base import Algorithm, Closure
@@ -18,7 +19,12 @@ from hydra_optim.optimizers.backends.base import (
     NormLimits,
     round_masters_into_weights,
 )
-from hydra_optim.optimizers.backends.choice import BackendChoice, choose_backend
+from hydra_optim.optimizers.backends.choice import (
+    BackendChoice,
+    choose_backend,
+    depends_on_machine,
+    is_triton_on_all_ranks,
+)
 from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import GlobalNorm
 from hydra_optim.optimizers.groups import (
@@ -29,6 +35,7 @@ from hydra_optim.optimizers.groups import (
     zero_gradients,
 )
 from hydra_optim.optimizers.partitions import Originals, check_stand_ins, refuse_fsdp1
+from hydra_optim.optimizers.replicas import Replicas, SharesWork
 from hydra_optim.optimizers.state import AVERAGE, MadeFor
 from hydra_optim.optimizers.state_format import StateFormat
 from hydra_optim.optimizers.table import ParameterTable, TableSettings, with_masters
@@ -77,11 +84,21 @@ class Step:
         self._check_triton = check_triton
         self._backend: Backend | None = None
         self._choice: BackendChoice | None = None
+        self._replicas: Replicas | None = None
+        self._has_met_ranks = False  # to agree on a back end
+        self._is_overruled = False  # by a rank that can't run Triton's kernels
 
     @torch.no_grad()
     def run(self, scaling: GradientScaling, own_step: Callable[[], Any] | None = None) -> None:
         """One update. `own_step` takes the place of a wrapped optimizer's `step`."""
         self.refuse_while_averaged("optimizer.step()")
+        if not self._has_met_ranks:
+            self._agree_on_backend()
+        self._update(scaling, own_step)
+        if self._replicas is not None:
+            self._replicas.end_step()
+
+    def _update(self, scaling: GradientScaling, own_step: Callable[[], Any] | None) -> None:
         self.grad_norm = self.skip = None
         self._drop_paused_gradients()
         if is_capturing():
@@ -212,6 +229,11 @@ class Step:
             reason = "they would keep today's learning rate. Make optimizer.lr a tensor on the GPU"
         elif self.choice().name == "triton":
             reason = "Triton's kernels get their settings from Python. Set optimizer.backend=torch"
+        elif not all(self.algorithm.is_fused(group, param) for group in groups for param in group["params"]):
+            reason = (
+                "an update without a fused kernel reads the learning rate in Python. Use sgd, adam, adamw or lamb "
+                "without optimizer.fused=false"
+            )
         elif scheduled:
             reason = f"they would keep today's {scheduled[0]}. Use a schedule that moves only the learning rate"
         elif self.paused is not None:
@@ -253,7 +275,31 @@ class Step:
         self.follow_groups()
         # Each partition needs a new table, and Triton's would have to be sent to the GPU.
         wanted = "torch" if self.settings.backend == "auto" and self.is_partitioned else self.settings.backend
-        return choose_backend(self.algorithm, wanted, lambda: self._check_triton(self))
+        return choose_backend(self.algorithm, wanted, lambda: self._check_triton(self), self._is_overruled)
+
+    def follow_ddp(self, ddp: DistributedDataParallel) -> None:
+        """Watch DDP's passes, if this step has anything to settle with its other ranks."""
+        self._forget_replicas()
+        inner = self.algorithm.inner
+        if isinstance(inner, SharesWork):
+            self._replicas = inner.replicas = Replicas(ddp)
+        elif depends_on_machine(self.algorithm, self.settings.backend):
+            self._replicas, self._has_met_ranks = Replicas(ddp), False
+
+    def _forget_replicas(self) -> None:
+        if self._replicas is not None:
+            self._replicas.detach()
+            self._replicas = None
+
+    def _agree_on_backend(self) -> None:
+        """Once, in a step that all ranks take. `choice` can't, since one rank may call it alone."""
+        if depends_on_machine(self.algorithm, self.settings.backend):
+            if self._replicas is not None and not self._replicas.are_stepping:
+                return
+            self._is_overruled = not is_triton_on_all_ranks(self.choice(), self.algorithm, self._replicas)
+            self._forget_replicas()
+            self.invalidate()
+        self._has_met_ranks = True
 
     def table_settings(self, *, uses_triton: bool = False) -> TableSettings:
         settings, keeps_average = self.settings, self.average is not None

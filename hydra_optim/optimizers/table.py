@@ -228,6 +228,8 @@ class ParameterTable:
             if self.algorithm.takes_sparse_gradients:
                 return gradient
             param.grad = gradient.to_dense()
+        if layout.is_wrapper(gradient) and not layout.is_wrapper(shard):  # a kernel needs an address
+            param.grad = torch.empty_like(param, dtype=gradient.dtype).copy_(param.grad)
         param.grad = states.laid_out_like(param.grad, param, gradient.dtype)
         return layout.local(param.grad)
 

@@ -207,6 +207,10 @@ def test_a_copy_of_adafactor_steps_on_a_machine_with_a_gpu(monkeypatch):
     [
         ("optimizer=adamw", False, "keep today's learning rate"),
         ("optimizer=lion", False, "keep today's learning rate"),
+        ("optimizer=lion", True, "reads the learning rate in Python"),
+        ("optimizer=muon", True, "reads the learning rate in Python"),
+        ("optimizer=rmsprop", True, "reads the learning rate in Python"),
+        ("optimizer.fused=false", True, "reads the learning rate in Python"),
         ("schedule.final_weight_decay=0.5", True, "keep today's weight_decay"),
         ("schedule=one_cycle schedule.cycle_momentum=true", True, "keep today's betas"),
     ],

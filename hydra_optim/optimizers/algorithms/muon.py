@@ -1,8 +1,10 @@
 """timm's Muon, told by the grouping which parameters are hidden matrices, and batched over all groups.
 
-It has a `step` of its own, so it runs as a wrapped optimizer.
+It has a `step` of its own, so it runs as a wrapped optimizer. Ranks that hold copies or shards of the same matrices
+divide the orthogonalising among them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +19,14 @@ from torch import Tensor
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.optimizers import layout, multi_tensor
 from hydra_optim.optimizers.algorithms.adam import STATE_KEYS, run_adam
+from hydra_optim.optimizers.exchange import Exchange, RankAxis, axes_of, rounds
 from hydra_optim.optimizers.groups import Group, names_in, parameters_in
+from hydra_optim.optimizers.replicas import SharesWork, checksums
 from hydra_optim.torch_private import concatenate, foreach, split_like, step_without_global_hooks
 
 # Groups that agree on these can have their matrices orthogonalised in one batch.
 _MUON_KEYS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "safety_factor", "scale_eps")
+_ORTHOGONAL_DTYPE = torch.bfloat16  # timm orthogonalises in it, so nothing is lost when matrices travel in it
 
 
 @dataclass
@@ -38,8 +43,21 @@ class _ActiveParameter:
         shape = self.param.shape
         return (shape[-2], shape[-1]) if self.is_experts else (shape[0], shape[1:].numel())
 
+    @property
+    def shape_to_assemble(self) -> torch.Size:
+        """Its whole shape, but with only this rank's experts: a rank that holds whole ones needs no others."""
+        shape = self.param.shape
+        return torch.Size([len(layout.local(self.param)), *shape[1:]]) if self.is_experts else shape
 
-class Muon(timm_muon.Muon):
+    @property
+    def cost(self) -> int:
+        """In proportion to the multiplications that orthogonalising takes: two of its three products are long."""
+        short, long = sorted(self.matrix_shape)
+        count = self.shape_to_assemble[0] if self.is_experts else 1
+        return count * short * short * (2 * long + short)
+
+
+class Muon(timm_muon.Muon, SharesWork):
     """timm goes by shape, which would orthogonalise embeddings and the head. This goes by `param_roles`.
 
     The state is timm's. Its rarer variants, such as AdaMuon, are left to its own step.
@@ -65,20 +83,32 @@ class Muon(timm_muon.Muon):
                 left_to_timm.append(member)
             elif uses_muon and group["algo"] == "muon" and group["conv_mode"] == "flatten":
                 settings = str([group[key] for key in _MUON_KEYS])  # a string, since some may be lists
-                muon_batches[kind, member.matrix_shape, settings].append(member)
+                muon_batches[kind, settings].append(member)
             elif not uses_muon and not group["nesterov"] and not param.is_complex():
                 adamw_batches[kind, tuple(group["betas"]), group["eps"]].append(member)
             else:
                 left_to_timm.append(member)
 
+        copies = self._ranks_with_copies(muon_batches)
         for members in muon_batches.values():
-            for batch in _in_batches(members):
-                _run_muon(batch)
+            for axes, alike in _by_ranks(members, copies).items():
+                _run_muon(alike, axes)
         for members in adamw_batches.values():
             for batch in _in_batches(members):
                 _run_adamw(batch)
         if left_to_timm:
             self._run_timms_step(left_to_timm)
+
+    def _ranks_with_copies(self, muon_batches: dict[Any, list[_ActiveParameter]]) -> tuple[RankAxis, ...]:
+        """DDP's ranks, if they are about to orthogonalise the very same matrices."""
+        if self.replicas is None or not self.replicas.are_stepping:
+            return ()
+        contents = []
+        for (_, settings), members in muon_batches.items():
+            copied = [member for member in members if not layout.is_sharded(member.param)]
+            inputs = [*_shards(member.param.grad for member in copied), *_state(copied, "momentum_buffer")]
+            contents.append((settings, [member.param.shape for member in copied], checksums(inputs)))
+        return (RankAxis(self.replicas.group, self.replicas.device),) if self.replicas.agree_on(contents) else ()
 
     def _members(self) -> Iterator[_ActiveParameter]:
         restarted = []
@@ -199,41 +229,97 @@ def _decay(members: list[_ActiveParameter], learning_rates: list[float]) -> None
         foreach.mul_(_shards(member.param for member in members), factors)
 
 
-def _run_muon(members: list[_ActiveParameter]) -> None:
-    """Update matrices of one shape."""
-    group, shape = members[0].group, members[0].matrix_shape
-    params = [member.param for member in members]
-    grads: list[Any] = [param.grad for param in params]
-    momenta = _state(members, "momentum_buffer")
-    foreach.lerp_(_shards(momenta), _shards(grads), 1 - group["momentum"])
-    if any(map(layout.is_sharded, params)):
-        shards: list[Any] = momenta
-        if group["nesterov"]:
-            shards = [grad.lerp(momentum, group["momentum"]) for grad, momentum in zip(grads, momenta, strict=True)]
-        # Orthogonalising needs whole matrices.
-        updates = [shard.full_tensor() if layout.is_sharded(shard) else shard for shard in shards]
-    elif group["nesterov"]:
-        updates = list(foreach.lerp(grads, momenta, group["momentum"]))
-    else:
-        updates = momenta
+def _by_ranks(
+    members: list[_ActiveParameter], copies: tuple[RankAxis, ...]
+) -> dict[tuple[RankAxis, ...], list[_ActiveParameter]]:
+    """The members, by the ranks among which their work is divided. `copies` are those of a plain tensor."""
+    found = defaultdict(list)
+    for member in members:
+        sharding = layout.sharding_of(member.param)
+        axes = axes_of(sharding) if sharding else copies
+        found[tuple(axis for axis in axes if not (member.is_experts and axis.dim == 0))].append(member)
+    return found
 
-    orthogonal = timm_muon.zeropower_via_newtonschulz(
-        concatenate(updates).view(-1, *shape).squeeze(0),
-        group["ns_steps"],
-        timm_muon.resolve_ns_coefficients(group["ns_coefficients"], timm_muon._COEFFICIENTS),
-        eps=group["eps"],
-        safety_factor=group["safety_factor"],
-        scale_eps=group["scale_eps"],
+
+def _run_muon(members: list[_ActiveParameter], axes: tuple[RankAxis, ...]) -> None:
+    """Update matrices that have the same settings."""
+    if not axes:
+        for batch in _in_batches(sorted(members, key=lambda member: member.matrix_shape)):
+            _advance_momenta(batch)
+            _descend(batch, _orthogonalise(batch, _updates(batch)))
+        return
+    ranks = math.prod(axis.size for axis in axes)
+    for indices in rounds([member.param.numel() for member in members], ranks):
+        _run_round([members[index] for index in indices], axes)
+
+
+def _run_round(members: list[_ActiveParameter], axes: tuple[RankAxis, ...]) -> None:
+    def some_of(indices: list[int]) -> list[_ActiveParameter]:
+        return [members[index] for index in indices]
+
+    _advance_momenta(members)
+    exchange = Exchange(
+        axes,
+        shapes=[member.shape_to_assemble for member in members],
+        costs=[member.cost for member in members],
+        dtype=_ORTHOGONAL_DTYPE,
+        shards_of=lambda indices: _updates(some_of(indices)),
+        work=lambda indices, updates: _orthogonalise(some_of(indices), updates),
     )
-    vector = orthogonal.to(params[0].dtype, memory_format=torch.contiguous_format).reshape(-1)
-    directions = _shards(map(layout.placed_like, split_like(vector, updates), params))
+    _descend(members, exchange.run())
 
-    learning_rates = [member.group["lr"] for member in members]
-    _decay(members, learning_rates)
-    adjustments = [member.group["adjust_lr_fn"] for member in members]
-    scales = [timm_muon.get_lr_scale(shape, adjustment) if adjustment else 1.0 for adjustment in adjustments]
-    foreach.mul_(directions, [lr * scale for lr, scale in zip(learning_rates, scales, strict=True)])
-    foreach.sub_(_shards(params), directions)
+
+def _advance_momenta(members: list[_ActiveParameter]) -> None:
+    momenta, grads = _shards(_state(members, "momentum_buffer")), _shards(member.param.grad for member in members)
+    foreach.lerp_(momenta, grads, 1 - members[0].group["momentum"])
+
+
+def _updates(members: list[_ActiveParameter]) -> list[Tensor]:
+    """This rank's part of what is to be orthogonalised."""
+    group, momenta = members[0].group, _shards(_state(members, "momentum_buffer"))
+    if not group["nesterov"]:
+        return momenta
+    return list(foreach.lerp(_shards(member.param.grad for member in members), momenta, group["momentum"]))
+
+
+def _orthogonalise(members: list[_ActiveParameter], updates: list[Tensor]) -> list[Tensor]:
+    """On an accelerator, matrices of one shape are one batch."""
+    group, indices_by_batch = members[0].group, defaultdict(list)
+    for index, (member, update) in enumerate(zip(members, updates, strict=True)):
+        if update.numel():  # a rank may have none of the experts
+            indices_by_batch[index if layout.one_at_a_time(update.device) else member.matrix_shape].append(index)
+
+    results = list(updates)
+    for indices in indices_by_batch.values():
+        batch = multi_tensor.pick(updates, indices)
+        orthogonal = timm_muon.zeropower_via_newtonschulz(
+            concatenate(batch).view(-1, *members[indices[0]].matrix_shape).squeeze(0),
+            group["ns_steps"],
+            timm_muon.resolve_ns_coefficients(group["ns_coefficients"], timm_muon._COEFFICIENTS),
+            eps=group["eps"],
+            safety_factor=group["safety_factor"],
+            dtype=_ORTHOGONAL_DTYPE,
+            scale_eps=group["scale_eps"],
+        )
+        for index, result in zip(indices, split_like(orthogonal.reshape(-1), batch), strict=True):
+            results[index] = result
+    return results
+
+
+def _descend(members: list[_ActiveParameter], directions: list[Tensor]) -> None:
+    """`directions` are this rank's parts, in any dtype and on any device."""
+    _decay(members, [member.group["lr"] for member in members])
+    weights = _shards(member.param for member in members)
+    for indices in multi_tensor.batches(weights):
+        batch = multi_tensor.pick(weights, indices)
+        steps = split_like(concatenate(multi_tensor.pick(directions, indices)).to(batch[0]), batch)
+        foreach.mul_(steps, [_step_size(members[index]) for index in indices])
+        foreach.sub_(batch, steps)
+
+
+def _step_size(member: _ActiveParameter) -> float:
+    adjustment = member.group["adjust_lr_fn"]
+    return member.group["lr"] * (timm_muon.get_lr_scale(member.matrix_shape, adjustment) if adjustment else 1.0)
 
 
 def _run_adamw(members: list[_ActiveParameter]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hydra_optim.errors import ConfigError, warn
@@ -16,6 +17,7 @@ from hydra_optim.optimizers.backends.cpu import Cpu
 from hydra_optim.optimizers.backends.foreach import Foreach
 from hydra_optim.optimizers.backends.triton import DTYPE_NAMES, Triton
 from hydra_optim.optimizers.groups import has_learning_rates_on_device, names_in, parameters_in
+from hydra_optim.optimizers.replicas import Replicas
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,13 @@ class BackendChoice:
     why_not_triton: str | None = None  # set only where `auto` on a GPU falls back to torch's kernels
 
 
-def choose_backend(algorithm: Algorithm, wanted: str, check_triton: Callable[[], str | None]) -> BackendChoice:
-    """`check_triton` runs Triton's kernels on tiny tensors, and returns what is wrong with them, or None."""
+def choose_backend(
+    algorithm: Algorithm, wanted: str, check_triton: Callable[[], str | None], is_overruled: bool = False
+) -> BackendChoice:
+    """`check_triton` runs Triton's kernels on tiny tensors, and returns what is wrong with them, or None.
+
+    `is_overruled` says that another rank can't run them.
+    """
     params = parameters_in(algorithm.param_groups)
     suits_cpu = all(layout.one_at_a_time(param.device) and not layout.is_sharded(param) for param in params)
     torch_class = Cpu if suits_cpu else Foreach
@@ -37,6 +44,8 @@ def choose_backend(algorithm: Algorithm, wanted: str, check_triton: Callable[[],
 
     obstacle = _why_auto_prefers_torch(algorithm) if wanted == "auto" else None
     obstacle = obstacle or _why_triton_cannot_run(algorithm, params)
+    if obstacle is None and is_overruled:
+        obstacle = "not every rank can run Triton's kernels"
     if obstacle is None:
         obstacle = check_triton()
         if obstacle and wanted == "auto":
@@ -46,6 +55,29 @@ def choose_backend(algorithm: Algorithm, wanted: str, check_triton: Callable[[],
     if wanted == "triton":
         raise ConfigError(f"optimizer.backend=triton, but {obstacle}. Set optimizer.backend=auto for torch's kernels.")
     return BackendChoice("torch", torch_class, obstacle)
+
+
+def depends_on_machine(algorithm: Algorithm, wanted: str) -> bool:
+    """Whether ranks with the same config may choose differently, as when one of them has no C compiler."""
+    is_auto_on_gpu = wanted == "auto" and any(map(is_on_gpu, parameters_in(algorithm.param_groups)))
+    return is_auto_on_gpu and algorithm.kernel is not None
+
+
+def is_triton_on_all_ranks(choice: BackendChoice, algorithm: Algorithm, replicas: Replicas | None) -> bool:
+    """Every rank that has a copy or a shard of the parameters must call this.
+
+    Ranks with different back ends would call different collectives, and their copies would drift apart by rounding.
+    """
+    shardings = filter(None, map(layout.sharding_of, parameters_in(algorithm.param_groups)))
+    meshes = dict.fromkeys(mesh for mesh, _ in shardings)
+    groups = [(group, mesh.device_type) for mesh in meshes for group in mesh.get_all_groups()]
+    if replicas is not None:
+        groups.append((replicas.group, replicas.device))
+    uses_triton = torch.tensor([int(choice.name == "triton")], device="cpu")
+    for group, device in groups:
+        uses_triton = uses_triton.to(device)
+        dist.all_reduce(uses_triton, dist.ReduceOp.MIN, group)
+    return bool(uses_triton)
 
 
 def is_on_gpu(param: Tensor) -> bool:
