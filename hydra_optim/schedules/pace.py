@@ -19,6 +19,8 @@ from hydra_optim.torch_private import never_compiled
 _PATIENCE = 10  # the updates for which a loop may look wrong
 _CRITIC_UPDATES = 5  # a GAN's critic may take this many updates to one step of its scheduler
 _OVERRUN = 0.1  # how far a loop may go on past the end at a learning rate of 0, as a share of the run
+_OVERRUN_AT_FLOOR = 1.0  # and at a learning rate that has fallen, but not to 0
+_FALLEN = 0.5  # as a share of the peak
 _AS_GOOD_AS_ZERO = 1e-4  # as a share of the peak; `one_cycle` ends below this
 _METRIC_DEADLINE = 0.6  # a first report after this share of the run leaves no time for a drop
 
@@ -97,6 +99,11 @@ class Pace:
         self._ahead_since = self._position
         self._idle = 0  # updates past the end
         self._flat_at: int | None = None  # a position from which the schedule is known not to change
+
+    @property
+    def has_seen_an_update(self) -> bool:
+        """Since the schedule was made, or last moved on purpose."""
+        return self._updates > 0
 
     def counted_updates(self) -> int:
         """The schedule's position, had the loop not held it over skipped updates."""
@@ -198,14 +205,19 @@ class Pace:
 
     def _after_end(self, optimizer: torch.optim.Optimizer, end: int) -> None:
         overrun = max(self._position - end, self._idle)
-        is_due = self._idle >= _PATIENCE and overrun > _OVERRUN * end
         self._idle += 1
-        if not is_due or not self.schedule.is_below(_AS_GOOD_AS_ZERO):
+        if self._idle <= _PATIENCE or overrun <= _OVERRUN * end:
+            return
+        if self.schedule.is_below(_AS_GOOD_AS_ZERO):
+            rate, other_fix = "a learning rate of 0", ""
+        elif overrun > _OVERRUN_AT_FLOOR * end and self.clock.total_is_used and self.schedule.is_below(_FALLEN):
+            rate, other_fix = "its last learning rate", " To end the curve sooner than the run, set schedule.duration."
+        else:
             return
         if _trains(optimizer) and not self.schedule.is_overridden(optimizer):
             raise ConfigError(
-                f"The schedule ended after {end} updates, and the loop is at update {end + overrun}, at a learning "
-                "rate of 0. Give total_steps as the updates of the whole run: epochs times the updates in an epoch."
+                f"The schedule ended after {end} updates, and the loop is at update {end + overrun}, at {rate}. Give "
+                f"total_steps as the updates of the whole run: epochs times the updates in an epoch.{other_fix}"
             )
 
     def _is_replaced(self, optimizer: torch.optim.Optimizer, *, is_stepped: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -21,6 +22,11 @@ from hydra_optim.schedules.timing import Stage
 from hydra_optim.schedules.writer import GroupWriter, set_lr
 from hydra_optim.torch_private import has_torch_scheduler, never_compiled
 from hydra_optim.upgrades import schedulers as upgrades
+
+_NOT_LOADED = (
+    "The optimizer's state was loaded, but not the scheduler's, so the schedule would start again. To go on with a "
+    "run, load the scheduler's state too. To start again, or at another update, call scheduler.seek after loading."
+)
 
 
 class Scheduler(torch.optim.lr_scheduler.LRScheduler):
@@ -117,11 +123,19 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
         """Count one finished update. Or, with `metric`, report one to `plateau` and count nothing."""
         if metric is not None:
             return
+        was_not_loaded = self._writer.position == 0 and self._has_trained_at_a_checkpoints_lrs()
         self._read_groups()
+        if was_not_loaded:
+            self._pace.objection = lambda _: _NOT_LOADED
         self._writer.position += 1
         self._writer.write(self.optimizer.param_groups)
         if self._switch:
             self._switch.step(self.optimizer)
+
+    def _has_trained_at_a_checkpoints_lrs(self) -> bool:
+        """Whether an update has used loaded learning rates that lie elsewhere on the curve than the scheduler."""
+        are_ours = all(map(partial(math.isclose, rel_tol=1e-6), self._writer.lrs, self.get_lr()))
+        return not are_ours and self._pace.has_seen_an_update and self._writer.changes_after(self.last_epoch)
 
     def seek(self, updates: int) -> None:
         """Go to where the schedule and its stages are after `updates` updates."""

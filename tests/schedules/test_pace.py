@@ -100,6 +100,7 @@ def test_a_wrong_pace_is_an_error_within_about_ten_updates(overrides, per_epoch,
         pytest.param(["schedule=multistep"], "s" * 170 + "u" * 30, id="past the last milestone"),
         pytest.param([], "us" * 215, id="a longer last epoch"),
         pytest.param(["schedule.min_lr=1e-3"], "us" * 260, id="on at the floor"),
+        pytest.param(["schedule.min_lr=1e-3", "schedule.duration=20"], "us" * 200, id="a curve that ends early"),
     ],
 )
 def test_a_right_loop_is_left_alone(overrides, script):
@@ -139,6 +140,14 @@ def test_going_on_at_zero_well_past_the_end_is_an_error(overrides, total, script
     with pytest.raises(ConfigError, match=r"ended after 4 updates.*at a learning rate of 0"):
         loop.play(script)
     assert loop.updates == 14
+
+
+@pytest.mark.parametrize("override", ["schedule.min_lr=1e-3", "schedule=multistep"])
+def test_a_loop_of_twice_the_length_is_an_error_at_a_floor_too(override):
+    loop = Loop(override, total=20)
+    with pytest.raises(ConfigError, match=r"ended after 20 updates.*at its last learning rate"):
+        loop.play("us" * 100)
+    assert loop.updates == 41
 
 
 def test_drawing_past_the_end_with_an_optimizer_that_has_no_gradients():
@@ -323,7 +332,7 @@ def run(loop, total, epochs, *, alone=True):
     ("overrides", "total", "epoch", "end"),
     [
         ([], 8, "us" * 5, 40),
-        (["schedule.min_lr=0.01"], 8, "us" * 20, 160),
+        (["schedule.min_lr=0.01"], 16, "us" * 20, 160),
         (["schedule=inverse_sqrt"], 80, "us" * 20, 160),
         ([], 320, "us" * 10, 80),
         (["schedule=constant", "schedule.warmup=10%"], 320, "us" * 10, 80),

@@ -61,16 +61,25 @@ def test_a_scheduler_that_was_replaced_in_mid_run_leaves_the_groups_alone():
     assert lr(optimizer) == 0.5
 
 
-def test_loading_only_the_optimizer_starts_the_schedule_anew():
+def test_loading_only_the_optimizer_is_refused_unless_the_schedule_is_moved():
     first, second = (build(net(), "schedule=linear") for _ in range(2))
     go(*first, 50)
     second[0].load_state_dict(first[0].state_dict())
-    go(*second, 1)
-    assert lr(second[0]) == pytest.approx(0.99e-3)
+    with pytest.raises(ConfigError, match="load the scheduler's state too"):
+        go(*second, 2)
+    for position, move in [(0, lambda s: s.seek(0)), (50, lambda s: [s.step() for _ in range(50)])]:
+        optimizer, scheduler = build(net(), "schedule=linear")
+        optimizer.load_state_dict(first[0].state_dict())
+        move(scheduler)
+        go(optimizer, scheduler, 2)
+        assert lr(optimizer) == pytest.approx(1e-5 * (98 - position))
+
+
+def test_an_optimizer_that_loads_its_own_fresh_state_goes_on():
     optimizer, scheduler = build(net(), "schedule=linear")
-    optimizer.load_state_dict(first[0].state_dict())
-    scheduler.seek(0)
-    assert lr(optimizer) == 1e-3
+    optimizer.load_state_dict(optimizer.state_dict())  # as Accelerate's `prepare` does
+    go(optimizer, scheduler, 2)
+    assert lr(optimizer) == pytest.approx(0.98e-3)
 
 
 @pytest.mark.parametrize("peak", [1.0, torch.tensor(1.0)], ids=["float", "tensor"])
