@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.checkpoint_files import refused_classes
 from hydra_optim.distributed import Ranks, has_process_group, is_sharded, local, sharded_like, whole
-from hydra_optim.errors import ConfigError, diverged, some, warn
+from hydra_optim.errors import ConfigError, ConfigWarning, diverged, some, warn
 from hydra_optim.modules import unwrapped
 from hydra_optim.random_state import RandomState
 from hydra_optim.runs.optimizers import Parts, parameters_of
@@ -198,9 +198,11 @@ class Kept:
         """Load an earlier checkpoint of this run after its loop, during which the app may have built more."""
         checkpoint = self._for_this_rank(checkpoint)
         self._load_loose_parameters(checkpoint.get(_LOOSE, {}))
-        for name, thing in self._objects.items():
-            if name in checkpoint and name not in self._built_in_loop:
-                _load(name, thing, checkpoint[name])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConfigWarning)  # of a config that has changed since: nothing trains on
+            for name, thing in self._objects.items():
+                if name in checkpoint and name not in self._built_in_loop:
+                    _load(name, thing, checkpoint[name])
 
     def _check_layout(self, saved: dict[str, Any], done: int) -> None:
         """Resuming skips the epochs that are done, and so whatever the app set up inside them."""

@@ -56,6 +56,8 @@ class Optimizers:
     def add_build(self, parts: Parts, total_steps: int | None) -> None:
         """A build that lasts as long as the loop, and so has a schedule that must fit it."""
         self.count(parts["optimizer"])
+        if total_steps is not None:
+            parts["optimizer"].check_average(total_steps)
         if "scheduler" in parts:
             self._schedulers.append(parts["scheduler"])
             self._checks.append(ScheduleChecks(self._progress.goal.app, parts["scheduler"], total_steps))

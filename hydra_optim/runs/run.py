@@ -22,6 +22,7 @@ from hydra_optim.runs.changes import Change
 from hydra_optim.runs.checkpointer import WRITTEN
 from hydra_optim.runs.framework_loop import fit
 from hydra_optim.runs.kept import BATCHES
+from hydra_optim.runs.omissions import Omissions
 from hydra_optim.runs.session import NothingToDo, Session
 from hydra_optim.tuning.layer_monitor import LayerMonitor
 
@@ -38,6 +39,7 @@ class Run:
         self._builder: Builder | None = None
         self._layer_monitor: LayerMonitor | None = None
         self._batch_position = BatchPosition()
+        self._omissions = Omissions(session)
 
     @property
     def folder(self) -> Path:
@@ -199,6 +201,7 @@ class Run:
             self._session.kept.add(name, thing)
             if isinstance(thing, torch.optim.Optimizer):
                 self._session.optimizers.count(thing)
+                self._omissions.listen()
 
     def attach(self, **values: Any) -> None:
         """Store values in every checkpoint, for whoever opens it. They are never restored.
@@ -290,6 +293,7 @@ class Run:
         if not self._progress.started:
             kept.add(BATCHES, self._batch_position)
         done = session.start(kept, epochs=epochs, steps=steps, patience=patience)
+        self._omissions.at_start()
         if self._layer_monitor is not None:
             self._layer_monitor.load_state_dict({"updates": self._progress.updates})
         return done
@@ -304,6 +308,7 @@ class Run:
         decision = self._session.report(done, save=save)
         if decision.save:
             self._session.save(decision)
+            self._omissions.after_save()
 
     def interrupted(self) -> bool:
         """Whether a signal has asked the run to stop. Leave a long stretch of work then, and call `checkpoint`."""
@@ -319,8 +324,6 @@ class Run:
         if self.explaining:
             return
         self._logbook.add_row(numbers)
-        if self._progress.updates and not self._progress.started:
-            warn("The app trains without run.epochs, run.steps or run.restore, so it saves no checkpoint.")
 
     def note(self, **values: Any) -> None:
         """Put values into `result.json` and `summary.csv`, with no row.

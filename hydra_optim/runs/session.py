@@ -46,7 +46,7 @@ class Session:
     """Every rank calls these methods. Only the first rank writes files, and its errors are raised on all ranks."""
 
     def __init__(self, job: Job, ranks: Ranks, stack: ExitStack):
-        self.job, self.ranks, self._stack = job, ranks, stack
+        self.job, self.ranks, self.stack = job, ranks, stack
         self._folder = RunFolder(job)
         self.progress = Progress(Goal(job.app, job.rungs))
         self.logbook = Logbook(job, ranks, self._folder, self.progress)
@@ -83,7 +83,7 @@ class Session:
 
     def open(self) -> None:
         """Claim the folder, read the checkpoint that the run goes on from, and settle the seed."""
-        self.ranks.on_first(self._folder.lock, self._stack)
+        self.ranks.on_first(self._folder.lock, self.stack)
         self.claim = claim = self.ranks.on_first(claim_folder, self.job)
         if claim.checkpoint:
             self.pending_checkpoint = self._read_checkpoint(claim.checkpoint)
@@ -163,7 +163,7 @@ class Session:
         if checkpoint:
             self._restore(checkpoint, length)
         self.optimizers.check_schedules()
-        self._stack.enter_context(self.signals)
+        self.stack.enter_context(self.signals)
         progress.load_state_dict(self.ranks.on_first(self._prepare_folder))
         self._reported_updates, self.saved_at = progress.updates, time.monotonic()
         if progress.has_ended and self.claim.checkpoint != self.claim.folder / LAST:

@@ -273,7 +273,7 @@ def update(loss, *pairs):
 def test_a_run_without_a_seed_resumes_on_the_same_split(tmp_path):
     def function(cfg, run, stop_in):
         train, _ = torch.utils.data.random_split(range(100), [90, 10])
-        run.build(nn.Linear(1, 1), total_steps=4)
+        run.keep(model=nn.Linear(1, 1))
         for _ in epochs(run, stop_in):
             run.log(val_loss=sum(train))
 

@@ -81,14 +81,6 @@ def test_a_schedule_that_does_not_fit_is_an_error_after_the_checkpoint(function,
     assert checkpoint(tmp_path)["run"]["done"] == 1
 
 
-def test_an_app_that_trains_without_a_loop_is_told_that_it_saves_nothing(tmp_path):
-    def function(cfg, run):
-        Problem(cfg, run).train_epoch()
-        run.log(val_loss=1.0)
-
-    assert "saves no checkpoint" in once(tmp_path, function=function).out
-
-
 @pytest.mark.parametrize("has_run", [True, False])
 def test_a_short_run_whose_every_update_was_skipped_has_diverged(has_run, tmp_path):
     def train(cfg, epochs):
