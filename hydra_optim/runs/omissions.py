@@ -115,7 +115,8 @@ class Omissions:
         held = [parameter for module in self._kept.of_kind(nn.Module).values() for parameter in module.parameters()]
         for optimizer in self._kept.of_kind(Optimizer).values():
             held += parameters_of(optimizer)
-            held += tree_leaves(list(optimizer.state.values()))  # masters, which an optimizer inside it may train
+            if isinstance(optimizer, OurOptimizer):  # an optimizer inside it trains the masters
+                held += map(optimizer.master_weight, parameters_of(optimizer))
         held += tree_leaves(self._states_of_apps_own())
         addresses = {local(tensor).data_ptr() for tensor in held if isinstance(tensor, Tensor)}
         return [parameter for parameter in parameters if local(parameter).data_ptr() not in addresses]
