@@ -8,7 +8,7 @@ from typing import Any
 from hydra_optim import files
 from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, RunError
-from hydra_optim.upgrades.results import upgrade_identity
+from hydra_optim.upgrades.results import upgrade_identity, with_later_train_keys
 
 VERSION = 2
 
@@ -17,7 +17,10 @@ def upgrade(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A checkpoint from `folder`, in today's format."""
     if checkpoint["version"] == VERSION:
         return checkpoint
-    run = checkpoint["run"] if "run" in checkpoint else _first_releases_progress(checkpoint["progress"])
+    if "run" not in checkpoint:
+        config, progress = with_later_train_keys(checkpoint["config"]), checkpoint["progress"]
+        checkpoint = {**checkpoint, "config": config, "run": _first_releases_progress(progress)}
+    run = checkpoint["run"]
     run = {
         **run,
         "share_of_current": 0 if _is_between_epochs(checkpoint, run) else None,

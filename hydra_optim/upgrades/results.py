@@ -50,9 +50,13 @@ def _with_keys_that_the_first_release_lacked(result: dict[str, Any]) -> dict[str
         overrides = [text for text in overrides if not text.startswith("train.threads=")]
         overrides.append(f"train.threads={result['threads']}")
     command = ["hydra-optim-train", *result.get("arguments", ()), *overrides]
-    if isinstance(train := result["config"].get("train"), dict):
-        result["config"]["train"] = {**_LATER_TRAIN_KEYS, **train}
-    return {**_FIRST_RELEASE, "command": command, **result}
+    return {**_FIRST_RELEASE, "command": command, **result, "config": with_later_train_keys(result["config"])}
+
+
+def with_later_train_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """A config of the first release, as later ones would have written it."""
+    train = config.get("train")
+    return {**config, "train": {**_LATER_TRAIN_KEYS, **train}} if isinstance(train, dict) else config
 
 
 def upgrade_identity(record: dict[str, Any], folder: Path) -> dict[str, Any]:
