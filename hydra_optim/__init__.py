@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from hydra_optim.registration import compose, register
     from hydra_optim.runs.framework_loop import fit
     from hydra_optim.runs.main import main
+    from hydra_optim.runs.results import load_sweep
     from hydra_optim.runs.run import Run
     from hydra_optim.tuning.layer_monitor import LayerMonitor
     from hydra_optim.tuning.range_test import find_lr
@@ -32,6 +33,7 @@ __all__ = [
     "fit",
     "freeze",
     "import_config",
+    "load_sweep",
     "main",
     "plan",
     "register",
@@ -50,6 +52,7 @@ _MODULES = {
     "fit": "runs.framework_loop",
     "freeze": "api",
     "import_config": "migration.importer",
+    "load_sweep": "runs.results",
     "main": "runs.main",
     "plan": "api",
     "register": "registration",

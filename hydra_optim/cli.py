@@ -78,12 +78,17 @@ def evaluate() -> None:
 def report() -> None:
     """`hydra-optim-report`"""
     parser = argparse.ArgumentParser(description="Rebuild a sweep's ranking, summary.csv and report.html.")
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the sweep's folder; it may still be running")
-    folder = parser.parse_args().folder
+    folders = "a sweep's folder; it may still be running. Several are ranked together"
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help=folders)
+    by = "also show the best setting at each value of this key or config group; may be repeated"
+    parser.add_argument("--by", metavar="KEY", action="append", default=[], help=by)
+    save_best = "write the best setting as an experiment file, such as conf/experiment/best.yaml"
+    parser.add_argument("--save-best", metavar="FILE", type=Path, help=save_best)
+    arguments = parser.parse_intermixed_args()
     with short_errors():
         from hydra_optim.report.summary import summarise
 
-        print(summarise(folder))
+        print(summarise(*arguments.folders, by=arguments.by, save_best=arguments.save_best))
 
 
 def _import_from_working_folder() -> None:

@@ -22,7 +22,7 @@ CONF = Path(__file__).parents[1] / "conf"
 FUNCTIONS = (
     *("main", "build", "plan", "freeze", "compose", "register"),
     *("fit", "configure_trainer", "configure_optimizers"),
-    *("import_config", "compare", "find_lr", "LayerMonitor"),
+    *("import_config", "compare", "find_lr", "LayerMonitor", "load_sweep"),
 )
 
 INTRO = """# Reference
@@ -44,7 +44,7 @@ interface. Every other name is private.
 | command | what it does |
 | --- | --- |
 | `hydra-optim-train`, `hydra-optim-explain`, `hydra-optim-evaluate` | [The image trainer](training.md). |
-| `hydra-optim-report DIR` | Rebuilds a [sweep's](sweeps.md) ranking and report. |
+| `hydra-optim-report DIR...` | Ranks [sweeps](sweeps.md#after-the-sweep). It takes `--by` and `--save-best`. |
 | `hydra-optim-import FILE` | Writes [another project's config](moving.md) as a recipe. |
 
 Every app on `hydra_optim.main` takes Hydra's flags, and these:
@@ -54,6 +54,7 @@ Every app on `hydra_optim.main` takes Hydra's flags, and these:
 | `--explain` | Prints the plan, and writes `explain.png` and `explain.json`. It trains nothing. |
 | `--resume` | Goes on from the folder's checkpoint, although the config has changed. |
 | `--keep-checkpoints N` | In a sweep, deletes the checkpoints of all but the N best settings. |
+| `--top N` | Runs the N best settings in `hydra.sweep.dir` again, with the overrides given. |
 
 ## Python
 

@@ -75,7 +75,8 @@ def shortened(words):
 
 def is_slow(words):
     """Whether only `make zoo` runs the command: it sweeps, starts processes, or needs pretrained weights."""
-    return words[0] in ("torchrun", "hydra-optim-evaluate") or bool({"-m", "model=resnet18", "digits"} & set(words))
+    needs_a_sweep = words[0] in ("hydra-optim-evaluate", "hydra-optim-report") or "+experiment=best" in words
+    return words[0] == "torchrun" or needs_a_sweep or bool({"-m", "model=resnet18", "digits"} & set(words))
 
 
 def trainers_arguments(program, *words):
@@ -137,9 +138,7 @@ def test_the_commands_of_a_page_run(page, with_slow, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("HYDRA_OPTIM_ALLOW", "my_data.*,torchvision.*,transformers.*")
     if not with_slow:
-        monkeypatch.setattr(
-            "hydra_optim.report.plan_plot.draw_plan", lambda *_: b""
-        )  # it takes longer than the command
+        monkeypatch.setattr("hydra_optim.report.plan_plot.draw_plan", lambda *_: b"")  # it is slower than the command
     write_images(tmp_path / "photos", count=30)
     for name in ("your-app.md", page):
         manual.write_files(name, tmp_path)
@@ -150,6 +149,8 @@ def test_the_commands_of_a_page_run(page, with_slow, tmp_path, monkeypatch):
             check_without_running(words)
     if with_slow and page.name == "tutorial.md":
         assert manual.run(page, "load")["model"].pretrained_cfg["label_names"] == list("0123456789")
+    if with_slow and page.name == "sweeps.md":
+        assert len(manual.run(page, "load_sweep")["sweep"].best.folders) == 3
 
 
 @pytest.mark.parametrize("page", ["groupings.md"])

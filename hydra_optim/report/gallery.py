@@ -46,7 +46,7 @@ def _curves(ranking: Ranking, lines: list[setting_plots.Line]) -> PictureGroup:
     pictures = {"Learning curves": setting_plots.draw_curves(ranking, lines, names)} if names else {}
     caption = "Each line is a setting, averaged over its seeds. The legend is in the order of the ranking."
     if ranking.stopped:
-        caption += " A cross marks where halving stopped one."
+        caption += " A cross marks where one was stopped early."
     return PictureGroup("Learning curves", caption, pictures)
 
 

@@ -3,90 +3,61 @@
 import base64
 import csv
 import io
-import re
-from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from tabulate import tabulate
 
 from hydra_optim import files
 from hydra_optim.config.identity import value_at
-from hydra_optim.errors import ConfigError
+from hydra_optim.report.tables import MOST_ROWS, Table, as_lines, printable, ranking_table, table_by
 from hydra_optim.report.verdict import (
     NO_BEST,
     cautions,
     code_versions,
     command_to_repeat,
+    progress,
     show_code,
-    show_metric,
     verdict,
 )
-from hydra_optim.sweeps.ranking import Ranking, Setting, Sweep
-from hydra_optim.sweeps.values import as_cell, show_number, show_value
+from hydra_optim.sweeps.experiment import save_experiment
+from hydra_optim.sweeps.ranking import Ranking, Sweep
+from hydra_optim.sweeps.values import as_cell
 
-_MOST_ROWS = 30  # on the terminal
 _FORMULA_STARTS = tuple("=+-@\t\r\n")
 _PIXELS_PER_CSS_PIXEL = 1.5  # keeps pictures sharp on dense screens
 
 
-def summarise(folder: Path) -> str:
-    """Write `summary.csv` and `report.html` into a sweep's folder, and return the text for the terminal."""
-    sweep = Sweep.read(folder)
-    if not sweep.jobs:
-        raise ConfigError(f"{folder} holds no jobs: there is no {files.RESULT} of its own under it.")
-    doubts = cautions(sweep)
-    files.write_text(folder / "summary.csv", _csv(sweep))
-    files.write_text(folder / "report.html", _page(sweep, doubts))
-    return f"{_text(sweep, doubts)}\nThe report: {folder / 'report.html'}"
+def summarise(*folders: Path, by: Sequence[str] = (), save_best: Path | None = None) -> str:
+    """Write the CSV file and the page into the first of the sweeps' folders, and return the text for the terminal.
 
+    `by` are keys to show the best setting at each value of. `save_best` is an experiment file to write.
+    """
+    sweep = Sweep.join(folders)
+    tables_by = {ranking: table_by(ranking, by) for ranking in sweep.rankings if by}
+    how_to_use_it = save_experiment(sweep, save_best) if save_best else []
+    doubts, title_by = cautions(sweep), f"The best setting at each {' and '.join(by)}"
+    prefix = "joined_" if len(sweep.folders) > 1 else ""  # the first sweep keeps its own files
+    page = folders[0] / f"{prefix}report.html"
+    files.write_text(folders[0] / f"{prefix}summary.csv", _csv(sweep))
+    files.write_text(page, _page(sweep, doubts, tables_by, title_by))
 
-def _table(ranking: Ranking) -> list[list[str]]:
-    """The heading, then a row for each setting."""
-    settings, goal = ranking.settings, ranking.goal
-    ranks = [str(rank) if setting.finished else "-" for rank, setting in enumerate(settings, 1)]
-    columns = [["rank", *ranks]]
-    for key in ranking.keys:
-        columns.append([key, *(show_value(setting.values[key]) for setting in settings)])
-    repeated = ranking.seed_key or any(len(setting.seeds) > 1 for setting in settings)
-    columns.append([goal.metric, *(show_metric(ranking, setting.mean) for setting in settings)])
-    if repeated:
-        columns.append(["spread", *(show_metric(ranking, setting.spread) for setting in settings)])
-    if goal.tie_break:
-        typical = settings[0].tie_break
-        columns.append([goal.tie_break, *(show_number(setting.tie_break, typical) for setting in settings)])
-    if repeated:
-        columns.append(["seeds", *map(_seeds_counted, settings)])
-    if any(setting.weights for setting in settings):
-        columns.append(["weights", *(setting.weights or "raw" for setting in settings)])
-    if code_versions(ranking.jobs):
-        columns.append(["code", *(show_code(setting.measured_jobs) for setting in settings)])
-    if ranking.stopped:
-        columns.append(["stopped at", *map(_where_it_stopped, settings)])
-    return [list(row) for row in zip(*columns, strict=True)]
-
-
-def _seeds_counted(setting: Setting) -> str:
-    counted, seeds = len(setting.scores), len(setting.seeds)
-    return str(counted) if counted == seeds else f"{counted} of {seeds}"
-
-
-def _where_it_stopped(setting: Setting) -> str:
-    score = setting.stopped_at
-    if score is None:
-        return "the end" if setting.finished else "-"
-    return f"epoch {score.epoch} ({score.share:.0%})" if score.epoch else f"{score.share:.0%}"
-
-
-def _text(sweep: Sweep, doubts: list[str]) -> str:
     lines = []
     for ranking in sweep.rankings:
-        lines += [*_plain_table(ranking), ""]
-    for job in sweep.left_out[:_MOST_ROWS]:
+        lines += [*as_lines(ranking_table(ranking)), ""]
+        if by:
+            lines += [f"{title_by}:", *as_lines(tables_by[ranking]), ""]
+    lines += [*_remarks(sweep, doubts), f"The report: {page}", *how_to_use_it]
+    return "\n".join(map(printable, lines))
+
+
+def _remarks(sweep: Sweep, doubts: list[str]) -> list[str]:
+    lines = []
+    for job in sweep.left_out[:MOST_ROWS]:
         lines.append(f"{sweep.name_of(job)}: {job.status}. {job.reason}".rstrip())
-    if len(sweep.left_out) > _MOST_ROWS:
-        lines.append(f"... and {len(sweep.left_out) - _MOST_ROWS} more jobs that aren't ranked")
+    if len(sweep.left_out) > MOST_ROWS:
+        lines.append(f"... and {len(sweep.left_out) - MOST_ROWS} more jobs that aren't ranked")
     lines += doubts
     for ranking in sweep.rankings:
         lines += verdict(ranking)
@@ -94,20 +65,7 @@ def _text(sweep: Sweep, doubts: list[str]) -> str:
             lines += ["To repeat it:", f"  {command}"]
     if not sweep.rankings:
         lines.append(NO_BEST)
-    return "\n".join(map(_printable, lines))
-
-
-def _plain_table(ranking: Ranking) -> list[str]:
-    heading, *rows = (list(map(_printable, row)) for row in _table(ranking)[: _MOST_ROWS + 1])
-    lines = tabulate(rows, heading, tablefmt="plain", stralign="right", disable_numparse=True).split("\n")
-    if len(ranking.settings) > _MOST_ROWS:
-        lines.append(f"... and {len(ranking.settings) - _MOST_ROWS} more settings")
     return lines
-
-
-def _printable(text: str) -> str:
-    """Users' text without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def _csv(sweep: Sweep) -> str:
@@ -137,7 +95,7 @@ def _spreadsheet_cell(value: Any) -> Any:
     return f"'{value}" if looks_like_formula else value
 
 
-def _page(sweep: Sweep, doubts: list[str]) -> str:
+def _page(sweep: Sweep, doubts: list[str], tables_by: dict[Ranking, Table], title_by: str) -> str:
     sections, import_error = [], None
     try:
         from hydra_optim.report.gallery import draw_sections
@@ -154,25 +112,20 @@ def _page(sweep: Sweep, doubts: list[str]) -> str:
     )
     return templates.get_template("page.html").render(
         sweep=sweep,
-        name=sweep.folder.resolve().name,
-        progress=_progress(sweep),
+        name=" and ".join(folder.resolve().name for folder in sweep.folders),
+        progress=progress(sweep),
         cautions=doubts,
         sections=sections,
         import_error=import_error,
         no_best=NO_BEST,
         verdict=verdict,
         command_to_repeat=command_to_repeat,
-        table=_table,
+        table=ranking_table,
+        tables_by=tables_by,
+        title_by=title_by,
         css_width=_css_width,
         base64=lambda png: base64.b64encode(png).decode(),
     )
-
-
-def _progress(sweep: Sweep) -> str:
-    counts = Counter(job.status for job in sweep.jobs)
-    finished = counts.pop("finished", 0)
-    others = "".join(f", {count:,} {status}" for status, count in counts.most_common())
-    return f"{finished:,} of {len(sweep.jobs):,} jobs finished{others}."
 
 
 def _css_width(png: bytes) -> int:

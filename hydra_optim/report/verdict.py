@@ -1,16 +1,26 @@
 """A ranking in words: the winner, and how far to trust it."""
 
 import shlex
+from collections import Counter
+from itertools import combinations
 
 from hydra_optim.errors import some
-from hydra_optim.sweeps.folder import has_checkpoints, run_folders
+from hydra_optim.sweeps.folder import has_checkpoints, path_below, run_folders
 from hydra_optim.sweeps.known_keys import is_at_bound
 from hydra_optim.sweeps.ranking import Ranking, Setting, Sweep
 from hydra_optim.sweeps.result import TEST_PREFIX, Result
+from hydra_optim.sweeps.space import Span
 from hydra_optim.sweeps.values import is_number, show_number, show_value
 
 NO_BEST = "No job has finished, so there is no best setting."
 _DIGEST_SHOWN = 7  # characters
+
+
+def progress(sweep: Sweep) -> str:
+    counts = Counter(job.status for job in sweep.jobs)
+    finished = counts.pop("finished", 0)
+    others = "".join(f", {count:,} {status}" for status, count in counts.most_common())
+    return f"{finished:,} of {len(sweep.jobs):,} jobs finished{others}."
 
 
 def cautions(sweep: Sweep) -> list[str]:
@@ -28,10 +38,27 @@ def cautions(sweep: Sweep) -> list[str]:
         lines.append(f"The jobs have different goals ({goals}), so each goal has its own ranking.")
     if versions := code_versions(sweep.jobs):
         lines.append(_which_code(sweep, versions))
-    jobs = {job.folder for job in sweep.jobs}
-    if others := [run.relative_to(sweep.folder) for run in run_folders(sweep.folder) if run not in jobs]:
+    lines += _other_data(sweep)
+    jobs = set(map(sweep.name_of, sweep.jobs))
+    runs = [path_below(sweep.folder, run) for folder in sweep.folders for run in run_folders(folder)]
+    if others := [run for run in runs if run not in jobs]:
         lines.append(f"These runs aren't this sweep's jobs, so they aren't ranked: {some(others)}.")
     return lines
+
+
+def _other_data(sweep: Sweep) -> list[str]:
+    """Within one sweep, a job is refused if `run.check_data` shows that."""
+    if len(sweep.folders) == 1:
+        return []
+    checked = [job for job in sweep.jobs if job.record.get("data")]
+    fingerprints = {
+        folder: {str(job.record["data"]) for job in checked if job.folder.is_relative_to(folder)}
+        for folder in sweep.folders
+    }
+    for one, other in combinations(filter(fingerprints.get, fingerprints), 2):
+        if fingerprints[one].isdisjoint(fingerprints[other]):
+            return [f"The jobs of {one} and of {other} ran on different data."]
+    return []
 
 
 def code_versions(jobs: list[Result]) -> list[str]:
@@ -56,8 +83,8 @@ def show_metric(ranking: Ranking, number: float | None) -> str:
 
 
 def command_to_repeat(ranking: Ranking) -> str:
-    """The command of the best setting's first seed, or nothing."""
-    return shlex.join(ranking.ranked[0].finished[0].command) if ranking.ranked else ""
+    """The command of the best setting's main job, or nothing."""
+    return shlex.join(ranking.ranked[0].main_job.command) if ranking.ranked else ""
 
 
 def verdict(ranking: Ranking) -> list[str]:
@@ -65,34 +92,44 @@ def verdict(ranking: Ranking) -> list[str]:
     if not ranking.ranked:
         finished = any(job.status == "finished" for job in ranking.jobs)
         no_score = f"No finished job can be ranked by {ranking.goal.metric}, so there is no best setting."
-        return [no_score if finished else NO_BEST, *_halving_savings(ranking)]
+        return [no_score if finished else NO_BEST, *_savings(ranking)]
     best = ranking.ranked[0]
     measured_on = {"average": " on the averaged weights", "raw": " on the raw weights"}.get(best.weights, "")
     lines = [f"Best: {best.label}, with {ranking.goal.metric} {show_metric(ranking, best.mean)}{measured_on}."]
-    lines += _edge_warnings(ranking, best)
-    lines += _doubts_about_lead(ranking, best)
+    lines += _tie_of_all(ranking) or [*_edge_warnings(ranking, best), *_doubts_about_lead(ranking, best)]
     lines += _missing_seeds(ranking, best)
     lines += _test_numbers(ranking, best)
-    lines += _halving_savings(ranking)
-    lines += _where_its_weights_are(best)
+    lines += _savings(ranking)
+    lines += _where_it_is(best.main_job)
     return lines
 
 
+def _tie_of_all(ranking: Ranking) -> list[str]:
+    if len(ranking.ranked) < 2 or len({setting.standing for setting in ranking.ranked}) > 1:
+        return []
+    return [
+        f"It is only the first of {len(ranking.ranked)} settings with exactly the same {ranking.goal.metric}. Check "
+        f"that the app uses {some(ranking.keys)}."
+    ]
+
+
 def _edge_warnings(ranking: Ranking, best: Setting) -> list[str]:
-    """A line for each key whose best value is the lowest or the highest that was tried, and could go further."""
+    """A line for each key whose best value is at an end of what was tried or could be drawn, and could go further."""
     with_outcome = [setting for setting in ranking.settings if setting.scores or setting.diverged]
     config = best.finished[0].config
     lines = []
     for key, value in best.values.items():
-        tried = {setting.values[key] for setting in with_outcome if is_number(setting.values[key])}
-        if not is_number(value) or len(tried) < 2:
+        if not is_number(value):
             continue
-        if min(tried) < value < max(tried):
+        tried = [setting.values[key] for setting in with_outcome if is_number(setting.values[key])]
+        span = (ranking.space or {}).get(key, Span(value, value)).widened(min(tried), max(tried))
+        if (edge := span.edge_at(value)) is None:
             continue
-        side, direction = ("lower", -1) if value == min(tried) else ("upper", 1)
-        if not is_at_bound(config, key, value, direction):
+        side, direction = ("lower", -1) if edge == span.low else ("upper", 1)
+        if not is_at_bound(config, key, edge, direction):
+            where = "at" if value == edge else "near"
             lines.append(
-                f"{key}={show_value(value)} is at the {side} edge of the range: the optimum may lie beyond it."
+                f"{key}={show_value(value)} is {where} the {side} edge of the range: the optimum may lie beyond it."
             )
     return lines
 
@@ -105,7 +142,9 @@ def _doubts_about_lead(ranking: Ranking, best: Setting) -> list[str]:
         return []
     lead = abs((best.mean or 0) - (second.mean or 0))
     if best.spread is None:
-        advice = f"Sweep {ranking.seed_key}=0,1,2" if ranking.seed_key else "Give hydra_optim.main a seed key"
+        advice = "Give hydra_optim.main a seed key"
+        if ranking.seed_key:
+            advice = f"Launch with --top 3 {ranking.seed_key}=0,1,2"
         return [f"Its lead of {show_metric(ranking, lead)} rests on one seed. {advice} to see the spread."]
     spread = max(best.spread, second.spread or 0)
     if lead > spread * (1 + 1e-9):  # rounding mustn't decide
@@ -127,12 +166,12 @@ def _missing_seeds(ranking: Ranking, best: Setting) -> list[str]:
     return lines
 
 
-def _where_its_weights_are(best: Setting) -> list[str]:
-    for job in best.finished:
-        if has_checkpoints(job.folder):
-            return [f"Its checkpoints: {job.folder}"]
-    had_checkpoints = best.finished[0].share_done is not None
-    return ["Its checkpoints have been deleted. Repeat it to get its weights."] if had_checkpoints else []
+def _where_it_is(job: Result) -> list[str]:
+    lines = [f"Its folder: {job.folder}"]
+    had_checkpoints = job.share_done is not None
+    if had_checkpoints and not has_checkpoints(job.folder):
+        lines.append("Its checkpoints have been deleted. Repeat it to get its weights.")
+    return lines
 
 
 def _test_numbers(ranking: Ranking, best: Setting) -> list[str]:
@@ -142,14 +181,16 @@ def _test_numbers(ranking: Ranking, best: Setting) -> list[str]:
     return [f"It has {', '.join(means)}, which the ranking didn't use."] if means else []
 
 
-def _halving_savings(ranking: Ranking) -> list[str]:
-    """What halving saved. A job that ended for another reason would have ended there in a full grid too."""
+def _savings(ranking: Ranking) -> list[str]:
+    """What halving or pruning saved. A job that ended for another reason would have ended there without them too."""
     if not ranking.stopped:
         return []
     is_cut_short = any(job.status in ("running", "interrupted", "killed") for job in ranking.jobs)
-    if is_cut_short or not ranking.ranked:
+    is_search = ranking.space is not None
+    if not is_search and (is_cut_short or not ranking.ranked):
         return ["Halving hasn't finished: a setting that is listed as stopped may still go on."]
-    stopped = f"Halving stopped {len(ranking.stopped)} of {len(ranking.settings)} settings early"
+    sweeper, whole = ("The search", "an unpruned search's") if is_search else ("Halving", "a full grid's")
+    stopped = f"{sweeper} stopped {len(ranking.stopped)} of {len(ranking.settings)} settings early"
     jobs = [job for job in ranking.jobs if job.status in ("finished", "stopped", "diverged")]
     counts_updates = all(job.updates for job in jobs if job.status != "diverged")
     spent = full_grid = 0.0
@@ -162,7 +203,7 @@ def _halving_savings(ranking: Ranking) -> list[str]:
         cost = (job.updates or 0) if counts_updates else share
         spent += cost
         full_grid += cost / share
-    amount = f"{spent:,.0f} of a full grid's {full_grid:,.0f} updates"
+    amount = f"{spent:,.0f} of {whole} {full_grid:,.0f} updates"
     if not counts_updates:
         amount = f"the length of {spent:.1f} jobs in place of {full_grid:.0f}"
     return [f"{stopped}, and ran {amount}: a saving of {1 - spent / full_grid:.0%}."]

@@ -23,7 +23,9 @@ from hydra_optim.config import identity
 from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.runs.app import App, Flags
+from hydra_optim.sweeps.experiment import check_saved_choices
 from hydra_optim.sweeps.halving import Rungs, never_pruned
+from hydra_optim.sweeps.result import ONE_JOB, is_hydras_own
 
 CALLBACK_KEY = "hydra.callbacks.hydra_optim"
 
@@ -49,6 +51,7 @@ class Job:
     @classmethod
     def current(cls, app: App, flags: Flags, cfg: DictConfig) -> "Job":
         hydra: Any = HydraConfig.get()
+        check_saved_choices(hydra)
         sweep, rungs = None, None
         parallel = 1
         folder_keys: Any = OmegaConf.to_container(hydra.run)
@@ -72,7 +75,7 @@ class Job:
             folder=Path(hydra.runtime.output_dir),
             working_folder=Path(hydra.runtime.cwd),
             overrides=_as_json(OmegaConf.to_container(hydra.overrides.task)),
-            choices={group: option for group, option in hydra.runtime.choices.items() if "/" not in group},
+            choices={group: option for group, option in hydra.runtime.choices.items() if not is_hydras_own(group)},
             arguments=arguments,
             sweep=sweep,
             timestamped="${now:" in str(folder_keys["dir"]),
@@ -143,6 +146,10 @@ class Job:
 
     def command_to_repeat(self) -> list[str]:
         overrides = [text for text in self.overrides if text != f"{self.app.resume_key}=auto"]
+        hydra: Any = HydraConfig.get()
+        # For `-m`, Hydra adds this override, unless a config file has already set the mode.
+        if self.sweep and "hydra.mode=MULTIRUN" not in _as_json(OmegaConf.to_container(hydra.overrides.hydra)):
+            overrides.append(ONE_JOB)
         return [*self.flags.program, *self.arguments, *overrides]
 
     def how_to_resume(self) -> str:

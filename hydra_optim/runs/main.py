@@ -24,9 +24,12 @@ from hydra_optim.runs.command_line import CommandLine
 from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
 from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
+from hydra_optim.sweeps.experiment import saved_choices
 from hydra_optim.sweeps.folder import job_folders
 from hydra_optim.sweeps.halving import CannotHalve, HalvingSweeper
+from hydra_optim.sweeps.result import Objective
 from hydra_optim.sweeps.search import SearchSweeper, store_samplers
+from hydra_optim.sweeps.top import Leaders, TopSweeper
 
 
 def main(
@@ -95,8 +98,8 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
     line = CommandLine.read(source)
     environment.adopt_slurm_tasks()
     registration.register_for_main()
-    setup.register_sweeper(HalvingSweeper)
-    setup.register_sweeper(SearchSweeper)
+    for sweeper in (HalvingSweeper, SearchSweeper, TopSweeper):
+        setup.register_sweeper(sweeper)
     store_samplers()
     compat.register_resolver(setup.NAME_RESOLVER, functools.partial(setup.job_name, app.ignored_keys))
 
@@ -109,6 +112,9 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
             words = line.for_one_job(handed_down.hydra_words)
         else:
             task = Task(function, app, line.flags, failures_name=f".failures-{uuid.uuid4().hex}")
+            line = line.with_overrides(saved_choices(line.overrides, _config_folders(source, config_path, line)))
+            if line.top and line.runs_jobs:
+                line = _for_leaders(line, line.top, task)
             words = line.for_hydra([_callback_override(app, line.flags), *_folder_overrides(stack)])
             stack.enter_context(_ending_sweeps(task))
         stack.enter_context(_as_command_line(words))
@@ -121,6 +127,14 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
                 missing = getattr(error, "missing_cfg_file", None)
                 yaml_files.refuse_yml(missing, _config_folders(source, config_path, line))
             raise
+
+
+def _for_leaders(line: CommandLine, count: int, task: Task) -> CommandLine:
+    """The line that runs `--top`. The ranks must agree on the leaders, though other launches may change the ranking."""
+    goal = Objective(task.app.metric, task.app.mode == "min", task.app.tie_break)
+    choose = functools.partial(Leaders.choose, count, line.overrides, goal, task.app.ignored_keys)
+    TopSweeper.leaders = leaders = task.on_first_rank(choose)
+    return line.as_sweep(leaders.hydra_flags, leaders.first_overrides)
 
 
 def _callback_override(app: App, flags: Flags) -> str:

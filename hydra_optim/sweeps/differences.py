@@ -4,7 +4,7 @@ These come from the configs and not from the overrides alone, since a file can b
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from hydra_optim.config import identity
@@ -27,7 +27,7 @@ class Differences:
 
 def find_differences(jobs: list[Result]) -> Differences:
     swept = _swept_keys(jobs)
-    config_groups = _unique_names(job.choices for job in jobs)
+    config_groups = [group for group in _unique_names(job.choices for job in jobs) if _is_recorded(jobs, group)]
     varied_groups = [group for group in config_groups if _varies(jobs, group)]
 
     # One option can choose others, as a recipe does. Those aren't edits.
@@ -56,6 +56,19 @@ def differing_keys(one: Result, other: Result) -> list[str]:
     ]
 
 
+def changed_keys(new: Result, earlier: Result) -> list[str]:
+    """Where a job that is only composed differs from one that ran. The run compares interpolations later."""
+    return [key for key in differing_keys(new, earlier) if not identity.is_interpolation(new.value(key))]
+
+
+def is_same_job(new: Result, earlier: Result, ignored_keys: Collection[str]) -> bool:
+    """`new` is only composed. An interpolation counts where it was typed."""
+    typed_keys = [key_of(text) for text in set(new.overrides) ^ set(earlier.overrides)]
+    if any(new.value(key) != earlier.value(key) for key in typed_keys if not identity.is_under(key, ignored_keys)):
+        return False
+    return not changed_keys(new, earlier)
+
+
 def split(jobs: list[Result], keys: list[str]) -> list[list[Result]]:
     """The jobs, in lists that agree on `keys`."""
     alike = defaultdict(list)
@@ -69,7 +82,7 @@ def _swept_keys(jobs: list[Result]) -> list[str]:
     ignored = _unique_names(job.ignored_keys for job in jobs)
     swept = []
     for key in _unique_names(map(key_of, job.overrides) for job in jobs):
-        if key in seed_keys or not _varies(jobs, key):
+        if key in seed_keys or not _is_recorded(jobs, key) or not _varies(jobs, key):
             continue
         # A key such as the device can differ between launches without making a new setting, unless it names jobs.
         names_jobs = any(f"{key}=" in job.folder.name for job in jobs)
@@ -86,6 +99,11 @@ def _keys_that_differ_among(jobs: list[Result]) -> list[str]:
         if not unequal.issubset(differing):  # the full comparison would be most of a large report's time
             differing = _unique_names([differing, differing_keys(first, job)])
     return [key for key in differing if key not in seed_keys]
+
+
+def _is_recorded(jobs: list[Result], key: str) -> bool:
+    """Not every job has noted its option of a group inside another, such as `model/backbone`. Its keys then tell."""
+    return "/" not in key or all(key in job.choices for job in jobs)
 
 
 def _varies(jobs: list[Result], key: str) -> bool:

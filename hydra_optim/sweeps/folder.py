@@ -9,9 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from hydra_optim import checkpoint_files, files
+from hydra_optim import checkpoint_files, files, locks
 from hydra_optim.errors import ConfigError, RunError
 from hydra_optim.sweeps.result import Result
 from hydra_optim.upgrades import sweeps
@@ -60,12 +58,12 @@ def job_folders(sweep: Path) -> list[Path]:
 def mark(sweep: Path, folder: Path) -> None:
     """Make `folder` one of the sweep's jobs. If it is another sweep's too, it stays so."""
     if not is_marked(sweep, folder):
-        paths = [*_marked_paths(folder), _path_below(sweep, folder)]
+        paths = [*_marked_paths(folder), path_below(sweep, folder)]
         files.write_json(folder / _MARK, {"version": files.VERSION, "paths": paths})
 
 
 def is_marked(sweep: Path, folder: Path) -> bool:
-    return _path_below(sweep, folder) in _marked_paths(folder)
+    return path_below(sweep, folder) in _marked_paths(folder)
 
 
 def _marked_paths(folder: Path) -> list[str]:
@@ -75,7 +73,7 @@ def _marked_paths(folder: Path) -> list[str]:
     return []
 
 
-def _path_below(sweep: Path, folder: Path) -> str:
+def path_below(sweep: Path, folder: Path) -> str:
     return Path(os.path.relpath(folder, sweep)).as_posix()
 
 
@@ -85,7 +83,7 @@ def has_checkpoints(folder: Path) -> bool:
 
 def may_delete_in(sweep: Path, folder: Path) -> bool:
     """Whether `folder` is marked as the sweep's job, and lies inside the sweep's folder with no link on the way."""
-    path = _path_below(sweep, folder)
+    path = path_below(sweep, folder)
     return is_marked(sweep, folder) and folder.resolve() == sweep.resolve() / path
 
 
@@ -93,7 +91,7 @@ def delete_checkpoints(sweep: Path, job: Result) -> None:
     """Delete the job's checkpoints, unless another launch is running it, or has taken it further since it was read."""
     if not may_delete_in(sweep, job.folder):
         return
-    with suppress(Timeout), FileLock(job.folder / files.LOCK, timeout=0):
+    with suppress(locks.Timeout), locks.holding(job.folder / files.LOCK, timeout=0):
         now = Result.read(job.folder)
         if (now.status, now.updates) == (job.status, job.updates):
             checkpoint_files.delete_checkpoints(job.folder)

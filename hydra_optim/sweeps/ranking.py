@@ -1,16 +1,19 @@
 """A sweep's settings, and their one order: halving, `--keep-checkpoints` and the report all use `Setting.standing`."""
 
 import math
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydra_optim.errors import ConfigError
+from hydra_optim import files
+from hydra_optim.errors import ConfigError, suggest
 from hydra_optim.sweeps import folder as sweep_folder
 from hydra_optim.sweeps.differences import find_differences, split
 from hydra_optim.sweeps.result import Objective, Result, Score
+from hydra_optim.sweeps.space import Space, read_space
 from hydra_optim.sweeps.values import show_value, sort_key, without_noise
 
 END = 1.0  # as a rung
@@ -81,6 +84,12 @@ class Setting:
         return list(self.scores) or self.jobs
 
     @property
+    def main_job(self) -> Result:
+        """The job that stands for it: the first measured seed that has its checkpoints, or else the first."""
+        jobs = self.measured_jobs
+        return next((job for job in jobs if sweep_folder.has_checkpoints(job.folder)), jobs[0])
+
+    @property
     def weights(self) -> str:
         """Which weights were measured: `average`, `raw`, or nothing where no weight average was kept."""
         return " and ".join(sorted({job.weights for job in self.measured_jobs if job.weights}))
@@ -114,22 +123,46 @@ def _mean(numbers: list[float | None]) -> float | None:
 
 
 class Ranking:
-    """The settings that share a goal, with the best first. Only those with a finished seed have a rank."""
+    """The settings that share a goal, with the best first. Only those with a finished seed have a rank.
 
-    def __init__(self, jobs: list[Result], goal: Objective, keys: list[str]):
-        self.jobs, self.goal, self.keys = jobs, goal, keys
+    `space` is that of the search that drew them, if one did.
+    """
+
+    def __init__(self, jobs: list[Result], goal: Objective, keys: list[str], space: Space | None = None):
+        self.jobs, self.goal, self.keys, self.space = jobs, goal, keys, space
         self.seed_key = next(iter(reversed(jobs[0].seed_keys)), None)
         settings = [Setting(repeats, goal, keys) for repeats in split(jobs, keys)]
         self.settings = sorted(settings, key=lambda setting: setting.standing)
         self.ranked = [setting for setting in self.settings if setting.finished]
         self.stopped = [setting for setting in self.settings if setting.stopped_at]
 
+    def best_by(self, keys: Sequence[str]) -> dict[tuple[Any, ...], Setting]:
+        """The best setting at each combination of the values of `keys`, with the best of those first."""
+        for key in keys:
+            self._check_is_key(key)
+        best: dict[tuple[Any, ...], Setting] = {}
+        for setting in self.settings:
+            values = {tuple(map(job.resolved_value, keys)) for job in setting.jobs}
+            if len(values) > 1:
+                raise ConfigError(
+                    f"The seeds of one setting differ in {' or '.join(keys)}, and the ranking averages over them. "
+                    "summary.csv has a row for each job."
+                )
+            best.setdefault(values.pop(), setting)
+        return best
+
+    def _check_is_key(self, key: str) -> None:
+        if key not in self.keys and not any(key in job.written or job.resolved_value(key) for job in self.jobs):
+            known = [*self.keys, *self.jobs[0].choices, *self.jobs[0].written]
+            raise ConfigError(f"{key} is no key or config group of these jobs. {suggest(key, known)}")
+
 
 class Sweep:
-    """Jobs, ranked. `folder` is where they were found."""
+    """Jobs, ranked. `folders` are where they were found, and `folder` is the one that holds all of those."""
 
-    def __init__(self, folder: Path, jobs: list[Result]):
-        self.folder, self.jobs = folder, jobs
+    def __init__(self, folders: list[Path], jobs: list[Result]):
+        self.folders, self.jobs = folders, jobs
+        self.folder = Path(os.path.commonpath(map(os.path.abspath, folders))) if len(folders) > 1 else folders[0]
         by_goal: dict[str, list[Result]] = defaultdict(list)
         goals: dict[str, Objective] = {}
         for job in jobs:
@@ -137,18 +170,49 @@ class Sweep:
                 by_goal[str(job.goal)].append(job)
                 goals.setdefault(str(job.goal), job.goal)
         self.differences = find_differences([job for job in jobs if job.goal])
-        self.rankings = [Ranking(by_goal[name], goal, self.differences.keys) for name, goal in goals.items()]
+        space = read_space(folders)
+        self.rankings = [Ranking(by_goal[name], goal, self.differences.keys, space) for name, goal in goals.items()]
         self.left_out = [job for job in jobs if not job.final and job.status != "stopped"]
 
     @classmethod
     def read(cls, folder: Path) -> "Sweep":
         """A sweep as it stands now, or a folder of runs."""
-        if not folder.is_dir():
-            raise ConfigError(f"{folder} is not a folder. Give the folder of a sweep, such as multirun/DATE/TIME.")
-        return cls(folder, [Result.read(job) for job in sweep_folder.job_folders(folder)])
+        return cls([folder], _read_jobs(folder))
+
+    @classmethod
+    def join(cls, folders: Sequence[Path]) -> "Sweep":
+        """The jobs of one or more folders, of which each must have some. A job that is in two of them counts once."""
+        given: dict[Path, Path] = {}
+        for folder in folders:
+            given.setdefault(folder.resolve(), folder)
+        jobs = {folder: _read_jobs(folder) for folder in given.values()}
+        for folder, found in jobs.items():
+            if not found:
+                raise ConfigError(f"{folder} holds no jobs: there is no {files.RESULT} of its own under it.")
+        if len(jobs) == 1:
+            return cls(list(jobs), *jobs.values())
+        _refuse_different_goals(jobs)
+        unique = {job.folder.resolve(): job for found in jobs.values() for job in found}
+        return cls(list(jobs), list(unique.values()))
+
+    @property
+    def ranking(self) -> Ranking:
+        """The one ranking, for what needs one winner."""
+        if len(self.rankings) > 1:
+            goals = " and ".join(str(ranking.goal) for ranking in self.rankings)
+            raise ConfigError(f"The jobs in {self.folder} rank by the {goals}, so none is the best. Keep them apart.")
+        if not self.rankings:
+            raise ConfigError(f"No job in {self.folder} has a result yet.")
+        return self.rankings[0]
+
+    @property
+    def best(self) -> Setting:
+        if not self.ranking.ranked:
+            raise ConfigError(f"No job in {self.folder} has finished with a result, so there is no best setting.")
+        return self.ranking.ranked[0]
 
     def name_of(self, job: Result) -> str:
-        return job.folder.relative_to(self.folder).as_posix()
+        return sweep_folder.path_below(self.folder, job.folder)
 
     def keep_best_checkpoints(self, count: int, seeds: Collection[str]) -> None:
         """Of the settings that have checkpoints, leave them to the `count` best.
@@ -165,6 +229,19 @@ class Sweep:
 
     def _has_own_checkpoints(self, job: Result) -> bool:
         return sweep_folder.has_checkpoints(job.folder) and sweep_folder.may_delete_in(self.folder, job.folder)
+
+
+def _read_jobs(folder: Path) -> list[Result]:
+    if not folder.is_dir():
+        raise ConfigError(f"{folder} is not a folder. Give the folder of a sweep, such as multirun/DATE/TIME.")
+    return [Result.read(job) for job in sweep_folder.job_folders(folder)]
+
+
+def _refuse_different_goals(jobs: dict[Path, list[Result]]) -> None:
+    goals = {str(job.goal): folder for folder, found in jobs.items() for job in found if job.goal}
+    if len(goals) > 1:
+        which = ", and ".join(f"{folder} ranks by the {goal}" for goal, folder in goals.items())
+        raise ConfigError(f"These folders can't be ranked together: {which}. Give them one at a time.")
 
 
 def _has_ended(setting: Setting, seeds: Collection[str]) -> bool:

@@ -1,10 +1,13 @@
 """A job's result.json: checked once on reading, and typed from there on."""
 
 import functools
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
 
 from hydra_optim import files, locks
 from hydra_optim.config import identity
@@ -13,6 +16,7 @@ from hydra_optim.sweeps.values import as_cell, is_number
 from hydra_optim.upgrades import results
 
 TEST_PREFIX = "test_"  # such numbers are held out, so they choose a setting only if the app's metric is one
+ONE_JOB = "hydra.mode=RUN"  # in the command of a job whose config starts a sweep by itself
 
 _REQUIRED = ("status", "metric", "mode", "config", "overrides")
 _STATUSES = ("running", "finished", "stopped", "interrupted", "failed", "diverged")
@@ -135,6 +139,15 @@ class Result:
             record = {**record, "status": "killed", "reason": reason}
         return cls(folder, record)
 
+    @classmethod
+    def composed(cls, folder: Path, config: DictConfig) -> "Result":
+        """The job that Hydra would run with `config`. Its values are unresolved, and of the types in result.json."""
+        written: Any = OmegaConf.to_container(config)
+        hydra = written.pop("hydra")
+        facts = {"overrides": hydra["overrides"]["task"], "choices": hydra["runtime"]["choices"]}
+        stored = json.loads(json.dumps(written, default=str, skipkeys=True))
+        return cls(folder, {"status": "running", "config": stored, **facts})
+
     @property
     def is_lost(self) -> bool:
         """Whether it has ended with no result."""
@@ -162,6 +175,10 @@ class Result:
         prefix = f"{key}."
         below = {name.removeprefix(prefix): value for name, value in self.written.items() if name.startswith(prefix)}
         return as_cell(below or None)
+
+    def resolved_value(self, key: str) -> Any:
+        """As `value`, with what an interpolation gave in its place."""
+        return as_cell(self.choices.get(key) or identity.value_at(self.config, key))
 
     @functools.cached_property
     def written(self) -> dict[str, Any]:
@@ -208,3 +225,7 @@ def seed_keys(seed_key: str | None, written: dict[str, Any]) -> list[str]:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def is_hydras_own(override: str) -> bool:
+    return key_of(override).startswith(("hydra.", "hydra/"))

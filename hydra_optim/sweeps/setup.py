@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import json
 import re
 import sys
 from collections.abc import Collection
@@ -21,10 +20,11 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from hydra_optim import files
 from hydra_optim.config import identity
 from hydra_optim.sweeps import folder as sweep_folder
-from hydra_optim.sweeps.differences import differing_keys
+from hydra_optim.sweeps.differences import is_same_job
 from hydra_optim.sweeps.halving import restore_job_number
 from hydra_optim.sweeps.ranking import Sweep
 from hydra_optim.sweeps.result import Result, key_of, seed_keys
+from hydra_optim.sweeps.space import note_space
 
 NAME_RESOLVER = "hydra_optim_job_name"
 
@@ -62,6 +62,7 @@ class Setup(Callback):
         given = _overrides_by_key(config)
         fixed = _fixed_values(given)
         sweep_folder.note_first_launch(sweep, fixed, swept=sorted(given.keys() - fixed))
+        note_space(sweep, config.hydra)
 
     def _set_for_all_jobs(self, hydra: DictConfig) -> None:
         overrides = hydra.overrides.hydra  # each job's config is composed anew, with these
@@ -118,13 +119,6 @@ def _sweep_of(config: DictConfig) -> Path:
     return Path(config.hydra.runtime.cwd, config.hydra.sweep.dir)
 
 
-def _as_written(config: DictConfig) -> dict[str, Any]:
-    """The app's config, unresolved, with the types that it has in result.json."""
-    written: Any = OmegaConf.to_container(config)
-    del written["hydra"]
-    return dict(json.loads(json.dumps(written, default=str, skipkeys=True)))
-
-
 def _swept_values(hydra: DictConfig, keys: list[str]) -> list[str]:
     """The values that the sweep's grid gives to one of `keys`."""
     from_config = [f"{name}={values}" for name, values in (hydra.sweeper.get("params") or {}).items()]
@@ -178,26 +172,16 @@ def _earlier_name(sweep: Path, name: str, config: DictConfig, ignored_keys: Coll
     folders = [path.parent for path in sweep.glob(f"*/{files.RESULT}") if _keys_in(path.parent.name) != _keys_in(name)]
     if not folders:
         return None
-    hydra: Any = config.hydra
-    facts = {"overrides": OmegaConf.to_container(hydra.overrides.task), "choices": dict(hydra.runtime.choices)}
-    new = Result(sweep / name, {"status": "running", "config": _as_written(config), **facts})
+    new = Result.composed(sweep / name, config)
     for folder in sorted(set(folders).intersection(sweep_folder.job_folders(sweep))):
         earlier = Result.read(folder)
-        if earlier.goal and _is_same_job(new, earlier, ignored_keys):
+        if earlier.goal and is_same_job(new, earlier, ignored_keys):
             return folder.name
     return None
 
 
 def _keys_in(name: str) -> list[str]:
     return re.findall(r"([^,=]+)=", name)
-
-
-def _is_same_job(new: Result, earlier: Result, ignored_keys: Collection[str]) -> bool:
-    """`new` is unresolved, so an interpolation counts only where it was typed. The run compares the others later."""
-    typed_keys = [key_of(text) for text in set(new.overrides) ^ set(earlier.overrides)]
-    if any(new.value(key) != earlier.value(key) for key in typed_keys if not identity.is_under(key, ignored_keys)):
-        return False
-    return all(identity.is_interpolation(new.value(key)) for key in differing_keys(new, earlier))
 
 
 def safe_name(wanted: str) -> str:

@@ -1,4 +1,4 @@
-"""The report of a large sweep, and the cost of watching the layers."""
+"""The report and the results of a large sweep, and the cost of watching the layers."""
 
 import argparse
 import json
@@ -44,7 +44,17 @@ def _write_search(folder: Path, jobs: int) -> None:
         (job / files.METRICS).write_text("\n".join(map(json.dumps, rows)))
 
 
+def _load(folder: Path) -> None:
+    sweep = hydra_optim.load_sweep(folder)
+    _ = sweep.jobs, sweep.curves, sweep.ranking, sweep.best, sweep.best_by("optimizer.lr"), repr(sweep)
+
+
+def _report(folder: Path) -> None:
+    summarise(folder, by=["optimizer.lr"])
+
+
 def report(args: argparse.Namespace) -> None:
+    tasks = {"The ranking, summary.csv and report.html, with --by": _report, "load_sweep, with all its tables": _load}
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -54,15 +64,17 @@ def report(args: argparse.Namespace) -> None:
             for job in folder.glob("*/"):
                 if job.is_dir() and int(job.name) >= size:
                     shutil.rmtree(job)
-            start = time.process_time()
-            summarise(folder)
-            seconds[size] = time.process_time() - start
-    print("\nThe ranking, summary.csv and report.html of a search, in CPU time")
+            for title, task in tasks.items():
+                start = time.process_time()
+                task(folder)
+                seconds[title, size] = time.process_time() - start
     smallest = _SIZES[0]
-    print(f"  {smallest:>5,} jobs: {seconds[smallest]:5.2f} s, nearly all for the pictures")
-    for size in _SIZES[1:]:
-        further = (seconds[size] - seconds[smallest]) / (size - smallest)
-        print(f"  {size:>5,} jobs: {seconds[size]:5.2f} s, or {further * 1e3:.2f} ms for each further job")
+    for title in tasks:
+        print(f"\n{title}, for a search of 20 epochs a job, in CPU time")
+        print(f"  {smallest:>5,} jobs: {seconds[title, smallest]:5.2f} s")
+        for size in _SIZES[1:]:
+            further = (seconds[title, size] - seconds[title, smallest]) / (size - smallest)
+            print(f"  {size:>5,} jobs: {seconds[title, size]:5.2f} s, or {further * 1e3:.2f} ms for each further job")
 
 
 def _monitor_cost(name: str, side: int, rounds: int, **sizes: int) -> None:

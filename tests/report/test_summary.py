@@ -7,10 +7,12 @@ import sys
 
 import pytest
 from filelock import FileLock
+from omegaconf import OmegaConf
 
 from hydra_optim import ConfigError
 from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.ranking import Sweep
+from hydra_optim.sweeps.space import note_space
 from tests.commands import ROOT, python
 from tests.helpers import config
 from tests.report.sweeps import at_rung, csv_rows, report, table, write_job
@@ -72,7 +74,7 @@ def test_the_first_releases_columns_and_ranking(tmp_path):
         ({1: [0.1, 0.1], 2: [0.5, 0.5], 3: [0.6, 0.6]}, "x=1 is at the lower edge"),
         ({1: [0.9, 0.9], 2: [0.5, 0.5], 3: [0.1, 0.1]}, "x=3 is at the upper edge"),
         ({"a": [0.1, 0.3], "b": [0.25, 0.25]}, "lead over x=b (0.0500) is within the spread over seeds (0.1414)"),
-        ({"a": [0.7], "b": [0.75]}, "lead of 0.0500 rests on one seed. Sweep seed=0,1,2"),
+        ({"a": [0.7], "b": [0.75]}, "lead of 0.0500 rests on one seed. Launch with --top 3 seed=0,1,2"),
         ({"a": [0.1], "b": [0.5, 0.5]}, "lead of 0.4000 rests on one seed"),
         ({"a": [0.1, None], "b": [0.5, None]}, "Only 1 of its 2 seeds finished"),
         ({"a": [0.1, None], "b": [0.5, 0.6]}, "x=a has a better mean, but only 1 of its 2 seeds finished"),
@@ -322,3 +324,37 @@ def test_a_folder_without_jobs_is_an_error(tmp_path):
         summarise(tmp_path)
     with pytest.raises(ConfigError, match="is not a folder"):
         summarise(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("space", "best", "other", "words"),
+    [
+        ("choice(32,64,128)", 64, 128, None),
+        ("choice(32,64,128)", 32, 128, "at the lower edge"),
+        ("choice(32,64,128)", 128, 64, "at the upper edge"),
+        ("range(1,9,2)", 7, 3, "at the upper edge"),
+        ("range(1,9,2)", 5, 3, None),
+        ("interval(1,2)", 1.2, 1.9, None),
+        ("interval(1,2)", 1.99, 1.995, "near the upper edge"),
+        ("interval(0,1)", 0.01, 0.5, None),  # few keys can be negative
+        ("tag(log,interval(1e-4,1e-2))", 2e-4, 5e-3, None),
+        ("tag(log,interval(1e-4,1e-2))", 1.1e-4, 5e-3, "near the lower edge"),
+    ],
+)
+def test_after_a_search_the_edges_are_those_of_its_space(space, best, other, words, tmp_path):
+    def launch(*typed):
+        hydra = {"sweeper": {"n_trials": 2, "params": {"x": "1,1000"}}, "overrides": {"task": list(typed)}}
+        note_space(tmp_path, OmegaConf.create(hydra))
+
+    launch("x=0.5,7000")  # no job ran
+    launch(f"x={space}", "name=a")
+    report(tmp_path, {best: [0.1], other: [0.2]})
+    launch("x=interval(-9000,9000)")  # such a launch is refused
+    said = summarise(tmp_path)
+    assert words in said if words else "edge of" not in said
+
+
+def test_a_tie_of_all_settings_is_said_in_place_of_advice(tmp_path):
+    said = report(tmp_path, {1: [0.5], 2: [0.5]})
+    assert "2 settings with exactly the same error. Check that the app uses x." in said
+    assert "edge of" not in said and "lead" not in said

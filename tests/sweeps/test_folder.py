@@ -97,4 +97,4 @@ def test_after_more_seeds_the_verdict_names_a_folder_that_has_weights(tmp_path):
     assert keep(tmp_path, 1) == {"a0", "a1"}  # or there would be none
     assert "Best: x=b" in (said := summarise(tmp_path)) and "Its checkpoints have been deleted" in said
     job(tmp_path, 0.2, "b1", 1, "b")
-    assert keep(tmp_path, 1) == {"b1"} and f"Its checkpoints: {tmp_path / 'b1'}" in summarise(tmp_path)
+    assert keep(tmp_path, 1) == {"b1"} and f"Its folder: {tmp_path / 'b1'}" in summarise(tmp_path)
