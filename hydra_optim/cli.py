@@ -80,8 +80,8 @@ def report() -> None:
     parser = argparse.ArgumentParser(description="Rebuild a sweep's ranking, summary.csv and report.html.")
     folders = "a sweep's folder; it may still be running. Several are ranked together"
     parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help=folders)
-    by = "also show the best setting at each value of this key or config group; may be repeated"
-    parser.add_argument("--by", metavar="KEY", action="append", default=[], help=by)
+    by = "also show the best setting at each value of this key or config group, or of several with commas"
+    parser.add_argument("--by", metavar="KEY", action="extend", type=lambda keys: keys.split(","), default=[], help=by)
     save_best = "write the best setting as an experiment file, such as conf/experiment/best.yaml"
     parser.add_argument("--save-best", metavar="FILE", type=Path, help=save_best)
     arguments = parser.parse_intermixed_args()

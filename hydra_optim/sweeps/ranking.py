@@ -154,7 +154,8 @@ class Ranking:
     def _check_is_key(self, key: str) -> None:
         if key not in self.keys and not any(key in job.written or job.resolved_value(key) for job in self.jobs):
             known = [*self.keys, *self.jobs[0].choices, *self.jobs[0].written]
-            raise ConfigError(f"{key} is no key or config group of these jobs. {suggest(key, known)}")
+            hint = suggest(key, [name for name in known if name.endswith(f".{key}")] or known)
+            raise ConfigError(f"{key} is no key or config group of these jobs. {hint}")
 
 
 class Sweep:

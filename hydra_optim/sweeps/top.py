@@ -53,11 +53,7 @@ class Leaders:
             return cls(sweep.folder, [by_name[name] for name in record["jobs"]], given, {**record, "goes_on": True})
 
         for text in given:
-            if key_of(text) in ranking.keys and (text not in parsed or parsed[text].is_sweep_override()):
-                raise ConfigError(
-                    f"--top takes {key_of(text)} from the best settings, since the sweep has varied it. Leave out "
-                    f"{text}, or give one value for all of them."
-                )
+            _check_given(text, parsed.get(text), ranking)
         settings = _best_settings(ranking, count, replaced_keys=list(map(key_of, given)))
         if not settings:
             raise ConfigError(f"--top has nothing to choose from: no job in {sweep.folder} has a result yet.")
@@ -91,7 +87,7 @@ class Leaders:
 
 
 def _parse(text: str) -> Override:
-    return OverridesParser.create().parse_override(text)
+    return OverridesParser.create().parse_overrides([text])[0]  # unlike `parse_override`, its error names the text
 
 
 def _sweep_folder(overrides: list[Override]) -> Path:
@@ -120,6 +116,17 @@ def _ranking_for(sweep: Sweep, goal: Objective) -> Ranking:
         f"{sweep.folder} is ranked by the {sweep.rankings[0].goal}, and this app by the {goal}. Use --top with the "
         "app that ran the sweep."
     )
+
+
+def _check_given(text: str, override: Override | None, ranking: Ranking) -> None:
+    """`override` is None for a `glob`. These mistakes come of adding `--top` to the sweep's own command."""
+    if key_of(text) in ranking.keys and (override is None or override.is_sweep_override()):
+        raise ConfigError(
+            f"--top takes {key_of(text)} from the best settings, since the sweep has varied it. Leave out {text}, or "
+            "give one value for all of them."
+        )
+    if override is not None and override.is_interval_sweep():
+        raise ConfigError(f"--top doesn't search, so it can't draw from {text}. List the values, with commas.")
 
 
 def _best_settings(ranking: Ranking, count: int, replaced_keys: list[str]) -> list[Setting]:

@@ -168,6 +168,7 @@ def test_folders_with_other_data_are_pointed_out(tmp_path):
     ("words", "message"),
     [
         (["first", "--by", "model.nmae"], "no key or config group of these jobs. Did you mean model.name"),
+        (["first", "--by", "lr,name"], "name is no key or config group of these jobs. Choose from model.name."),
         (["first", "second", "--by", "seed"], "The seeds of one setting differ in seed"),
         (["first", "absent"], "absent is not a folder"),
         (["first", "empty"], "empty holds no jobs"),

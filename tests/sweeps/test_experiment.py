@@ -78,6 +78,7 @@ def test_the_file_gives_the_winners_config(overrides, conf):
     assert again["choices"] == {**best["choices"], "experiment": "best"}
     assert not [path for path in Path().rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
     assert "digest" not in text
+    assert "builds on experiment=best" in call("report", "again", "--save-best", "conf/experiment/best.yaml").err
 
 
 @pytest.mark.zoo

@@ -102,6 +102,8 @@ def test_bad_input_runs_nothing_and_changes_nothing(tmp_path):
         (tmp_path / "failed", [], {}, "has a result yet"),
         (folder, ["x=good,fair"], {}, "--top takes x from the best settings"),
         (folder, [], {"mode": "max"}, "ranked by the lowest val_loss, and this app by the highest"),
+        (folder, ["epochs=interval(1,9)"], {}, "--top doesn't search"),
+        (folder / "x=good", [], {}, "quote it twice"),
         (folder, ["sede=0,1"], {}, "sede"),
     ]
     for where, words, keys, message in cases:
