@@ -146,9 +146,7 @@ class Job:
 
     def command_to_repeat(self) -> list[str]:
         overrides = [text for text in self.overrides if text != f"{self.app.resume_key}=auto"]
-        hydra: Any = HydraConfig.get()
-        # For `-m`, Hydra adds this override, unless a config file has already set the mode.
-        if self.sweep and "hydra.mode=MULTIRUN" not in _as_json(OmegaConf.to_container(hydra.overrides.hydra)):
+        if self.sweep and _config_may_start_a_sweep(HydraConfig.get()):
             overrides.append(ONE_JOB)
         return [*self.flags.program, *self.arguments, *overrides]
 
@@ -188,6 +186,16 @@ class HandedDownJob:
         if environment.is_started_by_first_rank():
             return cls(**json.loads(os.environ[environment.HANDED_DOWN_JOB]))
         return None
+
+
+def _config_may_start_a_sweep(hydra: Any) -> bool:
+    """Whether a config file may have set `hydra.mode`, as one that describes a search often does."""
+    typed = _as_json(OmegaConf.to_container(hydra.overrides.hydra))
+    if "hydra.mode=MULTIRUN" not in typed:  # Hydra adds that for `-m`, unless it finds the mode set
+        return True
+    # Hydra 1.4 looks only in the primary config, and then refuses a single run whose other files set it.
+    has_typed_sweeper = any("hydra/sweeper=" in text or "hydra.sweeper.params" in text for text in typed)
+    return bool(hydra.sweeper.get("params")) and not has_typed_sweeper
 
 
 def _as_json(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The experiment file that `--save-best` writes: a job's overrides, as an option of a config group.
 
-Hydra lets an `override` in the app's own defaults list win over one in such a file. So a launch that names the file
+Hydra 1.3 lets an `override` in the app's own defaults list win over one in such a file. So a launch that names the file
 repeats its choices on the command line, and a job in which one is still lost is refused.
 """
 

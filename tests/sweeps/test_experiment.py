@@ -8,7 +8,7 @@ import pytest
 from hydra._internal.hydra import Hydra
 
 from hydra_optim import load_sweep
-from tests.commands import ROOT, call, result
+from tests.commands import ROOT, call, call_function, result
 from tests.runs import apps
 
 GET_MODE = Hydra.get_mode  # which the other tests skip
@@ -86,8 +86,11 @@ def test_a_choice_that_the_defaults_list_would_undo_is_kept_or_refused(conf):
     apps.sweep("sweep", "solver=adam,sgd", function=function, conf=conf)
     again, text = save_and_run(conf, "solver=adam")
     assert "override /solver: sgd" in text and again["choices"]["solver"] == "adam"  # what is typed still wins
-    said = apps.sweep("both", "+experiment=best,base", function=function, conf=conf, status=1).err
-    assert "chooses solver=sgd, but your defaults list wins with solver=adam" in said
+    both = call_function(apps.as_app(function, conf), "app.py", "-m", "+experiment=best,base", "hydra.sweep.dir=both")
+    if both.status:
+        assert "chooses solver=sgd, but your defaults list wins with solver=adam" in both.err
+    else:  # on Hydra 1.4 the experiment wins
+        assert result(Path("both/experiment=best"))["choices"]["solver"] == "sgd"
 
 
 @pytest.mark.zoo
@@ -110,7 +113,7 @@ def test_after_a_sweep_that_its_config_starts_each_command_runs_one_job(conf, mo
 
 @pytest.mark.zoo
 def test_a_deleted_key_is_refused(conf):
-    apps.sweep("sweep", "~workers", function=function, conf=conf)
+    apps.sweep("sweep", "~workers=0", function=function, conf=conf)
     assert "can't delete anything" in call("report", "sweep", "--save-best", "conf/experiment/best.yaml").err
     assert not (conf / "experiment/best.yaml").exists()
 
