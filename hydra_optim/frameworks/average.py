@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hydra_optim.distributed import sharded_like, whole
+from hydra_optim.distributed import local, sharded_like, whole
 from hydra_optim.modules import unwrapped, without_wrappers
 from hydra_optim.torch_private import RunningNormBase
 
@@ -33,9 +33,14 @@ class AveragedModel:
                 stack.enter_context(optimizer.averaged())
             yield
 
-    def copy_weights(self) -> dict[str, Tensor]:
-        """All that the average replaces, as whole tensors on the CPU. Every rank must call this."""
-        return {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in self._tensors().items()}
+    def copy_weights(self, *, keep: bool) -> dict[str, Tensor]:
+        """All that the average replaces, as whole tensors on the CPU. Every rank calls this; the writer must `keep`."""
+        copies = {}
+        for name, tensor in self._tensors().items():
+            gathered = whole(tensor.detach())
+            if keep:
+                copies[name] = gathered.to("cpu", copy=True)
+        return copies
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
@@ -43,11 +48,13 @@ class AveragedModel:
             if name in weights:
                 tensor.copy_(sharded_like(tensor, weights[name]))
 
+    @torch.no_grad()
     def keep_average(self) -> None:
         """Training is over, so the average becomes the model."""
         with self.averaged():
-            average = self.copy_weights()
-        self.load_weights(average)
+            average = {name: local(tensor.detach()).to("cpu", copy=True) for name, tensor in self._tensors().items()}
+        for name, tensor in self._tensors().items():
+            local(tensor).copy_(average[name])
 
     def _tensors(self) -> dict[str, Tensor]:
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -274,7 +274,7 @@ class _LightningReporter:
         if not self._average:
             return
         if "optimizer_states" in checkpoint:
-            checkpoint[TRAINED_WEIGHTS] = self._average.copy_weights()
+            checkpoint[TRAINED_WEIGHTS] = self._average.copy_weights(keep=trainer.is_global_zero)
         with self._average.averaged():
             average = trainer.strategy.lightning_module_state_dict()
             checkpoint["state_dict"].update(tree_map_only(Tensor, torch.clone, dict(average)))

@@ -108,6 +108,9 @@ class TrainerOptimizer(TrainerCallback):
         self._trainer.lr_scheduler = self.scheduler
         return self.scheduler
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.optimizer.follow_ddp(self._trainer.model_wrapped)  # the trainer wraps its model after making the optimizer
+
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         if not isinstance(self.scheduler, PlateauScheduler) or not self._trainer.is_in_train or not state.global_step:
             return

@@ -172,7 +172,7 @@ class _TrainerReporter(transformers.TrainerCallback):
             self._trainers_save_model(output_dir, *args, **kwargs)
         is_checkpoint = output_dir is not None and Path(output_dir) == self._checkpoint_folder()
         if self._average and is_checkpoint and not self._trainer.args.save_only_model:
-            weights = self._average.copy_weights()
+            weights = self._average.copy_weights(keep=self._trainer.args.should_save)
             if self._trainer.args.should_save:
                 torch.save(weights, self._checkpoint_folder() / f"{TRAINED_WEIGHTS}.pt")
 
