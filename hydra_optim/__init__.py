@@ -17,6 +17,7 @@ if _TYPE_CHECKING:
     from hydra_optim.runs.main import main
     from hydra_optim.runs.results import load_sweep
     from hydra_optim.runs.run import Run
+    from hydra_optim.runs.weights import load_trained_weights
     from hydra_optim.tuning.layer_monitor import LayerMonitor
     from hydra_optim.tuning.range_test import find_lr
 
@@ -34,6 +35,7 @@ __all__ = [
     "freeze",
     "import_config",
     "load_sweep",
+    "load_trained_weights",
     "main",
     "plan",
     "register",
@@ -53,6 +55,7 @@ _MODULES = {
     "freeze": "api",
     "import_config": "migration.importer",
     "load_sweep": "runs.results",
+    "load_trained_weights": "runs.weights",
     "main": "runs.main",
     "plan": "api",
     "register": "registration",

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from hydra_optim import files
+from hydra_optim import environment, files
 from hydra_optim.errors import ConfigError, require_version, some
 from hydra_optim.upgrades import checkpoints
 
@@ -25,6 +25,8 @@ FORMAT, VERSION = "hydra_optim", checkpoints.VERSION
 LAST, BEST = "last.pt", "best.pt"
 FRAMEWORK = "framework_checkpoints"  # a folder, for the checkpoints that a framework writes beside those two
 FRAMEWORKS_OWN = "checkpoints"  # a folder, for those that it writes by its user's settings
+
+FROZEN = "run.frozen"  # an entry: for each model, the digests of the weights that `save_frozen=False` has left out
 
 _BLOCK_BYTES = 2**20
 _CHECKSUM_BYTES = 8
@@ -117,6 +119,16 @@ def is_ours(content: dict[str, Any]) -> bool:
     return isinstance(content.get("format"), str) and content["format"] == FORMAT
 
 
+def frozen_left_out(checkpoint: dict[str, Any], name: str = "model") -> dict[str, str]:
+    """The digests of the weights that the checkpoint's model `name` lacks, by their keys."""
+    return checkpoint.get(FROZEN, {}).get(name, {}) if is_ours(checkpoint) else {}
+
+
+def lack_in_words(left_out: dict[str, str]) -> str:
+    """What a checkpoint lacks, to follow its name in a message."""
+    return f"was saved with save_frozen=False, and lacks {len(left_out)} frozen weights ({some(left_out, 2)})"
+
+
 def _load(path: Path, named: str) -> Any:
     import torch
 
@@ -126,7 +138,9 @@ def _load(path: Path, named: str) -> Any:
                 from safetensors.torch import load_file
 
                 return load_file(path)
-            return torch.load(path, map_location="cpu", weights_only=True)
+            # Ranks share the pages of a mapped file, where each would otherwise hold the whole model and state.
+            is_mapped = environment.world_size() > 1 and os.name == "posix" and is_written_by_a_run(path)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
         except Exception as error:  # a damaged file can raise anything
             if refused := refused_classes(path):
                 raise ConfigError(

@@ -7,7 +7,7 @@ import math
 import pickle
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hydra_optim.checkpoint_files import refused_classes
+from hydra_optim.checkpoint_files import BEST, FROZEN, frozen_left_out, lack_in_words, refused_classes
 from hydra_optim.distributed import Ranks, has_process_group, is_sharded, local, sharded_like, whole
 from hydra_optim.errors import ConfigError, ConfigWarning, diverged, some, warn
 from hydra_optim.modules import unwrapped
+from hydra_optim.optimizers import optimizer as our_optimizer
+from hydra_optim.optimizers.layout import is_wrapper
 from hydra_optim.random_state import RandomState
+from hydra_optim.runs import frozen
 from hydra_optim.runs.optimizers import Parts, parameters_of
 from hydra_optim.runs.progress import Progress
 from hydra_optim.torch_private import tree_map_only
@@ -28,8 +31,14 @@ from hydra_optim.torch_private import tree_map_only
 # A checkpoint's own entries. The dots keep the later ones apart from any name that an app has used.
 BATCHES = "run.batches"
 _RANDOM, _PER_RANK, _LOOSE, _LAYOUT = "random", "per_rank", "run.parameters", "run.layout"
-_OWN_KEYS = ("format", "version", "run", _RANDOM, _PER_RANK, _LOOSE, _LAYOUT)
+_OWN_KEYS = ("format", "version", "run", _RANDOM, _PER_RANK, _LOOSE, _LAYOUT, FROZEN)
 _LONGEST_PROBLEM = 300  # characters in a message; torch's list of missing keys can fill a screen
+
+_LOAD_FROZEN = "Load those that the run started from before the loop, even if run.resuming."
+_CHANGED_SINCE_BEST = (
+    "They have changed since, so the run can't go back to its best. Give the model its starting weights, and call "
+    "hydra_optim.load_trained_weights. To unfreeze weights during a run with patience, use a rule's `start`."
+)
 
 # These are the same on every rank, or shards of one whole. Anything else may differ, as a data loader's state does.
 _SHARED_KINDS = (nn.Module, Optimizer, LRScheduler)
@@ -44,6 +53,8 @@ class Kept:
         self._attached: dict[str, Any] = {}
         self._infinite_by_design: set[str] = set()
         self._sums_at_save: dict[str, float] = {}
+        # For each model whose frozen weights aren't saved, their digests when the loop started.
+        self._frozen: dict[str, frozen.Digests] = {}
         # How the objects came to be. A resumed app must set them up alike, and `_check_layout` sees to that.
         self._named_by_us: list[str] = []
         self._built_in_loop: list[str] = []
@@ -79,6 +90,10 @@ class Kept:
         check_loadable(name, _state_of(thing))
         self._objects[name] = thing
 
+    def leave_out_frozen(self, name: str) -> None:
+        """Save the model `name` without the frozen weights that are still as the app gave them to the loop."""
+        self._frozen[name] = {}
+
     def _check_unused(self, name: str) -> None:
         if self.has(name):
             raise ConfigError(f"The checkpoint already has an entry {name!r}. Choose another name.")
@@ -89,6 +104,8 @@ class Kept:
             self._named_by_us += self._add_build(parts)
         if not self.of_kind(nn.Module):
             raise ConfigError("A checkpoint would hold no model. Call run.build or run.keep before the loop.")
+        trained = {param for optimizer in self.of_kind(Optimizer).values() for param in parameters_of(optimizer)}
+        self._frozen = {name: frozen.digests_of_frozen(self._objects[name], trained) for name in self._frozen}
 
     def add_build_in_loop(self, parts: Parts) -> bool:
         """Keep it if it trains kept parameters, in place of an earlier such build. Any other is a passing probe."""
@@ -135,10 +152,16 @@ class Kept:
         return not self._ranks.any(has_changed)[0]
 
     def save(self, folder: Path) -> dict[str, Any]:
-        """Shards are gathered, so that any number of ranks can resume."""
+        """Shards are gathered, so that any number of ranks can resume. Only the first rank keeps them."""
         self._sums_at_save = self.check_finite(dict(self._weights()))
         states = {name: _state_of(thing) for name, thing in self._objects.items()}
-        of_this_rank = {name: states[name] for name in states.keys() - self._shared_names()}
+        left_out = {name: frozen.still_in(states[name], digests) for name, digests in self._frozen.items()}
+        for name, digests in left_out.items():
+            for key in digests:
+                del states[name][key]
+        shared = self._shared_names()
+        of_this_rank = {name: gather_shards(state) for name, state in states.items() if name not in shared}
+        states |= of_this_rank
         for name, state in of_this_rank.items():  # a state can take on other types as the run goes on
             check_loadable(name, state)
         states[_RANDOM] = of_this_rank[_RANDOM] = RandomState().state_dict()
@@ -153,7 +176,9 @@ class Kept:
             "built_in_loop": self._built_in_loop,
             "epochs_with_a_build": sorted(self._epochs_with_a_build),
         }
-        return {name: gather_shards(state) for name, state in states.items()}
+        if any(left_out.values()):
+            states[FROZEN] = left_out
+        return {name: gather_shards(state, keep=self._ranks.first) for name, state in states.items()}
 
     def _shared_names(self) -> set[str]:
         return {name for kind in _SHARED_KINDS for name in self.of_kind(kind)}
@@ -183,6 +208,7 @@ class Kept:
         behind = [name for name in missing if name in self._named_by_us and name in self.of_kind(LRScheduler)]
         if missing != behind:
             raise ConfigError(f"The checkpoint has no {some(missing)}: the app didn't keep that when it saved.")
+        self._check_frozen_weights(checkpoint, "The checkpoint", _LOAD_FROZEN)
         for name in behind:
             _fast_forward(self._objects[name], checkpoint["run"]["updates"])
         self._load_loose_parameters(checkpoint.get(_LOOSE, {}))
@@ -190,19 +216,28 @@ class Kept:
             warn(f"The checkpoint has no values for {len(new)} parameter(s) outside the kept models. They start anew.")
         for name, thing in self._objects.items():
             if name in checkpoint:
-                _load(name, thing, checkpoint[name])
+                _load(name, thing, checkpoint)
         if _RANDOM in checkpoint:  # last, since loading the others may draw numbers
             RandomState().load_state_dict(checkpoint[_RANDOM])
 
     def go_back_to(self, checkpoint: dict[str, Any]) -> None:
         """Load an earlier checkpoint of this run after its loop, during which the app may have built more."""
         checkpoint = self._for_this_rank(checkpoint)
+        self._check_frozen_weights(checkpoint, BEST, _CHANGED_SINCE_BEST)
         self._load_loose_parameters(checkpoint.get(_LOOSE, {}))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConfigWarning)  # of a config that has changed since: nothing trains on
             for name, thing in self._objects.items():
                 if name in checkpoint and name not in self._built_in_loop:
-                    _load(name, thing, checkpoint[name])
+                    _load(name, thing, checkpoint)
+
+    def _check_frozen_weights(self, checkpoint: dict[str, Any], title: str, fix: str) -> None:
+        """Raise on every rank unless the models have the weights that the checkpoint has left out."""
+        for name, module in self.of_kind(nn.Module).items():
+            if left_out := frozen_left_out(checkpoint, name):
+                by_rank = self._ranks.gather(frozen.other_than(left_out, module.state_dict()))
+                if others := next(filter(None, by_rank), None):
+                    raise ConfigError(f"{title} {lack_in_words(left_out)}. {frozen.differ_in_words(others)} {fix}")
 
     def _check_layout(self, saved: dict[str, Any], done: int) -> None:
         """Resuming skips the epochs that are done, and so whatever the app set up inside them."""
@@ -236,28 +271,35 @@ def _state_of(thing: Any) -> Any:
     return thing.get_state() if isinstance(thing, torch.Generator) else thing.state_dict()
 
 
-def _load(name: str, thing: Any, state: Any) -> None:
+def _load(name: str, thing: Any, checkpoint: dict[str, Any]) -> None:
+    state = checkpoint[name]
     if isinstance(thing, torch.Generator):
         thing.set_state(state)
     elif isinstance(thing, nn.Module):
-        _load_module(name, thing, state)
-    else:
+        load_module(name, thing, state, frozen_left_out(checkpoint, name))
+    elif isinstance(thing, our_optimizer.Optimizer):  # it copies one parameter's state at a time
         thing.load_state_dict(state)
+    else:  # it might hold on to tensors that are mapped from the file, which the next save replaces
+        thing.load_state_dict(copy.deepcopy(state))
 
 
-def _load_module(name: str, module: nn.Module, state: dict[str, Any]) -> None:
+def load_module(name: str, module: nn.Module, state: dict[str, Any], left_out: Collection[str]) -> None:
+    """The weights that are `left_out` of `state` stay as they are."""
     current = module.state_dict()
     fitted: Any = OrderedDict((key, sharded_like(current.get(key), value)) for key, value in state.items())
     # Modules such as MNASNet read their version from this. Without it in the file, they are taken to be today's.
     fitted._metadata = getattr(state, "_metadata", None) or getattr(current, "_metadata", None)
     try:
-        module.load_state_dict(fitted)
+        outcome = module.load_state_dict(fitted, strict=not left_out)
     except RuntimeError as error:
         heading, *problems = str(error).splitlines()  # torch lists one problem a line
-        first_problem = (problems[0] if problems else heading).strip()[:_LONGEST_PROBLEM]
-        raise ConfigError(
-            f"The checkpoint's {name} is another model: {first_problem} Set the model's keys as they were."
-        ) from error
+        raise _another_model(name, (problems[0] if problems else heading).strip()[:_LONGEST_PROBLEM]) from error
+    if left_out and (unmatched := {*outcome.missing_keys, *outcome.unexpected_keys}.difference(left_out)):
+        raise _another_model(name, f"Only one of the two has {some(sorted(unmatched))}.")
+
+
+def _another_model(name: str, problem: str) -> ConfigError:
+    return ConfigError(f"The checkpoint's {name} is another model: {problem} Set the model's keys as they were.")
 
 
 def _fast_forward(scheduler: LRScheduler, updates: int) -> None:
@@ -267,21 +309,31 @@ def _fast_forward(scheduler: LRScheduler, updates: int) -> None:
             scheduler.step()
 
 
-def gather_shards(state: Any) -> Any:
-    """`state` with whole tensors in place of FSDP2's shards. Every rank must call this."""
+def gather_shards(state: Any, *, keep: bool = True) -> Any:
+    """`state` with whole tensors in place of FSDP2's shards. Every rank must call this.
+
+    A rank that doesn't `keep` them gets None for each, and so holds one at a time.
+    """
+
+    def gather(tensor: Tensor) -> Tensor | None:
+        if not is_sharded(tensor):
+            return tensor
+        gathered = whole(tensor)
+        return gathered.cpu() if keep else None
+
     if not has_process_group():
         return state
-    gathered = tree_map_only(Tensor, lambda tensor: whole(tensor).cpu() if is_sharded(tensor) else tensor, state)
+    gathered = tree_map_only(Tensor, gather, state)
     if hasattr(state, "_metadata"):
         gathered._metadata = copy.copy(state._metadata)
     return gathered
 
 
 def _floats_of(tensor: Tensor) -> Tensor:
-    """This rank's values, or none if they can't become NaN or torch can't sum them, as with float8."""
+    """This rank's values, or none if they can't become NaN or torch can't sum them, as with float8 or torchao's."""
     values = local(tensor.detach())
     can_be_summed = values.is_floating_point() and values.element_size() > 1 and not values.is_meta
-    return values if can_be_summed else torch.zeros(0, device="cpu")
+    return values if can_be_summed and not is_wrapper(values) else torch.zeros(0, device="cpu")
 
 
 def _sum(tensor: Tensor) -> float:

@@ -73,8 +73,13 @@ class Run:
 
     @property
     def resuming(self) -> bool:
-        """Whether a checkpoint will be restored, so that pretrained weights needn't be loaded."""
+        """Whether a checkpoint will be restored."""
         return self._session.claim.checkpoint is not None
+
+    @property
+    def needs_starting_weights(self) -> bool:
+        """Whether to load pretrained weights: in a new run, and for a checkpoint without its frozen ones."""
+        return not self.resuming or checkpoint_files.FROZEN in (self._session.pending_checkpoint or {})
 
     @property
     def changes(self) -> list[Change]:
@@ -130,6 +135,7 @@ class Run:
         steps_per_epoch: int | None = None,
         example_inputs: Any = None,
         batch_size: int | None = None,
+        save_frozen: bool = True,
     ) -> tuple[Optimizer, LRScheduler]:
         """`hydra_optim.build` on the job's config. The model, the optimizer and the scheduler join the checkpoint.
 
@@ -139,6 +145,8 @@ class Run:
             steps_per_epoch: As for `hydra_optim.build`.
             example_inputs: As for `hydra_optim.build`. After `freeze`, give it there instead.
             batch_size: As for `hydra_optim.build`. After `freeze`, give it there instead.
+            save_frozen: If false, checkpoints hold a digest of the frozen weights in place of them. To resume, the
+                model must have the same ones when the loop starts.
 
         Returns:
             The optimizer and the scheduler.
@@ -149,12 +157,15 @@ class Run:
             raise ConfigError(
                 "run.build makes one optimizer. For more, call hydra_optim.build for each: the run keeps those too."
             )
+        save_frozen = checks.checked("save_frozen", save_frozen, checks.flag)
         if self._builder is None:
             self._builder = self._plan(model, example_inputs, batch_size)
         elif example_inputs is not None or batch_size is not None:
             raise ConfigError("run.freeze has already planned the model. Give it example_inputs and batch_size.")
         optimizer, scheduler = self._builder.build(model, total_steps, steps_per_epoch)
         self.keep(model=model, optimizer=optimizer, scheduler=scheduler)
+        if not save_frozen:
+            self._session.kept.leave_out_frozen("model")
         self._layer_monitor = LayerMonitor(optimizer, self._logbook.add_layer_row, plan=self.plan)
         return optimizer, scheduler
 

@@ -1,5 +1,6 @@
 """A model's weights, from a run's checkpoint, whoever's loop wrote it. Reading them runs no code from a file."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,14 +8,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydra_optim import checkpoint_files
 from hydra_optim.errors import ConfigError, some, suggest
-from hydra_optim.modules import plain_name
+from hydra_optim.modules import plain_name, unwrapped
 from hydra_optim.optimizers.groups import UNNAMED
 from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, pop_shared_average
+from hydra_optim.runs import frozen
 from hydra_optim.runs.checkpointer import WRITTEN
+from hydra_optim.runs.kept import load_module
 
 Weights = dict[str, Tensor]
 
@@ -40,6 +43,37 @@ def checkpoint_with_model(path: Path) -> Path:
 def read_weights(path: Path, name: str = _MODEL) -> Weights:
     """The state dict of the model `name` in a last.pt or a best.pt. Where the run kept an average, it is that."""
     checkpoint = _read_ours(path)
+    if left_out := checkpoint_files.frozen_left_out(checkpoint, name):
+        raise ConfigError(
+            f"{path} {checkpoint_files.lack_in_words(left_out)}. Make the model with the weights that the run started "
+            f"from, and call hydra_optim.load_trained_weights(model, {str(path)!r})."
+        )
+    return _stored_weights(checkpoint, name, path)
+
+
+def load_trained_weights(model: nn.Module, path: str | os.PathLike[str], name: str = _MODEL) -> None:
+    """Load a run's weights into `model`, or their average where the run kept one.
+
+    This also reads a checkpoint from `save_frozen=False`. Then `model` must have the frozen weights that the run
+    started from. Otherwise it raises `ConfigError`, and changes nothing.
+
+    Args:
+        model: The model, wrapped or not.
+        path: A run's `best.pt` or `last.pt`.
+        name: Which of the checkpoint's models to load.
+    """
+    path, model = Path(path).expanduser(), unwrapped(model)
+    checkpoint = _read_ours(path)
+    left_out = checkpoint_files.frozen_left_out(checkpoint, name)
+    if others := frozen.other_than(left_out, model.state_dict()):
+        raise ConfigError(
+            f"{path} {checkpoint_files.lack_in_words(left_out)}. {frozen.differ_in_words(others)} It needs those "
+            "that the run started from, in the same dtype."
+        )
+    load_module(name, model, _stored_weights(checkpoint, name, path), left_out)
+
+
+def _stored_weights(checkpoint: dict[str, Any], name: str, path: Path) -> Weights:
     written = _frameworks_checkpoint(path, checkpoint)
     if written is None or (name != _MODEL and name in checkpoint):
         return _kept_weights(checkpoint, name, path)
@@ -70,8 +104,9 @@ def _kept_weights(checkpoint: dict[str, Any], name: str, path: Path) -> Weights:
     models = {key: state for key, state in checkpoint.items() if _is_a_models(key, state)}
     if name not in models:
         raise ConfigError(f"{path} has no model named {name!r}. {suggest(name, models)}")
-    if f"averaged_{name}" in models:  # as the image trainer attaches it
-        return models[f"averaged_{name}"]
+    if f"averaged_{name}" in models:  # as the image trainer attaches it, perhaps without the frozen weights
+        models[name].update(models[f"averaged_{name}"])
+        return models[name]
     for optimizer in checkpoint:
         if not (average := _average_in(checkpoint, optimizer)):
             continue

@@ -85,9 +85,10 @@ def _take_device(keys: Train, run: "Run") -> torch.device:
 def _refuse_changes_to_fixed_keys(run: "Run") -> None:
     refused = []
     for change in run.changes:
-        # Starting weights are never read on resuming. Unsetting them is harmless, but new ones would be ignored.
-        is_dropped = change.key in _STARTING_WEIGHTS and not change.new
-        if identity.is_under(change.key, _FIXED_KEYS) and not is_dropped:
+        # Starting weights aren't read on resuming. Unsetting them is harmless, but new ones would be ignored.
+        # Where the frozen ones are read, their digests decide, so the file may have moved.
+        is_harmless = change.key in _STARTING_WEIGHTS and (run.needs_starting_weights or not change.new)
+        if identity.is_under(change.key, _FIXED_KEYS) and not is_harmless:
             refused.append(change)
     if refused:
         raise ConfigError(
@@ -122,7 +123,8 @@ def _model_on_device(
 
 def _make_loop(options: TrainerOptions, run: "Run", data: Dataset, device: torch.device) -> Loop:
     keys = options.train
-    model, model_input, example = _model_on_device(options, data, device, weights=not run.resuming)
+    weights = run.needs_starting_weights or not keys.save_frozen
+    model, model_input, example = _model_on_device(options, data, device, weights=weights)
     model = devices.synchronise_batch_norm(model, device)
     run.freeze(model, example_inputs=example, batch_size=keys.samples_per_update)
     per_epoch = keys.updates_per_epoch(len(data.train))

@@ -13,6 +13,7 @@ from hydra_optim.errors import ConfigError
 IGNORED_KEYS = (
     "explain",
     "train.checkpoint_every",
+    "train.save_frozen",
     "train.log_every",
     "train.tensorboard",
     "train.device",
@@ -127,6 +128,11 @@ class Train(Settings):
     seed: int = key(0, checks.whole(0, 2**32 - 1), "Seeds weights, data order, augmentation and dropout.")
     resume: str | None = key(None, checks.optional(checks.text), "A checkpoint, or `auto` for the run's own `last.pt`.")
     checkpoint_every: Duration = key("1ep", duration, "The time between two saves of `last.pt`.")
+    save_frozen: bool = key(
+        True,
+        checks.flag,
+        "With false, checkpoints leave out frozen weights, which are then loaded as at the start.",
+    )
     log_every: Duration = key(50, duration, "The time between two training rows of `metrics.jsonl`.")
     tensorboard: bool = key(False, checks.flag, "Also log to TensorBoard, in the run's folder.")
 

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hydra_optim import environment
 from hydra_optim.errors import ConfigError
+from hydra_optim.optimizers.groups import parameters_in
 from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.schedules.scheduler import Scheduler
 from hydra_optim.train import devices, seeds
@@ -52,7 +53,10 @@ class Learner:
         self.model, self._train, self._device = model, train, device
         self._wrapped = devices.wrap(model, train.strategy, device)
         self.optimizer, scheduler = run.build(
-            self._wrapped, total_steps=per_epoch * train.epochs, steps_per_epoch=per_epoch
+            self._wrapped,
+            total_steps=per_epoch * train.epochs,
+            steps_per_epoch=per_epoch,
+            save_frozen=train.save_frozen,
         )
         self._scheduler: Any = scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -130,8 +134,14 @@ class Learner:
             yield
 
     def _averaged_weights(self) -> dict[str, Tensor]:
+        """Without `train.save_frozen`, only those that the average can change."""
+        trained = set(parameters_in(self.optimizer.param_groups))
         with self.optimizer.averaged():
-            return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+            return {
+                name: tensor.detach().clone()
+                for name, tensor in self.model.state_dict(keep_vars=True).items()
+                if self._train.save_frozen or tensor in trained or not isinstance(tensor, nn.Parameter)
+            }
 
 
 class _Scaler(torch.amp.GradScaler):

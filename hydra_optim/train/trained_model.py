@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import hydra_optim
 from hydra_optim import checkpoint_files, files
 from hydra_optim.config import identity
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.train import images
+from hydra_optim.train import images, seeds
 from hydra_optim.train.batches import Epoch, stream
 from hydra_optim.train.data import Dataset, folder_reader
 from hydra_optim.train.devices import choose_device
@@ -43,9 +44,13 @@ class TrainedModel:
             raise ConfigError(f"{path} is no checkpoint of hydra-optim-train.")
         checkpoint = upgrade_checkpoint(checkpoint)
         options, classes = TrainerOptions.read(identity.with_environment(checkpoint)), checkpoint["classes"]
-        model = options.make_model(classes, weights=False)
         averaged = "averaged_model" in checkpoint
-        model.load_state_dict(checkpoint["averaged_model" if averaged else "model"])
+        if left_out := checkpoint_files.frozen_left_out(checkpoint):
+            model = _starting_model(options, classes, f"{path} {checkpoint_files.lack_in_words(left_out)}")
+            hydra_optim.load_trained_weights(model, path)
+        else:
+            model = options.make_model(classes, weights=False)
+            model.load_state_dict(checkpoint["averaged_model" if averaged else "model"])
         return cls(
             options,
             model.eval(),
@@ -116,6 +121,15 @@ class TrainedModel:
             classifier=timm_cfg.get("classifier"), fixed_input_size=bool(timm_cfg.get("fixed_input_size"))
         )
         return {"architecture": timm_cfg["architecture"], "model_args": arguments, **description}
+
+
+def _starting_model(options: TrainerOptions, classes: list[str], lack: str) -> nn.Module:
+    """The model as the run made it, before any training."""
+    seeds.reseed(options.train.seed, "weights", device=torch.device("cpu"))
+    try:
+        return options.make_model(classes, weights=True)
+    except ConfigError as error:
+        raise ConfigError(f"{lack}, so it needs those that the run started from. {error}") from error
 
 
 def evaluate_and_export(run: Path, image_folder: Path | None, export_folder: Path | None, device_name: str) -> None:

@@ -29,6 +29,11 @@ _ONLY_FOR_PRETRAINING = re.compile(r"mask_token|pooler|aux", re.IGNORECASE)
 def load_weights(model: nn.Module, file: str, classes: list[str]) -> None:
     path = Path(file).expanduser()
     content = checkpoint_files.read(path, "model.checkpoint")
+    if left_out := checkpoint_files.frozen_left_out(content):
+        raise ConfigError(
+            f"model.checkpoint={file} {checkpoint_files.lack_in_words(left_out)}. For the trainer's own, "
+            "hydra-optim-evaluate CHECKPOINT --export DIR writes the whole model as DIR/model.safetensors: name that."
+        )
     own = model.state_dict()
     weights = _rename_to_fit(_tensors(content, path), model, own)
 

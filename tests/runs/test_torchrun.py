@@ -21,6 +21,8 @@ def test_two_ranks_share_a_folder_a_seed_and_a_metric_and_each_resumes_its_own_r
     for name in ("ddp", "fsdp"):
         assert_same_run(tmp_path / f"{name}_resumed", tmp_path / name)
         assert checkpoint(tmp_path / name)["model"]["0.weight"].shape == (4, 4)
+    sharded = checkpoint(tmp_path / "fsdp")
+    assert list(sharded["run.frozen"]["model"]) == ["0.bias"] and "0.bias" not in sharded["model"]
     first, second = ((tmp_path / "ddp" / f"rank{rank}").read_text().split() for rank in range(2))
     assert first[0] == second[0] and first[1] != second[1]  # the same data, and then their own numbers
     assert "The ranks logged different values of val_loss" in result(tmp_path / "all_log")["reason"]

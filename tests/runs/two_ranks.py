@@ -22,7 +22,7 @@ def train(cfg, run):
     loader = DataLoader(data, 2, sampler=DistributedSampler(data))
     run.freeze(model)
     wrapped = fully_shard(model) if cfg.get("shard") else nn.parallel.DistributedDataParallel(model)
-    optimizer, scheduler = run.build(wrapped, total_steps=cfg.epochs * len(loader))
+    optimizer, scheduler = run.build(wrapped, total_steps=cfg.epochs * len(loader), save_frozen=not cfg.get("shard"))
     noise = torch.Generator().manual_seed(dist.get_rank())
     run.keep(noise=noise)
     for epoch in run.epochs(cfg.epochs):
@@ -35,6 +35,9 @@ def train(cfg, run):
             optimizer.step(), scheduler.step(), optimizer.zero_grad()
         if dist.get_rank() == 0 or cfg.get("all_log"):
             run.log(val_loss=loss)
+    held = run._session.kept.save(run.folder)
+    whole = [held["model"]["0.weight"], held["optimizer"]["state"][0]["exp_avg"]]
+    assert all((tensor is None) == bool(cfg.get("shard") and dist.get_rank()) for tensor in whole)
     (run.folder / f"rank{dist.get_rank()}").write_text(f"{data.sum()} {torch.rand(())}")
 
 
