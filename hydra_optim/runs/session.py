@@ -64,7 +64,7 @@ class Session:
         self.pending_checkpoint: dict[str, Any] | None = None  # until it is restored
         self._saved_updates: int | None = None  # the updates in this launch's latest checkpoint
         self._reported_updates = 0  # the updates at the latest `report`
-        self._mistake: ConfigError | None = None  # raised once the checkpoint is safe
+        self._mistake: Exception | None = None  # raised once the checkpoint is safe
 
     def on_build(self, built: Built) -> None:
         self.plan = self.plan or built.plan
@@ -253,7 +253,11 @@ class Session:
     def _is_pruned(self, rung: float, value: float) -> bool:
         if self.optimizers.have_a_stage_to_come or self.optimizers.are_warming_up:  # the metric says little yet
             return False
-        return self.ranks.on_first(self.job.is_pruned, rung, value)
+        try:
+            return self.ranks.on_first(self.job.is_pruned, rung, value)
+        except Exception as error:  # the study's database may be out of reach
+            self._mistake = error
+            return False
 
     def _check_schedules(self) -> None:
         try:

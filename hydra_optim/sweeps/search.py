@@ -70,7 +70,8 @@ class SearchSweeper(Sweeper):
 
         keys, flags = _checked_keys(self._config.hydra.sweeper), self._task.flags
         search = self._read_search(keys, arguments)
-        samples = [search.overrides_for(point) for point in search.sampler.sample_points()]
+        points = search.sampler.sample_points()
+        samples = [search.overrides_for(point) for point in points]
         configs = [self._context.config_loader.load_sweep_config(self._config, sample) for sample in samples]
         if flags.explain:
             self._launcher(self._task, self._context).launch(samples[:1], initial_job_idx=0)
@@ -86,7 +87,8 @@ class SearchSweeper(Sweeper):
         if self._config.hydra.launcher._target_.endswith(f".{compat.BasicLauncher.__name__}"):
             worker()
         else:
-            launch = functools.partial(self._launch, samples[0])
+            named = {key: value for key, value in points[0].items() if isinstance(value, str)}
+            launch = functools.partial(self._launch, search.overrides_for(named))
             _keep_workers_going(launch, worker, self._count_workers(keys["n_jobs"]), Trials(search))
         self._task.on_first_rank(lambda: Trials(search).write_best())
 
@@ -158,7 +160,7 @@ class SearchSweeper(Sweeper):
         )
 
     def _launch(self, overrides: list[str], worker: "Worker", count: int) -> Any:
-        """A launcher composes a config for each worker, so it gets some trial's `overrides`."""
+        """A launcher composes a config for each worker, so `overrides` must choose each swept group's option."""
         context = replace(self._context, callbacks=compat.Callbacks())  # those are for trials
         own = [[f"hydra.sweep.subdir=.workers/{number}", "hydra.job.chdir=false"] for number in range(count)]
         return self._launcher(worker, context).launch([[*overrides, *words] for words in own], initial_job_idx=0)

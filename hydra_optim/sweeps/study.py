@@ -22,7 +22,7 @@ from hydra_optim.config import compat
 from hydra_optim.errors import ConfigError, RunError
 
 JOURNAL = "study.jsonl"
-Space = dict[str, BaseDistribution]  # by the key as it is typed, with any `+`
+Distributions = dict[str, BaseDistribution]  # by the key as it is typed, with any `+`
 
 # A sampler may keep to the points that it knows. Random draws then find a new one, unless there is none left.
 _DRAWS_BY_SAMPLER, _RANDOM_DRAWS = 3, 1000
@@ -57,7 +57,7 @@ def _evenly_spaced(values: list[Any], step: Any) -> BaseDistribution:
     return FloatDistribution(float(f"{min(values):.12g}"), float(f"{max(values):.12g}"), step=step)
 
 
-def describe_space(space: Space) -> dict[str, str]:
+def describe_space(space: Distributions) -> dict[str, str]:
     return {key.lstrip("+"): optuna.distributions.distribution_to_json(kind) for key, kind in space.items()}
 
 
@@ -122,7 +122,7 @@ def _suggest_nothing(trial: Trial) -> None:
 class Sampler:
     """Draws points that no trial has. `keys` are those under `hydra.sweeper.sampler`."""
 
-    space: Space
+    space: Distributions
     keys: dict[str, Any]
     suggest_more: Callable[[Trial], None] = _suggest_nothing
 

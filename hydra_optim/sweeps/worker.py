@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobStatus
+from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig
 
 from hydra_optim.config.compat import BasicLauncher
+from hydra_optim.config.messages import describe
 from hydra_optim.sweeps.halving import CannotHalve, Rungs
 from hydra_optim.sweeps.trials import Assignment, Search, Trials
 
@@ -36,6 +38,9 @@ class Worker:
     only_resumes: bool = False
 
     def __call__(self, cfg: DictConfig | None = None) -> None:
+        replace(self)._work()  # submitit pickles this object again to requeue it, which an open study would prevent
+
+    def _work(self) -> None:
         on_first = self.task.on_first_rank
         on_first(self._open)
         tried = failed = 0
@@ -64,7 +69,11 @@ class Worker:
         function = functools.partial(self._job, replace(self.rungs, stop_at=assignment.stop_at))
         launcher = BasicLauncher()
         launcher.setup(hydra_context=self.hydra_context, task_function=function, config=self.config)
-        (outcome,) = launcher.launch([assignment.overrides], initial_job_idx=assignment.number)
+        try:
+            (outcome,) = launcher.launch([assignment.overrides], initial_job_idx=assignment.number)
+        except ConfigCompositionException as error:  # a value that the key's schema refuses
+            self.task.note_failure(self.search.folder, describe(error))
+            return error
         return outcome.return_value if outcome.status == JobStatus.COMPLETED else outcome._return_value
 
     def _job(self, rungs: Rungs, cfg: DictConfig) -> Any:

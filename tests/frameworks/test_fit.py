@@ -94,6 +94,16 @@ def test_a_killed_halving_sweep_ends_as_the_unbroken_one_and_keeps_one_checkpoin
         assert bool(weights) == (job == "0.03")
 
 
+@pytest.mark.zoo
+def test_a_killed_search_resumes_its_trial_and_prunes_the_next(app):
+    search = ["-m", "hydra/sweeper=search", "~hydra.sweeper.params", "hydra.sweeper.rungs=[0.33]", "hydra.sweep.dir=s"]
+    words, function = [*search, "optimizer.lr=0.03,1e-5", "schedule.warmup=0"], app(events={15: "kill"})
+    assert launch(function, *words) is None
+    assert "Best: optimizer.lr=0.03" in launch(function, *words)
+    ends = {lr: result(Path(f"s/optimizer.lr={lr}")) for lr in (1e-5, 0.03)}  # the sampler draws 0.03 first
+    assert [(end["status"], end["updates"]) for end in ends.values()] == [("stopped", 6), ("finished", 18)]
+
+
 def test_a_metric_that_is_never_logged_is_named_after_one_epoch_which_is_kept(app):
     said = launch(app(), "hydra.run.dir=run", metric="eval_los", status=1)
     assert "Did you mean eval_loss?" in said and result(Path("run"))["updates"] == 6

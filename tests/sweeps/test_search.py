@@ -1,14 +1,15 @@
-"""Searches of small apps, in this process. test_clusters.py has those with workers in other processes."""
+"""Searches of small apps, in this process. tests/clusters has those with workers in other processes."""
 
 import importlib.metadata
 import shutil
 
 import optuna
 import pytest
+import torch
 import yaml
 
 from hydra_optim.sweeps.study import JOURNAL, open_storage
-from tests.commands import contents, result
+from tests.commands import checkpoint, contents, result
 from tests.runs import apps
 from tests.sweeps.support import ends, scripted, sweep, with_checkpoints
 
@@ -108,6 +109,25 @@ def test_a_failed_trial_is_resumed_by_the_next_launch_and_a_diverged_one_is_not(
 
 
 @zoo
+def test_a_value_that_the_schema_refuses_fails_only_its_trial(tmp_path):
+    words = ("grouping.strict=1,2.5",)
+    said = search(tmp_path, *words, function=lambda cfg: 0, conf=apps.CONF, status=1)
+    assert "2.5" in said.err and "Traceback" not in said.err and len(ends(tmp_path)) == 1
+
+
+@zoo
+def test_a_study_that_fails_at_a_rung_costs_no_checkpoint(tmp_path, monkeypatch):
+    def function(cfg, run):
+        run.keep(model=torch.nn.Linear(1, 1))
+        for step in run.steps(4, save_every=100):
+            run.log(val_loss=step)
+
+    monkeypatch.setattr(optuna.Trial, "should_prune", lambda _: {}["the database is gone"])
+    assert "the database is gone" in search(tmp_path, "x=choice(1)", function=function, status=1).err
+    assert checkpoint(tmp_path / "x=1")["run"]["done"] == 2
+
+
+@zoo
 def test_a_search_that_only_failed_may_be_corrected(tmp_path):
     said = search(tmp_path, LINE, "hydra.sweeper.max_failure_rate=0.5", metric="val_los", status=1)
     assert "val_los hasn't been logged" in said.err and "Traceback" not in said.err and len(ends(tmp_path)) == 1
@@ -195,7 +215,7 @@ def work_in(folder):
         pytest.param([LINE, "y=1,2"], {}, "Could not override 'y'", marks=zoo),
         pytest.param(["x=1"], {}, "There is nothing to search.", marks=zoo),
         pytest.param([LINE, "hydra.sweeper.n_jobs=0"], {}, "hydra.sweeper.n_jobs=0", marks=zoo),
-        pytest.param([LINE, "+hydra.sweeper.prunes=true"], {}, "Did you mean prune?", marks=zoo),
+        pytest.param([LINE, "+hydra.sweeper.prunes=true"], {}, "Did you mean prune", marks=zoo),
         pytest.param([LINE, "+hydra.sweeper.sampler.sed=1"], {}, "sampler can't be built", marks=zoo),
         pytest.param([LINE, "hydra.sweeper.direction=maximize"], {}, "the app has mode='min'", marks=zoo),
         pytest.param([LINE, "hydra.sweeper.storage=nonsense"], {}, "storage can't be opened", marks=zoo),

@@ -62,9 +62,10 @@ def test_pruning_is_optunas_successive_halving(seed):
     assert set(decisions) == {True, False}
 
 
-def test_every_point_of_a_small_space_is_drawn_once():
+@pytest.mark.parametrize("keys", [TPE, {"_target_": "optuna.samplers.NSGAIISampler", "seed": 0, "population_size": 3}])
+def test_every_point_of_a_small_space_is_drawn_once(keys):
     study = Study(optuna.storages.InMemoryStorage(), "search", "minimize", keep=0.5)
-    sampler = Sampler({"x": read("range(0,4)"), "y": read("a,b")}, TPE)
+    sampler = Sampler({"x": read("range(0,4)"), "y": read("a,b")}, keys)
     while drawn := sampler.draw(study.trials, "minimize"):
         study.optuna.tell(study.add(drawn), drawn.params["x"])
     points = sorted((trial.params["x"], trial.params["y"]) for trial in study.trials)

@@ -56,6 +56,17 @@ def test_jobs_with_names_of_the_apps_own_are_ranked_but_nothing_is_deleted_on_a_
     assert len(sweep.jobs) == 8 and len(with_checkpoints(stored)) == 16
 
 
+@pytest.mark.zoo
+def test_a_search_on_hydras_plugin_is_ranked_with_the_trials_that_are_added(tmp_path):
+    origin = STORED.with_name("search")
+    stored = shutil.copytree(origin / "sweep", tmp_path / "sweep")
+    assert "Best: grouping.layer_decay=0.8014 optimizer.lr=0.00123," in call("report", stored).out
+    words, app = ("hydra/sweeper=search", "hydra.sweeper.n_trials=1"), {"metric": "loss", "seed": None, "ignore": []}
+    apps.sweep(stored, *words, function=lambda cfg: cfg.optimizer.lr, conf=origin / "conf", **app)
+    (ranking,) = Sweep.read(stored).rankings
+    assert len(ranking.ranked) == 3 and ranking.keys == ["grouping.layer_decay", "optimizer.lr"]
+
+
 def test_its_targets_resolve():
     register_sweeper(HalvingSweeper)
     hydra = yaml.safe_load((STORED / "sweep/multirun.yaml").read_text())["hydra"]

@@ -1,0 +1,4 @@
+defaults:
+  - hydra_optim
+  - override grouping: layer_decay
+  - _self_

@@ -1,0 +1,2 @@
+- grouping.layer_decay=0.7744067519636624
+- optimizer.lr=0.0026938830192854116

@@ -1,0 +1,2 @@
+- grouping.layer_decay=0.801381688035822
+- optimizer.lr=0.001229607110732572
