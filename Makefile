@@ -16,8 +16,14 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 test: $(VENV)/.dev
 	$(PYTEST) -m "not zoo"
 
-zoo: $(VENV)/.dev
+zoo: $(VENV)/.dev $(VENV)/openmmlab/.ready
 	$(PYTEST) -m zoo
+
+# The importer's tests read these wheels' configs and constructors. Nothing imports the packages, which need mmcv.
+$(VENV)/openmmlab/.ready: | $(VENV)/.dev
+	$(BIN)/python -m pip install -q --no-deps --no-compile --upgrade --target $(@D) \
+		mmdet==3.3.0 mmsegmentation==1.2.2 mmpretrain==1.2.0
+	touch $@
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -q -m quick $(QUICK_TESTS)

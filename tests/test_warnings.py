@@ -48,7 +48,7 @@ REASONS = {
     ("weights", "Not used from model.checkpoint"): "The old head, or a decoder. Tensors of the trunk are an error.",
     ("jobs", "updates were skipped"): "Skipping is right, and result.json counts them. A streak has diverged.",
     ("jobs", "The head is shown with"): "Only when explaining, which trains nothing.",
-    ("importer", "import_config"): "What remains different from the old run. What can't be expressed is an error.",
+    ("importer", "import_config"): "The project's own defaults, and what it ignores too. The rest is an error.",
     # These only pass the others on.
     ("errors", "warn"): "It gives them their class.",
     ("execution", "Warning:"): "It puts them in the job's log.",

@@ -1,7 +1,7 @@
 """`hydra-optim-import`, which writes an imported recipe into a user's config folder.
 
 A recipe only selects options, so that swapping a config group drops that group's keys. Each config group with keys
-therefore gets a small option file of its own. torch is loaded only to look up an optimizer in timm's registry.
+therefore gets a small option file of its own. torch is loaded only for timm's registries and for a pickle.
 """
 
 import argparse
@@ -29,7 +29,15 @@ _COMMENT_WIDTH = 110
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     with short_errors():
-        recipe = read_recipe(arguments.file, arguments.format, arguments.batch_size, arguments.machines)
+        recipe = read_recipe(
+            arguments.file,
+            arguments.format,
+            batch_size=arguments.batch_size,
+            machines=arguments.machines,
+            overrides=arguments.overrides,
+            assume_defaults=arguments.assume_defaults,
+            trust_code=arguments.trust_code,
+        )
         name = _choose_name(arguments.file, arguments.name)
         texts = _render(recipe, name, arguments.file)
         paths = _write(texts, arguments.config_dir, force=arguments.force)
@@ -42,10 +50,21 @@ def _parser() -> argparse.ArgumentParser:
         description="Write another project's optimizer settings as a recipe in your config folder.",
     )
     add = parser.add_argument
-    add("file", metavar="FILE", type=Path, help="the project's YAML or JSON config")
+    add("file", metavar="FILE", type=Path, help="the project's config: YAML, JSON, or mmengine's Python")
     add("--format", help=f"{', '.join(FORMATS)}; by default, told from the file's keys")
     add("--batch-size", metavar="N", type=int, help="the samples in one update of the old run, over all devices")
     add("--machines", metavar="N", type=int, help="SlowFast's NUM_SHARDS, if the old run's command line set it")
+    add(
+        "--set",
+        dest="overrides",
+        metavar="KEY=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="values from a fork's code or the old command line, in the file's own keys; ~KEY drops a key",
+    )
+    add("--assume-defaults", action="store_true", help="give a fork's missing keys the format's own defaults")
+    add("--trust-code", action="store_true", help="let mmengine run a .py config, or unpickle a training_args.bin")
     add("--name", help="the recipe's name; by default, the file's")
     add("--config-dir", metavar="DIR", type=Path, default=Path("conf"), help="your config folder (default: conf)")
     add("--force", action="store_true", help="overwrite a recipe of that name")
@@ -55,12 +74,21 @@ def _parser() -> argparse.ArgumentParser:
 def _summary(recipe: Recipe, name: str, paths: list[Path]) -> str:
     lines = [f"Read as {recipe.format}. {recipe.describe_run()}"]
     for group, choice in recipe.choices().items():
-        keys = " ".join(f"{key}={value}" for key, value in choice.keys.items())
+        keys = " ".join(f"{key}={_briefly(key, value)}" for key, value in choice.keys.items())
         lines.append(f"  {group}={choice.option}  {keys}".rstrip())
+    if recipe.assumed:
+        lines += ["", "Assumed, since the file leaves them out:", _wrap(recipe.describe_assumed(), "  ", "  ")]
     if recipe.notes:
-        lines += ["", "What differs from the old run, or needs checking:", *(f"  - {note}" for note in recipe.notes)]
+        lines += ["", "Notes:", *(f"  - {note}" for note in recipe.notes)]
     lines += ["", "Wrote:", *(f"  {path}" for path in paths), f"Select it with recipe={name}."]
     return "\n".join(lines)
+
+
+def _briefly(key: str, value: Any) -> Any:
+    """Patterns are long, and the written file has them."""
+    if key == "rules":
+        return ",".join(value)
+    return f"({len(value)} levels)" if key == "layers" else value
 
 
 class _Dumper(yaml.SafeDumper):
@@ -109,7 +137,8 @@ def _render(recipe: Recipe, name: str, source: Path) -> dict[Path, str]:
         selections.append(f"  - override /{group}: {option}")
 
     header = _comment(f"Imported from {source.name} ({recipe.format}). {recipe.describe_run()}")
-    notes = [_comment(note, bullet="- ") for note in recipe.notes]
+    assumed = [f"Assumed: {recipe.describe_assumed()}"] if recipe.assumed else []
+    notes = [_comment(note, bullet="- ") for note in (*assumed, *recipe.notes)]
     lines = ["# @package _global_", header, *notes, "defaults:", *selections]
     return {Path("recipe", f"{name}.yaml"): "\n".join(lines) + "\n", **parts}
 
@@ -120,8 +149,12 @@ def _render_part(choice: Choice, name: str) -> str:
 
 
 def _comment(text: str, bullet: str = "") -> str:
+    return _wrap(text, f"# {bullet}", f"# {' ' * len(bullet)}")
+
+
+def _wrap(text: str, first: str, later: str) -> str:
+    """`first` and `later` are the lines' indents."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    first, later = f"# {bullet}", f"# {' ' * len(bullet)}"
     return textwrap.fill(
         printable,
         _COMMENT_WIDTH,

@@ -1,36 +1,33 @@
-"""Another project's YAML or JSON file: loading it with its bases, and reading checked values from its sections."""
+"""Another project's config as plain data: from a file with its bases, or from an object; and a user's overrides."""
 
-import ast
-import difflib
+import argparse
 import json
-import re
-import reprlib
-from collections.abc import Mapping
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from hydra_optim.config import checks
-from hydra_optim.config.yaml_files import MAX_BYTES
-from hydra_optim.errors import ConfigError, some, suggest
+from hydra_optim.config.yaml_files import MAX_BYTES, check_file
+from hydra_optim.errors import ConfigError
 
 _BASE_KEYS = ("_BASE_", "BASE")  # detectron2's and Swin's
+_PICKLE_SUFFIX = ".bin"  # of the training_args.bin that transformers' Trainer saves
 
-REQUIRED: Any = object()  # in place of a default
 
-_OPTIMIZER_WORDS = re.compile(
-    r"(^|_)(lr|learning|opt|optim|optimizer|solver|sched|scheduler|warmup|cooldown|decay|wd|clip|momentum"
-    r"|nesterov|betas?|beta\d|grad_norm|freeze)(_|$)|^_?base_?$"
-)
-_MISSPELT = 0.8  # a key this similar to a known one is taken for a typo. It is difflib's ratio for TRIAN and TRAIN
+class _Code:
+    """Stands for a value that a YAML file computes in Python. Every check of a value refuses it."""
 
-_SHORT = reprlib.Repr()  # shortens a value for an error message
-_SHORT.maxlevel, _SHORT.maxstring = 2, 60
+    def __repr__(self) -> str:
+        return "<Python code, which isn't run>"
 
 
 class _Loader(yaml.SafeLoader):
-    """Builds plain data only. detectron2 tags the tuples in the configs that it saves."""
+    """Builds plain data only. detectron2 tags the tuples in the configs that it saves, and computes anchor sizes."""
 
 
 def _tuple_as_list(loader: _Loader, node: Any) -> list[Any]:
@@ -38,18 +35,70 @@ def _tuple_as_list(loader: _Loader, node: Any) -> list[Any]:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple_as_list)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: _Code())
+
+
+def read_document(source: Any, *, trust_code: bool) -> dict[str, Any]:
+    """The keys of a file, a mapping, or an object such as a `TrainingArguments`."""
+    if not isinstance(source, str | os.PathLike):
+        return _keys_of(source)
+    path = Path(source)
+    if path.suffix not in (".py", _PICKLE_SUFFIX):
+        return load(path)
+    _check_exists(path)
+    _check_size(path)
+    if not trust_code:
+        kind = "Python code" if path.suffix == ".py" else "a pickle, which can hold code"
+        raise ConfigError(
+            f"{path} is {kind}, and reading it runs that code. If it is an mmengine config or a training_args.bin, "
+            "and you trust it, give trust_code (--trust-code). For any other, use hydra_optim.compare."
+        )
+    return _keys_of(_run_with_mmengine(path) if path.suffix == ".py" else _unpickle(path))
+
+
+def _keys_of(source: Any) -> dict[str, Any]:
+    keys = source
+    if isinstance(source, DictConfig):
+        keys = OmegaConf.to_container(source, resolve=True)
+    elif isinstance(source, argparse.Namespace):
+        keys = vars(source)
+    elif hasattr(source, "to_dict") and not isinstance(source, type):
+        keys = source.to_dict()
+    if not isinstance(keys, Mapping):
+        raise ConfigError(
+            f"A {type(source).__name__} can't be imported. Give a file's path, a dict, a TrainingArguments or "
+            "mmengine's Config."
+        )
+    return {key: value.value if isinstance(value, Enum) else value for key, value in keys.items()}
+
+
+def _run_with_mmengine(path: Path) -> Any:
+    try:
+        from mmengine.config import Config
+    except ImportError:
+        raise ConfigError(f"Reading {path} needs hydra-optim's extra `mmengine`: pip install mmengine-lite") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of configs that were renamed
+            return Config.fromfile(path, import_custom_modules=False)
+    except (Exception, SystemExit) as error:  # the file may raise anything
+        raise ConfigError(f"mmengine can't read {path}: {type(error).__name__}: {_describe(error)}") from error
+
+
+def _unpickle(path: Path) -> Any:
+    import torch
+
+    try:
+        return vars(torch.load(path, map_location="cpu", weights_only=False))  # another version's has other fields
+    except Exception as error:  # a pickle may raise anything
+        raise ConfigError(f"{path} can't be read as a TrainingArguments: {_describe(error)}") from error
 
 
 def load(path: Path, inherited_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The file's keys on top of its bases' keys. `inherited_by` is the chain of files that led to this one."""
     if path.resolve() in [child.resolve() for child in inherited_by]:
         raise ConfigError(f"The bases are circular: {' -> '.join(map(str, [*inherited_by, path]))}.")
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "doesn't exist"
-        if inherited_by:
-            raise ConfigError(f"{inherited_by[-1]} inherits from {path}, which {problem}.")
-        raise ConfigError(f"{path} {problem}.")
-
+    _check_exists(path, inherited_by)
     document = _parse(path)
     inherited: dict[str, Any] = {}
     for base in _pop_bases(document, path):
@@ -57,19 +106,31 @@ def load(path: Path, inherited_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     return _merge(inherited, document)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _check_exists(path: Path, inherited_by: tuple[Path, ...] = ()) -> None:
+    if path.is_file():
+        return
+    problem = "is not a file" if path.exists() else "doesn't exist"
+    if inherited_by:
+        raise ConfigError(f"{inherited_by[-1]} inherits from {path}, which {problem}.")
+    raise ConfigError(f"{path} {problem}.")
+
+
+def _check_size(path: Path) -> None:
     if path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit for a config, {MAX_BYTES:,} bytes (1 MB).")
-    if path.suffix == ".py":
-        raise ConfigError(f"{path} is Python code, which importing never runs. Use hydra_optim.compare instead.")
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    _check_size(path)
     language = "JSON" if path.suffix.lower() == ".json" else "YAML"
     try:
+        check_file(path, is_option=False)
         text = path.read_text(encoding="utf-8-sig")
         document = json.loads(text) if language == "JSON" else yaml.load(text, _Loader)
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. If it is a config, save it as UTF-8.") from None
+    except ConfigError:
+        raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid {language}: {_describe(error)}.") from None
     if not isinstance(document, dict) or not document:
@@ -77,10 +138,10 @@ def _parse(path: Path) -> dict[str, Any]:
     return document
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return str(error).splitlines()[0]
+    return str(error).partition("\n")[0]
 
 
 def _pop_bases(document: dict[str, Any], path: Path) -> list[Path]:
@@ -108,103 +169,51 @@ def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-class Section:
-    """One mapping of a file, such as `SOLVER`. Errors name a key by its whole path, as the file spells it."""
-
-    def __init__(self, values: Mapping[Any, Any], prefix: str = ""):
-        self._values = {str(key): value for key, value in values.items()}
-        self._prefix = prefix
-        self._read: set[str] = set()
-
-    def has(self, *keys: str) -> bool:
-        """Whether any of these keys is there. A key may be a dotted path."""
-        return any(self.peek(key) is not None for key in keys)
-
-    def peek(self, path: str) -> Any:
-        """The raw value at a dotted path, or None. It doesn't count as read."""
-        value: Any = self._values
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
-
-    def section(self, key: str) -> "Section":
-        return Section(self.get(key, {}, checks.mapping), f"{self._prefix}{key}.")
-
-    def get(self, key: str, default: Any, check: checks.Check) -> Any:
-        """The checked value of `key`, which now counts as read. With a `default` of None, the value may be None."""
-        self._read.add(key)
-        if key not in self._values and default is REQUIRED:
-            raise ConfigError(f"{self._prefix}{key} is missing.")
-        written = self._values.get(key, default)
-        if default is None and _as_literal(written) is None:
-            return None
-        return checks.checked(f"{self._prefix}{key}", written, lambda value: check(_as_literal(value)))
-
-    def number(self, key: str, default: Any = REQUIRED) -> Any:
-        return self.get(key, default, checks.NON_NEGATIVE)
-
-    def numbers(self, key: str, default: Any = REQUIRED) -> Any:
-        return self.get(key, default, checks.several(checks.NON_NEGATIVE))
-
-    def count(self, key: str, default: Any = REQUIRED, least: int = 1) -> Any:
-        return self.get(key, default, lambda value: checks.whole(least)(_as_int_if_whole(value)))
-
-    def flag(self, key: str, default: bool) -> bool:
-        return self.get(key, default, checks.flag)
-
-    def choice(self, key: str, default: Any, *names: str) -> Any:
-        """One of `names`, which the file may spell in any letter case."""
-        spellings = {name.lower(): name for name in names}
-        given = self.get(key, default, checks.text)
-        if given is None:
-            return None
-        if given.lower() not in spellings:
-            self.refuse(key, f"can't be imported. {suggest(given, names)}")
-        return spellings[given.lower()]
-
-    def ignore(self, *keys: str) -> None:
-        """Accept keys that have no effect on the optimizer."""
-        self._read.update(keys)
-
-    def unread(self) -> list[str]:
-        return [key for key in self._values if key not in self._read]
-
-    def refuse_unread(self) -> None:
-        """Refuse every key that nothing has read. This suits a section that is all about the optimizer."""
-        self._refuse_unknown(self.unread())
-
-    def refuse_suspicious(self) -> None:
-        """For a section that is mostly about other things: refuse misspelt keys, and those of the optimizer."""
-        known = [key.lower() for key in self._read]
-        suspicious = []
-        for key in self.unread():
-            spelling = key.strip().lower().replace("-", "_")
-            if _OPTIMIZER_WORDS.search(spelling) or difflib.get_close_matches(spelling, known, cutoff=_MISSPELT):
-                suspicious.append(key)
-        self._refuse_unknown(suspicious)
-
-    def _refuse_unknown(self, keys: list[str]) -> None:
-        if keys:
-            raise ConfigError(
-                f"{some(self._prefix + key for key in keys)} may affect the optimizer, and this format has no such "
-                "key there. Correct it; or remove it, and check the result with hydra_optim.compare. "
-                + suggest(keys[0], sorted(self._read))
-            )
-
-    def refuse(self, key: str, reason: str) -> NoReturn:
-        shown = f"={_SHORT.repr(self._values[key])}" if key in self._values else ""
-        raise ConfigError(f"{self._prefix}{key}{shown} {reason}")
+def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """A copy with each `KEY=VALUE` set and each `~KEY` dropped, and the keys that it has gained."""
+    added = []
+    for override in overrides:
+        key, equals, text = (part.strip() for part in str(override).partition("="))
+        drops = key.startswith("~")
+        is_complete = not equals if drops else bool(text)
+        if not is_complete or not all(key.removeprefix("~").split(".")):
+            raise ConfigError(f"The override {override!r} must be KEY=VALUE, or ~KEY to drop a key.")
+        *parents, name = key.removeprefix("~").split(".")
+        document = holder = dict(document)
+        for parent in parents:
+            holder = _copy_child(holder, _index_in(holder, parent, override), override)
+        index = _index_in(holder, name, override)
+        is_new = isinstance(holder, dict) and index not in holder
+        if drops and is_new:
+            raise ConfigError(f"The override {override!r} drops a key that the config doesn't have.")
+        if drops:
+            del holder[index]
+            continue
+        holder[index] = _parse_value(text, override)
+        if is_new:
+            added.append(key)
+    return document, added
 
 
-def _as_literal(value: Any) -> Any:
-    """PyYAML leaves `1e-4`, `None` and `(0.9, 0.95)` as text. The projects read them as Python literals."""
-    if not isinstance(value, str):
-        return value
+def _index_in(holder: Any, name: str, override: str) -> Any:
+    if isinstance(holder, dict):
+        return name
+    if not name.isdecimal() or int(name) >= len(holder):
+        raise ConfigError(f"The override {override!r} has {name} where a list needs an index below {len(holder)}.")
+    return int(name)
+
+
+def _copy_child(holder: Any, index: Any, override: str) -> Any:
+    """Replace a section or a list with a copy, so that the user's own dict stays as it was."""
+    child = holder.get(index) if isinstance(holder, dict) else holder[index]
+    if not isinstance(child, Mapping | list | tuple | None):
+        raise ConfigError(f"The override {override!r} takes {index} for a section, and it is a single value.")
+    holder[index] = list(child) if isinstance(child, list | tuple) else dict(child or {})
+    return holder[index]
+
+
+def _parse_value(text: str, override: str) -> Any:
     try:
-        return ast.literal_eval(value)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return value
-
-
-def _as_int_if_whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return None if text == "None" else yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"The override {override!r} has no valid value: {_describe(error)}.") from None

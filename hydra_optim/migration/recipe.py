@@ -1,6 +1,7 @@
-"""An imported file: an option and its keys for each config group, and notes on what differs from the old run."""
+"""An imported file: an option and its keys for each config group, what was assumed, and notes."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra_optim import registration  # noqa: F401  (declares every option)
@@ -22,10 +23,12 @@ class Choice:
 
 @dataclass
 class Launch:
-    """What was set on the old run's command line, and so isn't in its file."""
+    """How the old run was started, which isn't in its file."""
 
     batch_size: int | None = None
     machines: int | None = None
+    folder: Path | None = None  # the file's
+    overridden: tuple[str, ...] = ()  # the keys that the user has set
 
 
 @dataclass
@@ -41,13 +44,16 @@ class Recipe:
     updates: int | None = None
     batch_size: int | None = None  # over all devices
     batch_per_device: int | None = None  # where the file doesn't say how many devices there were
-    notes: list[str] = field(default_factory=list)  # how this differs from the old run
+    base_batch_size: int | None = None  # that the learning rate was meant for, where the actual one is unknown
+    notes: list[str] = field(default_factory=list)  # what the file has that isn't the optimizer's, or is left out
+    assumed: dict[str, Any] = field(default_factory=dict)  # the defaults taken for missing keys
     format: str = ""  # of the file that it came from
 
     def choices(self) -> dict[str, Choice]:
         """Each config group's choice in its short form, as it is written to a file."""
         choices = {group: getattr(self, group) for group in GROUPS}
-        choices["optimizer"] = Choice(self.optimizer.option, **self.optimizer.keys, base_batch_size=self.batch_size)
+        batch_size = self.batch_size or self.base_batch_size
+        choices["optimizer"] = Choice(self.optimizer.option, **self.optimizer.keys, base_batch_size=batch_size)
         return {group: _without_defaults(group, choice) for group, choice in choices.items()}
 
     def settings(self) -> dict[str, Any]:
@@ -67,6 +73,16 @@ class Recipe:
         else:
             batch = "a batch that the file doesn't state"
         return f"The run lasts {' or '.join(lengths)}, with {batch}."
+
+    def describe_assumed(self) -> str:
+        """The assumed defaults, as overrides."""
+        return " ".join(f"{key}={_as_override(value)}" for key, value in self.assumed.items())
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_override, value))}]"
+    return str(value)
 
 
 def target_of(group: str, option: str) -> str:

@@ -17,6 +17,8 @@ from hydra_optim.migration.document import load
 from tests.commands import ROOT
 
 DETIC = """\
+MODEL:
+  META_ARCHITECTURE: CustomRCNN
 SOLVER:
   USE_CUSTOM_SOLVER: True
   BASE_LR: 2e-4
@@ -61,6 +63,8 @@ def test_the_written_recipe_is_short_and_composes_to_what_import_config_gives(fo
     with caplog.at_level(logging.WARNING, "hydra_optim"):
         direct = plain(hydra_optim.import_config("old.yaml"))
     assert "FREEZE_AT" in caplog.text
+    for text in (said, caplog.text, (folder / "conf/recipe/old.yaml").read_text()):
+        assert "Assumed" in text and "SOLVER.WARMUP_ITERS=1000" in text and "SOLVER.BASE_LR" not in text
     assert direct["grouping"]["rules"]["custom"]["match"] == ["*offsets*", "*größe*"]
 
     (folder / "conf/app.yaml").write_text("defaults: [hydra_optim, _self_]")
@@ -122,7 +126,14 @@ def test_bases_merge_mappings_replace_lists_and_are_relative_to_their_heir(folde
         ("bad.yaml", "lr: 1".encode("utf-16"), "UTF-8"),
         ("bad.yaml", b"#" * 1_000_001, "1 MB"),
         ("bad.py", b"lr = 1", "Python code"),
-        ("bad.yaml", b"lr: !!python/object/apply:os.mkdir [ran]", "not valid YAML: line 1"),
+        (
+            "bad.yaml",
+            b"lr: !!python/object/apply:os.mkdir [ran]\nopt: sgd\nsched: step",
+            "Python code, which isn't run",
+        ),
+        ("bad.py", b"import os; os.mkdir('ran')", "--trust-code"),
+        ("training_args.bin", b"cos\nmkdir\n(Vran\ntR.", "a pickle"),
+        ("bad.yaml", b"a: &a [*a]", "contains itself"),
         ("bad.yaml", b"{opt: sgd, sched: step, lr: __import__('os').mkdir('ran')}", "must be a finite number"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

@@ -6,27 +6,26 @@ import json
 import pytest
 import timm.optim
 import timm.scheduler
+import torch
 import yaml
 from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.migration.importer import read_recipe
-from hydra_optim.migration.recipe import target_of
 from tests.helpers import Holder, Tiny, small_swin, small_vit
+from tests.migration.recipes import config_of
 
 pytestmark = pytest.mark.quick
 
 
 class Imported:
-    """A file's recipe, built on a model. It skips composing, which `test_command.py` covers."""
+    """A file's recipe, built on a model."""
 
     def __init__(self, recipe, model, per_epoch):
         self.recipe, self.notes = recipe, " ".join(recipe.notes)
         self.choices = {group: (choice.option, choice.keys) for group, choice in recipe.choices().items()}
-        self.config = {
-            group: {"_target_": target_of(group, option), **keys} for group, (option, keys) in self.choices.items()
-        }
+        self.config = config_of(recipe)
         self.total = recipe.updates or int(recipe.epochs * per_epoch)
         self.optimizer, self.scheduler = hydra_optim.build(
             self.config, model, total_steps=self.total, steps_per_epoch=per_epoch
@@ -46,10 +45,10 @@ class Imported:
 
 @pytest.fixture
 def imported(tmp_path):
-    def read(text, format=None, model=None, per_epoch=10, batch_size=None, machines=None):
+    def read(text, format=None, model=None, per_epoch=10, assume_defaults=True, **arguments):
         path = tmp_path / ("old.yaml" if isinstance(text, str) else "old.json")
         path.write_text(text if isinstance(text, str) else json.dumps(text))
-        recipe = read_recipe(path, format, batch_size, machines)
+        recipe = read_recipe(path, format, assume_defaults=assume_defaults, **arguments)
         return Imported(recipe, model or Tiny(4, batch_norm=True), per_epoch)
 
     return read
@@ -84,9 +83,21 @@ def test_swins_schedules(imported, scheduler, lrs):
 
 def test_simmim_starts_and_ends_every_layer_at_one_learning_rate(imported):
     text = "TRAIN: {EPOCHS: 10, WARMUP_EPOCHS: 2, BASE_LR: 0.1, WARMUP_LR: 1e-4, MIN_LR: 2e-4, LAYER_DECAY: 0.5}"
-    found = imported(text, model=small_swin(), batch_size=512)
+    with pytest.raises(ConfigError, match=r"read only by main_simmim_ft\.py"):
+        imported(text, batch_size=512)
+    model = small_swin()
+    model.absolute_pos_embed = nn.Parameter(torch.zeros(1, 4, 8))
+    found = imported(text + "\nMODEL: {NAME: simmim_finetune, SWIN: {APE: true}}", model=model, batch_size=512)
     assert found.lrs(0, 20, 100, of="patch_embed.proj.weight") == [1e-4, 0.1 / 32, 2e-4]
-    assert "main_simmim_ft.py" in found.notes
+    assert found.settings("absolute_pos_embed")[0] == 0.1
+
+
+def test_simmims_pretraining_decays_the_position_bias_tables(imported):
+    model = Holder(encoder=small_swin())
+    model.encoder.mask_token = nn.Parameter(torch.zeros(1, 1, 8))
+    found = imported("MODEL: {TYPE: swin, NAME: simmim_pretrain}", model=model, batch_size=512)
+    assert found.settings("encoder.layers.0.blocks.0.attn.relative_position_bias_table")[1] == 0.05
+    assert found.settings("encoder.mask_token")[1] == 0
 
 
 def test_swins_other_optimizers_get_its_values_and_not_our_defaults(imported):
@@ -96,7 +107,30 @@ def test_swins_other_optimizers_get_its_values_and_not_our_defaults(imported):
     assert sgd.group("fc.weight")["nesterov"] and sgd.choices["clip"][0] == "none"
 
 
-# GRiT and Detic
+# detectron2, GRiT and Detic
+
+MASK_RCNN = """
+MODEL: {META_ARCHITECTURE: GeneralizedRCNN, MASK_ON: true, ANCHOR_GENERATOR: {SIZES: !!python/object/apply:eval [x]}}
+SOLVER: {IMS_PER_BATCH: 16, BASE_LR: 0.02, STEPS: '(6000, 8000)', MAX_ITER: 9000}
+"""
+
+
+def test_plain_detectron2_is_sgd_and_is_never_read_as_grit(imported):
+    found = imported(MASK_RCNN, assume_defaults=False)
+    assert (found.recipe.format, found.choices["optimizer"][0], found.total) == ("detectron2", "sgd", 9000)
+    assert found.lrs(0, 500, 5999, 6000, 8000) == [2e-5, 0.01001, 0.02, 2e-3, 2e-4]
+    assert [found.settings(name)[1] for name in ("fc.bias", "encoder.1.weight")] == [1e-4, 0]
+    with pytest.raises(ConfigError, match=r"not a config of grit\. Its keys suggest format detectron2"):
+        imported(MASK_RCNN, "grit")
+
+
+def test_plain_detectron2_scales_from_its_reference_world_size(imported):
+    reference = ["SOLVER.REFERENCE_WORLD_SIZE=8"]
+    found = imported(MASK_RCNN, overrides=reference, batch_size=32)
+    assert (found.total, found.recipe.batch_size) == (4500, 32)
+    assert found.lrs(0, 500, 2999, 3000) == [4e-5, 0.04, 0.04, 4e-3]
+    with pytest.raises(ConfigError, match="--batch-size"):
+        imported(MASK_RCNN, overrides=reference)
 
 
 def test_grit_clips_by_value_and_decays_everything(imported):
@@ -107,7 +141,7 @@ def test_grit_clips_by_value_and_decays_everything(imported):
     """
     found = imported(text, model=small_vit())
     assert found.lrs(0, 50, 100, 150) == [1e-4, 0.03755, 0.075, 0.05]
-    assert found.settings("pos_embed") == (0.1 * 0.7**3, 1e-4)
+    assert (found.settings("pos_embed"), found.settings("cls_token")) == ((0.1 * 0.7**3, 1e-4), (0.1, 1e-4))
     assert found.choices["clip"] == ("value", {"max_value": 1.0})
 
 
@@ -162,6 +196,7 @@ def dfdc(kind, mode, params, **keys):
     ("kind", "mode", "params", "lrs"),
     [
         ("poly", "step", {"max_iter": 200, "power": 2}, [1, 0.855625, 0.5625]),
+        ("poly", "epoch", {"max_iter": 20, "power": 2}, [0.9025, 0.81, 0.49]),
         ("step", "epoch", {"steps": [[0, 0.3], [1, 0.7], [5, 0.1]]}, [0.3, 0.7, 0.1]),
         ("step", "step", {"steps": [[16, 0.5]]}, [1, 1, 0.5]),
         ("multistep", "epoch", {"milestones": [1, 5], "gamma": 0.5}, [1, 0.5, 0.25]),
@@ -225,9 +260,13 @@ def test_paddlevideos_schedules(imported, name, keys, lrs):
 def test_paddlevideos_weight_decay_clip_and_model_code(imported):
     step = "name: StepDecay, learning_rate: 1, step_size: 2"
     keys = "name: Adam, weight_decay: {name: L1, value: 1e-3}, grad_clip: {name: ClipGradByGlobalNorm, value: 20}"
-    found = imported(paddle(step, keys) + "\nMODEL: {head: {name: TSMHead}}")
+    found = imported(paddle(step, keys))
     assert found.choices["penalty"] == ("l1", {"coeff": 1e-3}) and found.settings("fc.bias") == (1, 0)
-    assert found.choices["clip"] == ("global_norm", {"max_norm": 20.0}) and "5 times" in found.notes
+    assert found.choices["clip"] == ("global_norm", {"max_norm": 20.0})
+    tsm = "\nMODEL: {backbone: {name: ResNetTSM}, head: {name: TSMHead}}"
+    found = imported(paddle(step, "name: Momentum, weight_decay: 0.5") + tsm)
+    names = "fc.weight", "fc.bias", "encoder.0.bias", "encoder.1.weight"
+    assert [found.settings(name) for name in names] == [(5, 1e-4), (10, 0), (1, 0.5), (1, 0)]
     assert imported(paddle(step, "name: Momentum, weight_decay: {name: L2, value: 0.5}")).settings("fc.bias")[1] == 0.5
     found = imported(paddle(step, "name: AdamW, no_weight_decay_name: 'fc 1.bias'"))
     assert [found.settings(name)[1] for name in ("fc.weight", "encoder.1.bias", "encoder.0.bias")] == [0, 0, 0.01]
@@ -241,6 +280,7 @@ def test_paddlevideos_weight_decay_clip_and_model_code(imported):
     [
         ("LR_POLICY: cosine", [0.04, 0.1 * 0.904508497 * 2 + 0.02, 0.2]),
         ("COSINE_AFTER_WARMUP: true, COSINE_END_LR: 1e-2", [0.04, 0.22, 0.04 + 0.36 * 0.691341716]),
+        ("LR_POLICY: steps_with_relative_lrs, STEPS: [0, 5, 10], LRS: [1, 0.1]", [0.04, 0.22, 0.04]),
         ("LR_POLICY: steps_with_relative_lrs, STEPS: [0, 5], LRS: [1, 0.1, 0.01]", [0.04, 0.22, 0.04]),
     ],
 )
@@ -313,11 +353,14 @@ def test_timm_scales_lr_base_to_the_batch(imported, keys, lr):
 
 
 def test_timms_clips_and_the_adan_forks_keys(imported):
-    for mode, choice in {"value": ("value", {"max_value": 0.5}), "agc": ("adaptive", {"clip_factor": 0.5})}.items():
-        assert imported(f"{{lr: 1, clip_grad: 0.5, clip_mode: {mode}}}", "timm").choices["clip"] == choice
+    assert imported("{lr: 1, clip_grad: 0.5, clip_mode: value}", "timm").choices["clip"] == (
+        "value",
+        {"max_value": 0.5},
+    )
     found = imported("{lr: 1, opt: adan, bias_decay: true, no_prox: true, max_grad_norm: 5, model_ema: true}", "timm")
     assert found.settings("fc.bias") == (1, 2e-5) and found.group("fc.bias")["no_prox"]
-    assert found.choices["clip"] == ("global_norm", {"max_norm": 5.0}) and "ema_decay=0.9998" in found.notes
+    assert found.choices["clip"] == ("global_norm", {"max_norm": 5.0})
+    assert found.choices["optimizer"][1]["ema_decay"] == 0.9998
 
 
 # What can't be imported
@@ -347,6 +390,10 @@ def test_timms_clips_and_the_adan_forks_keys(imported):
         (dfdc("step", "epoch", {"steps": [[2, 0.1]]}, classifier_lr=2), None, "classifier_lr"),
         (dfdc("clr", "step", {"base_lr": 0, "max_lr": 1, "scale_mode": "cycle"}), None, "params.scale_mode"),
         ("{lr: 1, lr_noise: [0.4, 0.9]}", "timm", "lr_noise"),
+        ("{lr: 1, clip_grad: 0.5, clip_mode: agc}", "timm", "spares the head"),
+        ("{lr: 1, opt: muon}", "timm", "orthogonalises embeddings"),
+        (dfdc("poly", "epoch", {"max_iter": 10}), None, "max_iter=10 ends before the run"),
+        (paddle("name: StepDecay") + "\nMULTIGRID: {LONG_CYCLE: true}", None, "MULTIGRID"),
         ("{lr: 1, sched: tanh}", "timm", "sched='tanh'"),
         ("{lr: 1, lr_k_decay: 2}", "timm", "lr_k_decay"),
         ("{lr: 1, lr_cycle_limit: 2, min_lr: 0.1}", "timm", "lr_cycle_decay"),
@@ -357,7 +404,7 @@ def test_timms_clips_and_the_adan_forks_keys(imported):
         ("{SOLVER: {MAX_EPOCH: 9}, _base_: other.yaml}", None, "_base_ may affect"),
         ("{lr: 1, head_lr: 2}", "timm", "head_lr"),
         ("{lr: 1, weight_decy: 2}", "timm", "Did you mean weight_decay"),
-        ("SOLVER: {BASE_LR: 1}", None, "--format.*grit or detic or slowfast"),
+        ("SOLVER: {BASE_LR: 1}", None, "--format.*grit or detic or detectron2 or slowfast"),
         ("SOLVER: {MAX_EPOCH: 9}", "swin", "not a config of swin.*slowfast"),
         ("services: {web: nginx}", None, "not a config of .* services"),
         ("services: {web: nginx}", "timm", "not a config of timm"),

@@ -4,9 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some, suggest
-from hydra_optim.migration.document import Section
-from hydra_optim.migration.formats import detectron2, dfdc, paddlevideo, slowfast, swin, timm_args
+from hydra_optim.migration.formats import (
+    detectron2,
+    dfdc,
+    mmengine_config,
+    paddlevideo,
+    projects,
+    slowfast,
+    swin,
+    timm_args,
+    trainer_args,
+)
 from hydra_optim.migration.recipe import Launch, Recipe
+from hydra_optim.migration.section import Section
 
 
 @dataclass(frozen=True)
@@ -14,16 +24,28 @@ class Format:
     read: Callable[[Section, Launch], Recipe]
     could_be: Callable[[Section], bool]  # the file has this format's layout
     is_certain: Callable[[Section], bool]  # it also has keys that no other format has
+    project_ids: tuple[str, ...]  # in projects.yaml: those whose defaults `read` has
+    # After reading: why the defaults may not hold for this file.
+    doubts: Callable[[Section, tuple[str, ...]], list[str]] = projects.signs_of_a_fork
+
+    def own_keys(self) -> set[str]:
+        return {key for name in self.project_ids for key in projects.project(name).keys[projects.TOP]}
 
 
 FORMATS = {
-    "swin": Format(swin.read, swin.could_be, swin.is_certain),
-    "grit": Format(detectron2.read_grit, detectron2.could_be, detectron2.is_certainly_grit),
-    "detic": Format(detectron2.read_detic, detectron2.could_be, detectron2.is_certainly_detic),
-    "dfdc": Format(dfdc.read, dfdc.could_be, dfdc.is_certain),
-    "paddlevideo": Format(paddlevideo.read, paddlevideo.could_be, paddlevideo.is_certain),
-    "slowfast": Format(slowfast.read, slowfast.could_be, slowfast.is_certain),
-    "timm": Format(timm_args.read, timm_args.could_be, timm_args.is_certain),
+    "swin": Format(swin.read, swin.could_be, swin.is_certain, ("swin",)),
+    "grit": Format(detectron2.read_grit, detectron2.could_be, detectron2.is_certainly_grit, ("grit",)),
+    "detic": Format(detectron2.read_detic, detectron2.could_be, detectron2.is_certainly_detic, ("detic",)),
+    "detectron2": Format(detectron2.read_plain, detectron2.could_be, detectron2.is_certainly_plain, ("detectron2",)),
+    "dfdc": Format(dfdc.read, dfdc.could_be, dfdc.is_certain, ("dfdc",)),
+    "paddlevideo": Format(paddlevideo.read, paddlevideo.could_be, paddlevideo.is_certain, ("paddlevideo",)),
+    "slowfast": Format(slowfast.read, slowfast.could_be, slowfast.is_certain, ("slowfast", "uniformerv2")),
+    "timm": Format(timm_args.read, timm_args.could_be, timm_args.is_certain, ("timm",), timm_args.doubts),
+    "transformers": Format(
+        trainer_args.read, trainer_args.could_be, trainer_args.is_certain, ("trl", "llama_factory"), trainer_args.doubts
+    ),
+    # Its files name classes, whose defaults are torch's and mmengine's in a fork too.
+    "mmengine": Format(mmengine_config.read, mmengine_config.is_certain, mmengine_config.is_certain, ()),
 }
 
 
@@ -38,7 +60,7 @@ def choose_format(file: Section, asked: str | None) -> str:
         return asked
     if not candidates:
         raise ConfigError(
-            f"This is not a config of {asked or some(FORMATS, len(FORMATS))}: its keys are {some(file.unread(), 6)}. "
+            f"This is not a config of {asked or some(FORMATS, len(FORMATS))}: its keys are {some(file.names(), 6)}. "
             "For another builder, use hydra_optim.compare."
         )
     if asked is not None:

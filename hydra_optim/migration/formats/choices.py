@@ -7,8 +7,8 @@ from typing import Any
 
 from hydra_optim.config.durations import Duration
 from hydra_optim.errors import some
-from hydra_optim.migration.document import Section
 from hydra_optim.migration.recipe import Choice, Recipe
+from hydra_optim.migration.section import Section
 
 
 def epochs(amount: float) -> str:
@@ -68,11 +68,14 @@ def mode_for_table(table: Sequence[tuple[float, float]], warmup: float, mode: st
     return mode if any(time <= warmup for time, _ in table) else None
 
 
-def relative_steps(section: Section, times_key: str, factors_key: str) -> tuple[float, list[tuple[float, float]]]:
+def relative_steps(
+    section: Section, times_key: str, factors_key: str, recipe: Recipe
+) -> tuple[float, list[tuple[float, float]]]:
     """SlowFast's table, which PaddleVideo has too: its first factor, and its other rows relative to that."""
     times, factors = section.numbers(times_key, []), section.numbers(factors_key, [])
     if not times or times[0] != 0:
         section.refuse(times_key, "must start with 0.")
-    if len(factors) < len(times) or not factors[0]:
+    reached = [time for time in times if time < (recipe.epochs or math.inf)]
+    if len(factors) < len(reached) or not factors[0]:
         section.refuse(factors_key, f"must start above 0, and have an item for each of {times_key}.")
     return factors[0], [(time, factor / factors[0]) for time, factor in zip(times[1:], factors[1:], strict=False)]

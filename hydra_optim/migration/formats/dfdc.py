@@ -1,9 +1,9 @@
 """The JSON configs of the DFDC winner, and of the same author's xView2 solution."""
 
 from hydra_optim.config import checks
-from hydra_optim.migration.document import REQUIRED, Section
 from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import REQUIRED, Section, whole
 
 _OPTIONS = {
     "SGD": "sgd",
@@ -29,8 +29,9 @@ def read(file: Section, launch: Launch) -> Recipe:
     optimizer = file.section("optimizer")
     schedule = optimizer.section("schedule")
     run_epochs = schedule.count("epochs", 10)
-    recipe = Recipe(epochs=run_epochs, batch_size=launch.batch_size, batch_per_device=optimizer.count("batch_size", 32))
-    if batches := file.count("batches_per_epoch", None):
+    batch_per_device = optimizer.given("batch_size", whole())
+    recipe = Recipe(epochs=run_epochs, batch_size=launch.batch_size, batch_per_device=batch_per_device)
+    if batches := file.given("batches_per_epoch", whole()):
         recipe.updates = run_epochs * batches
     recipe.optimizer = _optimizer(optimizer)
 
@@ -57,9 +58,11 @@ def read(file: Section, launch: Launch) -> Recipe:
 def _optimizer(section: Section) -> Choice:
     option = _OPTIONS[section.choice("type", "SGD", *_OPTIONS)]
     shared = {"lr": section.number("learning_rate", 0.1), "weight_decay": section.number("weight_decay", 0)}
-    momentum, nesterov = section.number("momentum", 0.9), section.flag("nesterov", True)
+    section.ignore("momentum", "nesterov")
     if option.endswith("sgd"):
-        return Choice(option, **shared, momentum=momentum, nesterov=nesterov)
+        return Choice(
+            option, **shared, momentum=section.number("momentum", 0.9), nesterov=section.flag("nesterov", True)
+        )
     return Choice(option, **shared)
 
 
@@ -91,16 +94,23 @@ def _constant(params: Section, unit: str, recipe: Recipe) -> Choice:
 
 
 def _poly(params: Section, unit: str, recipe: Recipe) -> Choice:
-    length = params.count("max_iter", 90_000)
-    if unit == "epoch":
-        recipe.notes.append("The project's poly runs one epoch ahead of its curve. That lead isn't copied.")
-        may_wrap = recipe.epochs is None or recipe.epochs >= length
-    else:
+    """Past `max_iter` ours rests at 0, where the pace check stops a run whose length the file didn't tell."""
+    length, power = params.count("max_iter", 90_000, least=2), params.number("power", 0.9)
+    if unit == "step":
         recipe.notes.append("The project's first update uses the second one's learning rate. That lag isn't copied.")
-        may_wrap = recipe.updates is None or recipe.updates > length
-    if may_wrap:
-        recipe.notes.append(f"At max_iter={length} the project's poly starts again from the peak. Here it stays at 0.")
-    return Choice("poly", power=params.number("power", 0.9), duration=choices.in_unit(length, unit), interval=unit)
+        run_length = recipe.updates
+    else:  # the project runs one epoch ahead of its curve, which makes a lower and shorter one
+        _scale_every_lr(recipe, (1 - 1 / length) ** power)
+        length, run_length = length - 1, int(recipe.epochs or 0)
+    if run_length and run_length > length:
+        params.refuse("max_iter", "ends before the run does. The poly then starts again, which can't be expressed.")
+    return Choice("poly", power=power, duration=choices.in_unit(length, unit), interval=unit)
+
+
+def _scale_every_lr(recipe: Recipe, factor: float) -> None:
+    recipe.optimizer.keys["lr"] *= factor
+    if "head_lr" in recipe.grouping.keys:
+        recipe.grouping.keys["head_lr"] *= factor
 
 
 def _table(params: Section, unit: str, recipe: Recipe) -> Choice:

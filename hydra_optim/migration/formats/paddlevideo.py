@@ -1,22 +1,29 @@
 """PaddleVideo."""
 
+from typing import Any
+
 from hydra_optim.config import checks
-from hydra_optim.migration.document import REQUIRED, Section
 from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import REQUIRED, Section, whole
 
-_FAST_HEAD = "runs its weight at 5 times the learning rate, and its bias at 10 times without weight decay"
-_UNDECAYED_NORMS = "takes weight decay off its BatchNorm layers"
-# What PaddleVideo's backbones and heads set in their own code, which no config shows.
-_MODEL_CODE = {
-    "TSMHead": _FAST_HEAD,
-    "ppTSMHead": _FAST_HEAD,
-    "ppTSNHead": f"{_FAST_HEAD} (with fclr5)",
-    "I3DHead": "runs at 10 times the learning rate",
-    "ppTimeSformerHead": "takes weight decay off its bias",
-    "ResNetTSM": _UNDECAYED_NORMS,
-    "ResNetTweaksTSM": _UNDECAYED_NORMS,
-    "VisionTransformer_tweaks": "takes weight decay off its class token and its position and time embeddings",
+# What PaddleVideo's heads and backbones set in their own code, which no config shows.
+_HEAD_WEIGHT, _HEAD_BIAS = {"role": "head", "match": "*weight"}, {"role": "head", "match": "*bias"}
+_UNDECAYED = {"weight_decay": 0.0}
+_FAST_HEAD = {
+    "head_weight": {**_HEAD_WEIGHT, "lr_mult": 5.0, "weight_decay": 1e-4},
+    "head_bias": {**_HEAD_BIAS, "lr_mult": 10.0, **_UNDECAYED},
+}
+_UNDECAYED_NORMS = {"norms": {"module_type": "_BatchNorm", **_UNDECAYED}}
+_RULES_IN_CODE: dict[str, dict[str, dict[str, Any]]] = {
+    **dict.fromkeys(("TSMHead", "ppTSMHead", "ppTSNHead"), _FAST_HEAD),
+    "I3DHead": {"head": {"role": "head", "lr_mult": 10.0}},
+    "ppTimeSformerHead": {"head_bias": {**_HEAD_BIAS, **_UNDECAYED}},
+    "AttentionLstmHead": {"head_biases": {"match": ["*fc_out?.bias", "*fc_logit.bias"], **_UNDECAYED}},
+    **dict.fromkeys(("ResNetTSM", "ResNetTSM_MRI", "ResNetTweaksTSM", "ResNetTweaksTSN"), _UNDECAYED_NORMS),
+    **dict.fromkeys(("ResNetTSN_MRI", "ResNetSlowFast", "ResNetSlowFast_MRI", "PPTSM_MobileNetV3"), _UNDECAYED_NORMS),
+    "PPTSM_v2": _UNDECAYED_NORMS,
+    "VisionTransformer_tweaks": {"tokens": {"match": ["*cls_token", "*pos_embed", "*time_embed"], **_UNDECAYED}},
 }
 
 
@@ -29,18 +36,20 @@ def is_certain(file: Section) -> bool:
 
 
 def read(file: Section, launch: Launch) -> Recipe:
+    if file.has("MULTIGRID"):
+        file.refuse("MULTIGRID", "can't be expressed: multigrid changes the batch and the schedule during the run.")
     section = file.section("OPTIMIZER")
-    accumulated_batch = file.section("GRADIENT_ACCUMULATION").count("global_batch_size", None)
+    accumulated_batch = file.section("GRADIENT_ACCUMULATION").given("global_batch_size", whole())
     recipe = Recipe(
         epochs=file.count("epochs"),
         batch_size=accumulated_batch or launch.batch_size,
-        batch_per_device=file.section("DATASET").count("batch_size", None),
+        batch_per_device=file.section("DATASET").given("batch_size", whole()),
     )
     recipe.optimizer = _optimizer(section)
     _read_weight_decay(section, recipe)
     _read_schedule(section.section("learning_rate"), recipe, accumulates=accumulated_batch is not None)
     recipe.clip = _clip(section.section("grad_clip"))
-    _note_model_code(file, recipe)
+    _read_model_code(file, recipe)
     section.ignore("multi_precision")  # our optimizers keep master weights by default
     section.refuse_unread()
     return recipe
@@ -79,7 +88,7 @@ def _read_weight_decay(section: Section, recipe: Recipe) -> None:
         weight_decay = section.number("weight_decay", None) or 0.0
     recipe.optimizer.keys["weight_decay"] = weight_decay
 
-    if keywords := section.get("no_weight_decay_name", None, checks.keywords):
+    if keywords := section.given("no_weight_decay_name", checks.keywords):
         if not is_adamw:
             section.refuse("no_weight_decay_name", "needs AdamW. Paddle's other optimizers refuse it too.")
         recipe.grouping = Choice("none", exempt_keywords=keywords)
@@ -162,7 +171,7 @@ def _warmup_cosine(section: Section, recipe: Recipe) -> Choice:
 
 
 def _warmup_piecewise(section: Section, recipe: Recipe) -> Choice:
-    first_factor, table = choices.relative_steps(section, "steps", "lrs")
+    first_factor, table = choices.relative_steps(section, "steps", "lrs", recipe)
     _set_lr(recipe, section.number("step_base_lr") * first_factor)
     length, start = section.number("warmup_epochs"), section.number("warmup_start_lr")
     mode = choices.mode_for_table(table, length, "inside")
@@ -209,14 +218,24 @@ def _cosine_duration(section: Section, key: str, length: int, recipe: Recipe) ->
     return choices.epochs(length)
 
 
-def _note_model_code(file: Section, recipe: Recipe) -> None:
-    names = [str(file.peek(f"MODEL.{part}.name")) for part in ("backbone", "head")]
-    found = [f"{name} {_MODEL_CODE[name]}" for name in names if name in _MODEL_CODE]
-    if found:
-        advice = "grouping=recipe_paddlevideo has TSM's" if "TSMHead" in names else "add grouping.rules for them"
-        recipe.notes.append(f"In the model's code, {'; '.join(found)}. These settings aren't imported: {advice}.")
-    else:
-        recipe.notes.append(
-            "A Paddle model's code can give a parameter its own learning rate or weight decay. If yours does "
-            "(look for ParamAttr), add grouping.rules."
-        )
+def _read_model_code(file: Section, recipe: Recipe) -> None:
+    """Paddle's layers carry their own factors and regularizers. torch's can't, so they become rules."""
+    backbone, head = (file.section("MODEL").section(part) for part in ("backbone", "head"))
+    if any(factor != 1 for factor in backbone.given("lr_mult_list", checks.several(checks.REAL)) or ()):
+        backbone.refuse("lr_mult_list", "can't be imported. Drop it, and add a rule with lr_mult for each stage.")
+    if backbone.peek("name") == "PPTSM_v2" and backbone.peek("use_temporal_att"):
+        backbone.refuse("use_temporal_att", "adds a layer with its own learning rate. Drop it, and add a rule.")
+    in_code = {**_RULES_IN_CODE.get(str(backbone.peek("name")), {}), **_RULES_IN_CODE.get(str(head.peek("name")), {})}
+    if not in_code:
+        file.assumed["(ParamAttr in the model's code)"] = None
+
+    rules = {}
+    for name, rule in in_code.items():
+        left_out = {"lr_mult"} if rule.get("role") and head.peek("fclr5") is False else set()
+        if rule.get("weight_decay") and (recipe.optimizer.option == "adamw" or recipe.penalty.option != "none"):
+            head.refuse("name", "has an L2 of its own, which can't be expressed beside AdamW or an L1.")
+        if recipe.optimizer.option == "adamw":
+            left_out.add("weight_decay")  # a regularizer of 0 leaves AdamW's own decay on
+        if {"lr_mult", "weight_decay"}.intersection(rule) - left_out:
+            rules[name] = {key: value for key, value in rule.items() if key not in left_out}
+    recipe.grouping.keys["rules"] = rules

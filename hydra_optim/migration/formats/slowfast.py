@@ -1,12 +1,20 @@
 """SlowFast (PySlowFast), and its fork UniFormerV2."""
 
+import re
+
 from hydra_optim.config import checks
-from hydra_optim.migration.document import Section
+from hydra_optim.errors import ConfigError, some
 from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import Section
 
 # Only UniFormerV2's files have these.
-_FORK_KEYS = ("UNIFORMERV2", "SOLVER.BACKBONE_LR_RATIO", "SOLVER.CLIP_GRADIENT", "SOLVER.SPECIAL_LIST")
+_UNIFORMER_KEYS = ("UNIFORMERV2", "SOLVER.BACKBONE_LR_RATIO", "SOLVER.CLIP_GRADIENT", "SOLVER.SPECIAL_LIST")
+
+_KEYS_OF_SOME_CHOICES = (
+    *("BETAS", "MOMENTUM", "DAMPENING", "NESTEROV", "CLIP_GRAD_VAL", "CLIP_GRAD_L2NORM"),
+    *("WARMUP_START_LR", "COSINE_END_LR", "COSINE_AFTER_WARMUP", "STEPS", "LRS"),
+)
 
 
 def could_be(file: Section) -> bool:
@@ -20,10 +28,11 @@ def is_certain(file: Section) -> bool:
 def read(file: Section, launch: Launch) -> Recipe:
     multigrid = file.section("MULTIGRID")
     for key in ("LONG_CYCLE", "SHORT_CYCLE"):
-        if multigrid.flag(key, False):
+        if multigrid.given(key, checks.flag):
             multigrid.refuse(key, "can't be expressed: multigrid changes the batch and the schedule during the run.")
 
     solver = file.section("SOLVER")
+    is_uniformer = file.has(*_UNIFORMER_KEYS)
     machines = launch.machines or file.count("NUM_SHARDS", 1)
     batch_per_machine = file.section("TRAIN").count("BATCH_SIZE", 64)
     recipe = Recipe(epochs=solver.count("MAX_EPOCH", 300), batch_size=batch_per_machine * machines)
@@ -40,10 +49,12 @@ def read(file: Section, launch: Launch) -> Recipe:
     if solver.flag("LARS_ON", False):
         _wrap_in_lars(solver, recipe)
     recipe.schedule = _schedule(solver, scale, recipe)
-    recipe.clip = _clip(solver)
-    if file.has(*_FORK_KEYS):
-        _read_fork(solver, recipe)
+    if is_uniformer:
+        _read_uniformer(solver, recipe, launch)
+    else:
+        recipe.clip = _clip(solver)
     _note_model_code(file.section("MODEL"), recipe)
+    solver.ignore(*_KEYS_OF_SOME_CHOICES)
     solver.ignore("WARMUP_FACTOR", "STEP_SIZE", "GAMMA")  # the project reads these only for multigrid, or never
     solver.refuse_unread()
     return recipe
@@ -52,15 +63,10 @@ def read(file: Section, launch: Launch) -> Recipe:
 def _optimizer(solver: Section, scale: int) -> Choice:
     name = solver.choice("OPTIMIZING_METHOD", "sgd", "sgd", "adam", "adamw", "mt_adamw")
     shared = {"lr": solver.number("BASE_LR", 0.1) * scale, "weight_decay": solver.number("WEIGHT_DECAY", 1e-4)}
-    betas = solver.get("BETAS", (0.9, 0.999), checks.BETAS)
-    sgd_keys = {
-        "momentum": solver.number("MOMENTUM", 0.9),
-        "dampening": solver.number("DAMPENING", 0),
-        "nesterov": solver.flag("NESTEROV", True),
-    }
-    if name == "sgd":
-        return Choice("sgd", **shared, **sgd_keys)
-    return Choice(name.removeprefix("mt_"), **shared, betas=betas)
+    if name != "sgd":
+        return Choice(name.removeprefix("mt_"), **shared, betas=solver.get("BETAS", (0.9, 0.999), checks.BETAS))
+    momentum, dampening = solver.number("MOMENTUM", 0.9), solver.number("DAMPENING", 0)
+    return Choice("sgd", **shared, momentum=momentum, dampening=dampening, nesterov=solver.flag("NESTEROV", True))
 
 
 def _grouping(file: Section, solver: Section) -> Choice:
@@ -71,7 +77,8 @@ def _grouping(file: Section, solver: Section) -> Choice:
 
     # The project matches a model's hints as substrings, which matters for MViT's `rel_pos_h` and the like.
     mvit = file.section("MVIT")
-    has_relative_positions = mvit.flag("REL_POS_SPATIAL", False) or mvit.flag("REL_POS_TEMPORAL", False)
+    is_mvit = bool(mvit.names())
+    has_relative_positions = is_mvit and (mvit.flag("REL_POS_SPATIAL", False) or mvit.flag("REL_POS_TEMPORAL", False))
     exempts_positions = has_relative_positions and mvit.flag("ZERO_DECAY_POS_CLS", True)
     keywords = "rel_pos_" if exempts_positions else None
     bn_weight_decay = file.section("BN").number("WEIGHT_DECAY", 0)
@@ -91,15 +98,14 @@ def _wrap_in_lars(solver: Section, recipe: Recipe) -> None:
 
 def _schedule(solver: Section, scale: int, recipe: Recipe) -> Choice:
     policy = solver.choice("LR_POLICY", "cosine", "cosine", "steps_with_relative_lrs")
-    length, start = solver.number("WARMUP_EPOCHS", 0), solver.number("WARMUP_START_LR", 0.01) * scale
-    min_lr = solver.number("COSINE_END_LR", 0) * scale
-    mode: str | None = "before" if solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
+    length = solver.number("WARMUP_EPOCHS", 0)
+    start = solver.number("WARMUP_START_LR", 0.01) * scale if length else None
     if policy == "cosine":
-        solver.ignore("STEPS", "LRS")
+        mode: str | None = "before" if length and solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
         warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
-        return Choice("cosine", **warmup, min_lr=min_lr)
+        return Choice("cosine", **warmup, min_lr=solver.number("COSINE_END_LR", 0) * scale)
 
-    first_factor, table = choices.relative_steps(solver, "STEPS", "LRS")
+    first_factor, table = choices.relative_steps(solver, "STEPS", "LRS", recipe)
     recipe.optimizer.keys["lr"] *= first_factor
     mode = choices.mode_for_table(table, length, "inside")
     warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
@@ -111,22 +117,34 @@ def _clip(solver: Section) -> Choice:
     return Choice("value", max_value=max_value) if max_value else choices.global_clip(max_norm)
 
 
-def _read_fork(solver: Section, recipe: Recipe) -> None:
+def _read_uniformer(solver: Section, recipe: Recipe, launch: Launch) -> None:
+    _refuse_launch_script(launch)
     recipe.clip = choices.global_clip(solver.number("CLIP_GRADIENT", 20))
-    special_ratio = solver.number("SPECIAL_RATIO", 1)
-    if solver.get("SPECIAL_LIST", [], checks.PATTERNS) and special_ratio != 1:
+    solver.ignore("SPECIAL_RATIO")
+    if solver.get("SPECIAL_LIST", [], checks.PATTERNS) and solver.number("SPECIAL_RATIO", 1) != 1:
         solver.refuse("SPECIAL_RATIO", "can't be imported. Remove it, and add a rule with lr_mult to the recipe.")
-    ratio = solver.number("BACKBONE_LR_RATIO", 0.1)
-    recipe.notes += [
+    recipe.notes.append(
         "This is read as UniFormerV2's fork, which clips the global norm at SOLVER.CLIP_GRADIENT. Its run.sh "
-        "overrides values of SOLVER: copy those into the file.",
-        "The fork's training script never applies SOLVER.BACKBONE_LR_RATIO: left out. To apply it, set "
-        f"grouping=backbone_head grouping.backbone_lr_mult={ratio:g}.",
-    ]
+        "overrides values of SOLVER: give those as overrides (--set)."
+    )
+    if ratio := solver.given("BACKBONE_LR_RATIO", checks.NON_NEGATIVE):
+        recipe.notes.append(
+            "The fork's training script never applies SOLVER.BACKBONE_LR_RATIO: left out. To apply it, set "
+            f"grouping=backbone_head grouping.backbone_lr_mult={ratio:g}."
+        )
+
+
+def _refuse_launch_script(launch: Launch) -> None:
+    """UniFormerV2 keeps a run's real learning rate in a script beside its config."""
+    if launch.folder is None or not (script := launch.folder / "run.sh").is_file():
+        return
+    keys = dict.fromkeys(re.findall(r"\bSOLVER\.\w+", script.read_text(encoding="utf-8", errors="replace")))
+    if missing := [key for key in keys if key not in launch.overridden]:
+        raise ConfigError(f"{script} overrides {some(missing, 10)}. Give its values as overrides (--set KEY=VALUE).")
 
 
 def _note_model_code(model: Section, recipe: Recipe) -> None:
-    if model.flag("DETACH_FINAL_FC", False):
+    if model.given("DETACH_FINAL_FC", checks.flag):
         recipe.notes.append("MODEL.DETACH_FINAL_FC is the model's job. With another model, set grouping.freeze.")
-    if model.flag("FROZEN_BN", False):
+    if model.given("FROZEN_BN", checks.flag):
         recipe.notes.append("MODEL.FROZEN_BN is the loop's job: keep the BatchNorm layers in eval mode there.")

@@ -2,9 +2,9 @@
 
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
-from hydra_optim.migration.document import Section
 from hydra_optim.migration.formats import choices
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import Section
 
 _REFERENCE_BATCH = 512  # the scripts scale every learning rate from this batch
 _LINEAR_END = 0.01  # Swin's linear schedule ends at this share of the peak
@@ -34,13 +34,14 @@ def read(file: Section, launch: Launch) -> Recipe:
         "Swin sets the learning rate after each update, so it runs one update behind its curve. That lag isn't copied."
     )
     recipe.optimizer = _optimizer(train, scale)
-    recipe.grouping = _grouping(train, recipe)
+    recipe.grouping = _grouping(file, train, recipe.optimizer.keys["lr"])
     recipe.schedule = _schedule(train, scale, recipe)
     recipe.clip = _clip(train, recipe)
-    _note_model_code(file, recipe)
+    if file.peek("MODEL.TYPE") == "swin_moe":
+        recipe.notes.append("main_moe.py divides the experts' gradients by the number of GPUs. Keep that in your loop.")
+    train.ignore("WARMUP_LR", "MIN_LR")  # not every schedule reads them
     train.ignore("START_EPOCH", "AUTO_RESUME", "ACCUMULATION_STEPS", "USE_CHECKPOINT", "MOE")
     train.refuse_unread()
-    file.ignore("AMP_OPT_LEVEL")
     return recipe
 
 
@@ -48,55 +49,71 @@ def _optimizer(train: Section, scale: float) -> Choice:
     section = train.section("OPTIMIZER")
     name = section.choice("NAME", "adamw", "adamw", "sgd", "fused_adam", "fused_lamb")
     shared = {"lr": train.number("BASE_LR", 5e-4) * scale, "weight_decay": train.number("WEIGHT_DECAY", 0.05)}
-    momentum = section.number("MOMENTUM", 0.9)
-    betas, eps = section.get("BETAS", (0.9, 0.999), checks.BETAS), section.number("EPS", 1e-8)
+    section.ignore("MOMENTUM", "BETAS", "EPS")
     section.refuse_unread()
     if name == "sgd":
-        return Choice("sgd", **shared, momentum=momentum, nesterov=True)
-    return Choice(name, **shared, betas=betas, eps=eps)
+        return Choice("sgd", **shared, momentum=section.number("MOMENTUM", 0.9), nesterov=True)
+    return Choice(
+        name, **shared, betas=section.get("BETAS", (0.9, 0.999), checks.BETAS), eps=section.number("EPS", 1e-8)
+    )
 
 
-def _grouping(train: Section, recipe: Recipe) -> Choice:
+def _grouping(file: Section, train: Section, lr: float) -> Choice:
+    """The script chooses the grouping, and the project's files name theirs in MODEL.NAME."""
+    name = str(file.peek("MODEL.NAME"))
     layer_decay = train.get("LAYER_DECAY", 1.0, checks.DECAY)
-    if layer_decay == 1:
-        return Choice("no_decay")
-    recipe.notes += [
-        "Only main_simmim_ft.py reads TRAIN.LAYER_DECAY. If another script ran this file, set grouping=no_decay.",
-        "SimMIM gives an absolute position embedding the head's learning rate. Here it gets the stem's.",
-    ]
-    return Choice("swin_layer_decay", layer_decay=layer_decay)
+    if layer_decay != 1:
+        if "simmim_finetune" not in name:
+            train.refuse(
+                "LAYER_DECAY",
+                "is read only by main_simmim_ft.py. If that script ran this file, give the override "
+                "(--set) MODEL.NAME=simmim_finetune. If main.py did, give TRAIN.LAYER_DECAY=1.",
+            )
+        rules = {"positions": {"match": "*absolute_pos_embed", "lr": lr, "optional": True}}  # SimMIM's head has it
+        has_positions = file.peek("MODEL.SWIN.APE") or file.peek("MODEL.SWINV2.APE")
+        return Choice("swin_layer_decay", layer_decay=layer_decay, rules=rules if has_positions else None)
+    if "simmim_pretrain" in name or file.has("DATA.MASK_RATIO"):
+        # The pre-training wrapper loses the encoder's keyword hints, so it decays the position-bias tables.
+        rules = {"tokens": {"match": ["*mask_token", "*absolute_pos_embed"], "weight_decay": 0.0, "optional": True}}
+        return Choice("no_decay", exempt_hinted=False, rules=rules)
+    return Choice("no_decay")
 
 
 def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
     section = train.section("LR_SCHEDULER")
     name = section.choice("NAME", "cosine", "cosine", "linear", "step", "multistep")
+    section.ignore("WARMUP_PREFIX", "DECAY_EPOCHS", "DECAY_RATE", "MULTISTEPS", "GAMMA")
+    section.refuse_unread()
     has_layer_decay = recipe.grouping.option == "swin_layer_decay"
     warmup_epochs = train.number("WARMUP_EPOCHS", 20)
-    warmup = choices.warmup_in_epochs(recipe, warmup_epochs, warmup_lr=train.number("WARMUP_LR", 5e-7) * scale)
-    min_lr = train.number("MIN_LR", 5e-6) * scale
-    is_prefix = section.flag("WARMUP_PREFIX", True)
-    decay_epochs, decay_rate = section.number("DECAY_EPOCHS", 30), section.number("DECAY_RATE", 0.1)
-    table = choices.drops(section.numbers("MULTISTEPS", []), section.number("GAMMA", 0.1))
-    section.refuse_unread()
+    start = train.number("WARMUP_LR", 5e-7) * scale if warmup_epochs else None
+    warmup = choices.warmup_in_epochs(recipe, warmup_epochs, warmup_lr=start)
 
     if name == "linear":
-        if has_layer_decay and warmup:
-            recipe.notes.append("Swin starts every layer at TRAIN.WARMUP_LR. Here layer decay scales that start too.")
+        if has_layer_decay and start:
+            train.refuse(
+                "WARMUP_LR",
+                "is the same for every layer while the linear schedule's end isn't, which can't be expressed. To "
+                "start from 0, give the override (--set) TRAIN.WARMUP_LR=0.",
+            )
         return Choice("linear", **warmup, min_lr=_LINEAR_END * recipe.optimizer.keys["lr"])
     keys = {**warmup, "shared_limits": has_layer_decay}
     if name == "cosine":
-        if is_prefix and warmup:
+        mode = "jump" if warmup and not section.flag("WARMUP_PREFIX", True) else "before"
+        if warmup and not section.has("WARMUP_PREFIX"):
             recipe.notes.append(
-                "Swin before October 2022 and microsoft/SimMIM count the cosine from update 0. For such a run, set "
-                "schedule.warmup_mode=jump."
+                "Swin before October 2022 and microsoft/SimMIM count the cosine from update 0. For such a run, give "
+                "the override (--set) TRAIN.LR_SCHEDULER.WARMUP_PREFIX=False."
             )
-        return Choice("cosine", **keys, warmup_mode="before" if is_prefix else "jump", min_lr=min_lr)
+        return Choice("cosine", **keys, warmup_mode=mode, min_lr=train.number("MIN_LR", 5e-6) * scale)
     if name == "step":
-        return Choice("step", every=choices.epochs(decay_epochs), gamma=decay_rate, **keys, warmup_mode="jump")
+        every = choices.epochs(section.number("DECAY_EPOCHS", 30))
+        return Choice("step", every=every, gamma=section.number("DECAY_RATE", 0.1), **keys, warmup_mode="jump")
+    table = choices.drops(section.numbers("MULTISTEPS", []), section.number("GAMMA", 0.1))
     if not table:
         section.refuse("MULTISTEPS", "is empty, and the multistep schedule needs it.")
-    mode = choices.mode_for_table(table, warmup_epochs, "jump")
-    return choices.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode)
+    mode_in_table = choices.mode_for_table(table, warmup_epochs, "jump")
+    return choices.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode_in_table)
 
 
 def _clip(train: Section, recipe: Recipe) -> Choice:
@@ -104,14 +121,3 @@ def _clip(train: Section, recipe: Recipe) -> Choice:
     if max_norm == 0:
         recipe.notes.append("TRAIN.CLIP_GRAD=0 means no clip, as in SimMIM's scripts. main.py zeroes the gradients.")
     return choices.global_clip(max_norm)
-
-
-def _note_model_code(file: Section, recipe: Recipe) -> None:
-    if "simmim_pretrain" in str(file.peek("MODEL.NAME")) or file.has("DATA.MASK_RATIO"):
-        recipe.notes.append(
-            "SimMIM's pre-training wrapper loses the encoder's keyword hints, so it decays the position-bias tables "
-            "(in SwinV2, logit_scale and cpb_mlp). To decay them here too, set grouping.exempt_hinted=false "
-            "grouping.exempt_keywords=mask_token."
-        )
-    if file.peek("MODEL.TYPE") == "swin_moe":
-        recipe.notes.append("main_moe.py divides the experts' gradients by the number of GPUs. Keep that in your loop.")

@@ -7,9 +7,9 @@ from typing import Any
 
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError, some
-from hydra_optim.migration.document import Section
-from hydra_optim.migration.formats import choices
+from hydra_optim.migration.formats import choices, projects
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
+from hydra_optim.migration.section import Section, whole
 
 # timm's names for algorithms that we have as options, with the keys that each name implies.
 _OWN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -27,19 +27,15 @@ _OWN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 # The defaults of these keys have changed between timm's versions.
-_DRIFTED_DEFAULTS = ("sched", "lr", "weight_decay", "min_lr", "cooldown_epochs", "warmup_epochs", "warmup_lr", "epochs")
+_DRIFTED_DEFAULTS = (
+    *("sched", "lr", "weight_decay", "min_lr", "epochs"),
+    *("cooldown_epochs", "warmup_epochs", "warmup_lr", "decay_epochs", "decay_milestones"),
+)
 
-# These sound like the optimizer's keys, and change no update.
-_UNRELATED = ("bn_momentum", "no_resume_opt", "model_ema_decay", "model_ema_warmup", "opt_foreach")
+# Nobody writes all of these by hand. The args.yaml of a run has them, and every other key that its script knew.
+_MARKS_OF_A_SAVED_FILE = {"opt", "opt_eps", "sched", "clip_grad", "start_epoch", "recovery_interval", "no_resume_opt"}
 
 _WSD_SHAPES = {"1-sqrt": "sqrt", "linear": "linear", "cosine": "cosine"}
-
-# A saved file has every key, and each schedule reads only some.
-_KEYS_OF_SOME_SCHEDULES = (
-    *("min_lr", "cooldown_epochs", "decay_epochs", "decay_milestones", "decay_rate", "patience_epochs"),
-    *("lr_cycle_mul", "lr_cycle_decay", "lr_cycle_limit", "lr_k_decay", "lr_decay_fn", "lr_stable_timescale"),
-    *("lr_noise_pct", "lr_noise_std"),
-)
 
 
 def could_be(file: Section) -> bool:
@@ -50,35 +46,53 @@ def is_certain(file: Section) -> bool:
     return isinstance(file.peek("opt"), str) and isinstance(file.peek("sched"), str)
 
 
+def doubts(file: Section, project_ids: tuple[str, ...]) -> list[str]:
+    if _MARKS_OF_A_SAVED_FILE.issubset(file.names()):
+        return []  # a key that it lacks came later, and is off by default
+    signs = projects.signs_of_a_fork(file, project_ids)
+    if "opt" in file.assumed:
+        signs.append("it names no optimizer in opt, which forks often change")
+    if drifted := [key for key in _DRIFTED_DEFAULTS if key in file.assumed]:
+        signs.append(f"timm's own default has changed between versions for {some(drifted, 10)}")
+    if signs:
+        return signs
+
+    import timm  # loads torch, so this comes last
+
+    model = file.peek("model")
+    return [] if timm.is_model(str(model)) else [f"timm has no model={model}" if model else "it names no model"]
+
+
 def read(file: Section, launch: Launch) -> Recipe:
-    batch_per_device = file.count("batch_size", 128) * file.count("grad_accum_steps", 1)
-    recipe = Recipe(batch_size=launch.batch_size, batch_per_device=batch_per_device)
+    recipe = Recipe(batch_size=launch.batch_size)
+    if file.has("batch_size"):
+        recipe.batch_per_device = file.count("batch_size") * (file.given("grad_accum_steps", whole()) or 1)
     name = file.get("opt", "sgd", checks.text).lower()
     recipe.optimizer = _optimizer(file, name, _lr(file, name, launch))
+    if file.given("model_ema", checks.flag):
+        ema_decay, ema_warmup = file.number("model_ema_decay", 0.9998), file.given("model_ema_warmup", checks.flag)
+        recipe.optimizer.keys.update(ema_decay=ema_decay, ema_warmup=ema_warmup)
+        recipe.notes.append("The optimizer keeps model_ema's average now: validate inside optimizer.averaged().")
     recipe.schedule = _schedule(file, recipe)
     recipe.grouping = _grouping(file, recipe)
-    recipe.clip = _clip(file, recipe)
+    recipe.clip = _clip(file)
     if name == "adan":
         _read_adan_fork(file, recipe)
-    _add_notes(file, name, recipe)
-    file.ignore(*_UNRELATED)
     return recipe
 
 
 def _lr(file: Section, name: str, launch: Launch) -> float:
-    lr, base_lr, base_batch = file.number("lr", None), file.number("lr_base", 0.1), file.count("lr_base_size", 256)
-    scaling = file.get("lr_base_scale", "", _scaling_or_empty)
-    if lr:
+    if lr := file.number("lr", None):
         return lr
     if launch.batch_size is None:
         raise ConfigError(
             "Without lr, timm scales lr_base by the batch, and the file doesn't state the number of GPUs. Give "
             "batch_size (--batch-size): the file's batch_size x GPUs x grad_accum_steps."
         )
-    if not scaling:
-        scaling = "sqrt" if re.search("ada|lamb", name) else "linear"
-    ratio = launch.batch_size / base_batch
-    return base_lr * (math.sqrt(ratio) if scaling == "sqrt" else ratio)
+    by_name = "sqrt" if re.search("ada|lamb", name) else "linear"
+    scaling = file.get("lr_base_scale", by_name, _scaling_or_empty) or by_name
+    ratio = launch.batch_size / file.count("lr_base_size", 256)
+    return file.number("lr_base", 0.1) * (math.sqrt(ratio) if scaling == "sqrt" else ratio)
 
 
 def _scaling_or_empty(value: Any) -> Any:
@@ -88,13 +102,20 @@ def _scaling_or_empty(value: Any) -> Any:
 
 def _optimizer(file: Section, name: str, lr: float) -> Choice:
     shared = {"lr": lr, "weight_decay": file.number("weight_decay", 2e-5)}
-    momentum, betas, eps = file.number("momentum", 0.9), file.numbers("opt_betas", None), file.number("opt_eps", None)
-    opt_kwargs = file.get("opt_kwargs", {}, checks.mapping)
+    opt_kwargs = file.given("opt_kwargs", checks.mapping) or {}
     if name in _OWN_OPTIONS and not opt_kwargs:
         option, implied = _OWN_OPTIONS[name]
         if option.endswith("sgd"):
-            return Choice(option, **shared, momentum=momentum, **implied)
-        return Choice(option, **shared, betas=betas, eps=eps, **implied)
+            return Choice(option, **shared, momentum=file.number("momentum", 0.9), **implied)
+        return Choice(
+            option, **shared, betas=file.numbers("opt_betas", None), eps=file.number("opt_eps", None), **implied
+        )
+    if "muon" in name:
+        file.refuse(
+            "opt",
+            "can't be imported: timm's Muon also orthogonalises embeddings and the head, and ours doesn't. Import the "
+            "rest with the override (--set) opt=adamw, and then choose optimizer=muon.",
+        )
 
     from timm import optim  # loads torch, so only for the optimizers that need timm's registry
 
@@ -103,67 +124,52 @@ def _optimizer(file: Section, name: str, lr: float) -> Choice:
     info = optim.get_optimizer_info(name)
     args = {}
     if info.has_momentum and "momentum" not in (info.defaults or {}):
-        args["momentum"] = momentum
-    if info.has_betas and betas is not None:
+        args["momentum"] = file.number("momentum", 0.9)
+    if info.has_betas and (betas := file.numbers("opt_betas", None)) is not None:
         args["betas"] = betas
-    if info.has_eps and eps is not None:
+    if info.has_eps and (eps := file.number("opt_eps", None)) is not None:
         args["eps"] = eps
     return Choice("timm", name=name, **shared, args={**args, **opt_kwargs})
 
 
 def _grouping(file: Section, recipe: Recipe) -> Choice:
-    layer_decay, min_scale = file.get("layer_decay", None, checks.DECAY), file.number("layer_decay_min_scale", None)
-    no_opt_scale = file.number("layer_decay_no_opt_scale", None)
+    layer_decay = file.get("layer_decay", None, checks.DECAY)
     if layer_decay is None:
         return Choice("no_decay")
-    if no_opt_scale:
+    if file.number("layer_decay_no_opt_scale", None):
         file.refuse(
             "layer_decay_no_opt_scale", "can't be imported. Remove it, and name those layers in grouping.freeze."
         )
     if file.peek("sched") == "none":
         recipe.notes.append("Only timm's schedulers apply layer_decay, so it has no effect with sched=none: left out.")
         return Choice("no_decay")
-    recipe.notes.append(
-        "timm numbers layers by the model's group_matcher, and we by its structure. Check them with "
-        "hydra_optim.compare."
-    )
-    return Choice("layer_decay", layer_decay=layer_decay, min_scale=min_scale)
+    return Choice("layer_decay", layer_decay=layer_decay, min_scale=file.number("layer_decay_min_scale", None))
 
 
-def _clip(file: Section, recipe: Recipe) -> Choice:
-    limit, mode = file.number("clip_grad", None), file.choice("clip_mode", "norm", "norm", "value", "agc")
+def _clip(file: Section) -> Choice:
+    limit = file.number("clip_grad", None)
     if limit is None:
         return Choice("none")
-    if mode == "norm":
-        return Choice("global_norm", max_norm=limit)
-    if mode == "value":
-        return Choice("value", max_value=limit)
-    recipe.notes.append("With clip_mode=agc, train.py spares the head's two parameters. Here they are clipped too.")
-    return Choice("adaptive", clip_factor=limit)
+    mode = file.choice("clip_mode", "norm", "norm", "value", "agc")
+    if mode == "agc":
+        file.refuse(
+            "clip_mode",
+            "can't be expressed: train.py spares the head, and clip=adaptive doesn't. To clip the head too, import "
+            f"with the override (--set) clip_grad=None, and then choose clip=adaptive clip.clip_factor={limit:g}.",
+        )
+    return Choice("global_norm", max_norm=limit) if mode == "norm" else Choice("value", max_value=limit)
 
 
 def _read_adan_fork(file: Section, recipe: Recipe) -> None:
     """The keys that the Adan authors' copy of train.py adds."""
-    if file.flag("bias_decay", False):
+    if file.given("bias_decay", checks.flag):
         recipe.grouping.keys.update(exempt_1d=False, exempt_hinted=False)
-    if file.flag("no_prox", False):
+    if file.given("no_prox", checks.flag):
         recipe.optimizer.keys["args"]["no_prox"] = True
-    if max_norm := file.number("max_grad_norm", None):
+    if max_norm := file.given("max_grad_norm", checks.NON_NEGATIVE):
         if recipe.clip.option != "none":
             file.refuse("max_grad_norm", "and clip_grad are two clips, and a config has one. Remove either.")
         recipe.clip = choices.global_clip(max_norm)
-
-
-def _add_notes(file: Section, name: str, recipe: Recipe) -> None:
-    if absent := [key for key in _DRIFTED_DEFAULTS if not file.has(key)]:
-        recipe.notes.append(f"The file has no {some(absent, 8)}. timm 1.0's defaults are used; older versions differ.")
-    if "muon" in name:
-        recipe.notes.append("timm's Muon also orthogonalises embeddings and the head. Here they get its fallback.")
-    if file.flag("model_ema", False):
-        recipe.notes.append(
-            "model_ema is the loop's job, and isn't imported. For the optimizer to keep the average, set "
-            f"optimizer.ema_decay={file.number('model_ema_decay', 0.9998):g}."
-        )
 
 
 @dataclass
@@ -198,15 +204,14 @@ def _schedule(file: Section, recipe: Recipe) -> Choice:
         file.refuse("lr_noise", "can't be expressed: our schedules have no noise.")
     warmup = file.number("warmup_epochs", 5)
     per_epoch = not file.flag("sched_on_updates", False)
-    keys = choices.warmup_in_epochs(recipe, warmup, warmup_lr=file.number("warmup_lr", 1e-5))
+    keys = choices.warmup_in_epochs(recipe, warmup, warmup_lr=warmup and file.number("warmup_lr", 1e-5))
     keys["interval"] = "epoch" if per_epoch else "step"
-    prefix = warmup if file.flag("warmup_prefix", False) else 0
+    prefix = warmup if warmup and file.flag("warmup_prefix", False) else 0
     timing = _Timing(file.count("epochs", 300), warmup, prefix, per_epoch, keys)
     recipe.epochs = timing.epochs + timing.prefix
     schedule = readers[name](file, timing, recipe)
     if recipe.epochs != timing.epochs:
         recipe.notes.append(f"timm runs this for {recipe.epochs:g} epochs, not for epochs={timing.epochs}. Do so too.")
-    file.ignore(*_KEYS_OF_SOME_SCHEDULES)
     return schedule
 
 
