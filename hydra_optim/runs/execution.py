@@ -171,4 +171,11 @@ def _call(function: Callable[..., Any], session: Session, stack: ExitStack) -> A
     stack.callback(instantiation_observer.reset, instantiation_observer.set(observer))
     arguments = (job.cfg, Run(session, device)) if _takes_run(function) else (job.cfg,)
     with job.shared_with_new_ranks(session.seed, session.claim.checkpoint):
-        return function(*arguments)
+        try:
+            return function(*arguments)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            # Lightning exits like this on SIGTERM, so it can't count as success.
+            log.error("The app exited with status 0 before main returned, so the job has no result.")
+            raise SystemExit(1) from None

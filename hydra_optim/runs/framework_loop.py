@@ -170,8 +170,6 @@ class FrameworkLoop:
         progress.updates, progress.done = updates, int(epoch) if epochs else updates  # the app's own `ckpt_path`
         steps, patience = None if epochs else total_steps, sys.maxsize if ranks_by_best else None
         session.start(self, epochs=epochs, steps=steps, patience=patience)
-        if in_use[0].holds_stand_ins:  # DeepSpeed's partitions show no layers
-            return
         plan = session.plan if len(in_use) == 1 else None
         self._layer_monitor = LayerMonitor(in_use[0], session.logbook.add_layer_row, plan=plan)
         self._layer_monitor.load_state_dict({"updates": progress.updates})

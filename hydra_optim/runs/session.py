@@ -31,6 +31,7 @@ from hydra_optim.runs.logbook import Logbook
 from hydra_optim.runs.optimizers import Optimizers, parts_of
 from hydra_optim.runs.progress import Decision, Goal, Progress
 from hydra_optim.runs.signals import Signals
+from hydra_optim.schedules.scheduler import Scheduler
 from hydra_optim.sweeps.halving import Rungs
 
 log = logging.getLogger(__name__)
@@ -68,9 +69,8 @@ class Session:
 
     def on_build(self, built: Built) -> None:
         self.plan = self.plan or built.plan
-        if self.pending_checkpoint and WRITTEN in self.pending_checkpoint and getattr(built.scheduler, "stages", ()):
-            # A framework loads the optimizer first, and a sharded checkpoint gives state only to stages under way.
-            built.scheduler.seek(self.pending_checkpoint["run"]["updates"])
+        if self.pending_checkpoint and WRITTEN in self.pending_checkpoint and isinstance(built.scheduler, Scheduler):
+            built.scheduler.expect_state(self.pending_checkpoint["run"]["updates"])  # the framework loads it next
         if self.job.flags.explain:
             self.ranks.on_first(explanation.explain, self.job, built, self.explain_options)
             raise explanation.Explained

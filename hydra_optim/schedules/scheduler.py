@@ -166,6 +166,14 @@ class Scheduler(torch.optim.lr_scheduler.LRScheduler):
 
     # Saving and loading.
 
+    def expect_state(self, updates: int) -> None:
+        """Call this if the optimizer will be loaded before the scheduler, from a sharded checkpoint after `updates`.
+
+        `torch.distributed.checkpoint` loads state for exactly the parameters that require gradients.
+        """
+        if self._switch:
+            self._switch.expect_state(self.optimizer, updates)
+
     def state_dict(self) -> dict[str, Any]:
         return self._state().to_state_dict()
 

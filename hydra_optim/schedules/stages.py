@@ -1,6 +1,6 @@
 """Starting and stopping parameter groups as the scheduler moves."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -85,12 +85,15 @@ class StageSwitch:
         self._needs_check, self._started = True, started
         self._switch(optimizer)
 
-    def _switch(self, optimizer: Any) -> None:
-        stages, t = self._schedule.stages, self._schedule.position
-        self._changes = {time for stage in stages for time in (stage.start, stage.stop) if time}
+    def expect_state(self, optimizer: torch.optim.Optimizer, updates: int) -> None:
+        """Until the next jump, switch on exactly the groups that have trained within `updates` updates."""
+        self._switch_on(optimizer, lambda stage: stage.start < max(updates, 1))
+
+    def _switch_on(self, optimizer: Any, trains: Callable[[Stage], bool]) -> list[nn.Parameter]:
+        """Returns the parameters that are paused."""
         paused = []
-        for group, stage in _timed(optimizer, stages):
-            if stage.trains_at(t):
+        for group, stage in _timed(optimizer, self._schedule.stages):
+            if trains(stage):
                 for parameter in group["params"]:
                     parameter.requires_grad_(True)
                     undo(parameter, ZeroedGradient)
@@ -99,7 +102,12 @@ class StageSwitch:
         for parameter in paused:
             self._pause(parameter)
         optimizer.set_paused(paused)
+        return paused
 
+    def _switch(self, optimizer: Any) -> None:
+        stages, t = self._schedule.stages, self._schedule.position
+        self._changes = {time for stage in stages for time in (stage.start, stage.stop) if time}
+        paused = self._switch_on(optimizer, lambda stage: stage.trains_at(t))
         for layer, groups in self._norm_layers:
             training = [stages[index] for index in groups if stages[index].trains_at(t)]
             trains_for_good = any(stage.stop is None for stage in training)  # then it needs no more hooks

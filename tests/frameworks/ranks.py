@@ -42,7 +42,7 @@ def with_trainer(cfg, net, ranks, events):
 
         # Accelerate shards only for accelerators, though FSDP2 itself runs on the CPU.
         accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
-        keys.update(fsdp=True, fsdp_config={"auto_wrap_policy": "NO_WRAP"})
+        keys.update(fsdp=True, fsdp_config={"auto_wrap_policy": "NO_WRAP", "state_dict_type": "SHARDED_STATE_DICT"})
     is_last = int(os.environ.get("RANK", 0)) == ranks - 1
     trainer = apps.make_trainer(net, cfg.epochs, events=events if is_last else {}, **keys)
     trainer.train_dataset = TRAIN

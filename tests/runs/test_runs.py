@@ -193,7 +193,7 @@ def test_any_value_of_the_seed_key_seeds(tmp_path, monkeypatch):
 
 
 @pytest.mark.zoo
-def test_listeners_get_every_row_and_mlflow_stores_them(tmp_path, monkeypatch):
+def test_listeners_get_every_row_and_each_job_has_its_own_mlflow_run(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     import mlflow
@@ -206,10 +206,21 @@ def test_listeners_get_every_row_and_mlflow_stores_them(tmp_path, monkeypatch):
         exec(manual.blocks("your-app.md", "name")["mlflow"], {"run": run})
         apps.regression(cfg, run)
 
-    with mlflow.start_run() as tracked:
-        once(tmp_path / "run", function=function)
-    stored = mlflow.MlflowClient().get_metric_history(tracked.info.run_id, "val_loss")
-    assert [(m.step, m.value) for m in stored] == [(r["update"], r["val_loss"]) for r in rows(tmp_path / "run")[1:]]
+    apps.sweep(tmp_path / "sweep", "optimizer.lr=0.01,0.02", function=function)
+    mlflow.end_run()
+    tracked = {found.info.run_name: found.info.run_id for found in mlflow.search_runs(output_format="list")}
+    assert sorted(tracked) == ["optimizer.lr=0.01", "optimizer.lr=0.02"]
+    for job, run_id in tracked.items():
+        stored = [(m.step, m.value) for m in mlflow.MlflowClient().get_metric_history(run_id, "val_loss")]
+        assert stored == [(row["update"], row["val_loss"]) for row in rows(tmp_path / "sweep" / job)[1:]]
+
+
+@pytest.mark.parametrize("code", [None, 0])
+def test_an_exit_from_inside_main_is_no_success(code, tmp_path):
+    def function(cfg, run):
+        raise SystemExit(code)
+
+    assert "before main returned" in once(tmp_path, function=function, status=1).out
 
 
 def test_explain_shows_the_apps_own_model_and_leaves_its_run_alone(half_done):
