@@ -72,7 +72,7 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
     """
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         refuse_lazy(name, tensor)
-    _reshard(model)
+    reshard(model)
     files = {file for kind in set(map(type, model.modules())) if (file := _defining_file(kind))}
     packages = set(map(package_of, files))
 
@@ -94,10 +94,10 @@ def restoring_model(model: nn.Module, *, copy_weights: bool) -> Iterator[list[Te
         try:
             yield [value for value in objects if isinstance(value, Tensor) and not needs_copy(value)]
         finally:
-            _reshard(model)
+            reshard(model)
 
 
-def _reshard(model: nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """After a forward pass, FSDP2 leaves gathered parameters in the model, whose memory it frees later."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None:  # so no model uses it, and it is slow to import

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hydra_optim.distributed import local, sharded_like, whole
-from hydra_optim.modules import unwrapped, without_wrappers
+from hydra_optim.modules import reshard, unwrapped, without_wrappers
 from hydra_optim.torch_private import RunningNormBase
 
 TRAINED_WEIGHTS = "trained_weights"  # their name in a checkpoint
@@ -44,9 +44,10 @@ class AveragedModel:
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        for name, tensor in self._tensors().items():
-            if name in weights:
-                tensor.copy_(sharded_like(tensor, weights[name]))
+        reshard(self._model)
+        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            if (saved := weights.get(without_wrappers(name))) is not None:
+                tensor.copy_(sharded_like(tensor, saved))
 
     @torch.no_grad()
     def keep_average(self) -> None:
@@ -57,6 +58,7 @@ class AveragedModel:
             local(tensor).copy_(average[name])
 
     def _tensors(self) -> dict[str, Tensor]:
+        reshard(self._model)
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         trained = {parameter for group in groups for parameter in group["params"]}
         named: list[tuple[str, Tensor]] = [item for item in self._model.named_parameters() if item[1] in trained]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.modules import without_wrappers
+from hydra_optim.modules import reshard, without_wrappers
 from hydra_optim.optimizers import layout, multi_tensor
 from hydra_optim.optimizers.state import AVERAGE, SHARED_PREFIX, State, pop_shared_average
 from hydra_optim.torch_private import RunningNormBase, own_buffers, write_count
@@ -164,9 +164,8 @@ class WeightAverage:
 
     def _drop_gathered_weights(self) -> None:
         """FSDP2 may keep whole weights from the last forward pass, and would use them in place of the shards."""
-        for module in self._modules():
-            if callable(reshard := getattr(type(module), "reshard", None)):
-                reshard(module)
+        if self._model is not None and (model := self._model()) is not None:
+            reshard(model)
 
 
 @torch.no_grad()
