@@ -53,7 +53,8 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, bits: Tensor | None) -
     roots = values.nan_to_num_(0, math.inf).sqrt_()
     for blocks, scale in _blocks_of(roots, scales):
         blocks.mul_(256 / _fit_scale(scale, blocks))
-    codes.copy_(round_to_whole_(roots, bits).clamp_(1, 256).sub_(1))
+    # By way of int16, since the CPU takes ten times as long from fp32 straight to uint8.
+    codes.copy_(round_to_whole_(roots, bits).short().sub_(1).clamp_(0, 255))
 
 
 def _fit_scale(scale: Tensor, sizes: Tensor) -> Tensor:

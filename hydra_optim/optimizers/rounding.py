@@ -33,10 +33,19 @@ class Noise(NamedTuple):
         multiplier, offset = struct.unpack("<ii", hashlib.blake2b(str(step).encode(), digest_size=8).digest())
         return cls(multiplier | 1, offset)
 
-    def bits_like(self, values: Tensor, first_position: int) -> Tensor:
-        first = _as_int32(first_position * self.multiplier + self.offset)
-        bits = torch.arange(values.numel(), dtype=torch.int32, device=values.device)
-        return bits.mul_(self.multiplier).add_(first).view(values.shape)
+
+class RandomBits:
+    """Draws one step's `Noise` for one tensor after another. They share the multiplication."""
+
+    def __init__(self, step: int):
+        self._noise = Noise.of_step(step)
+        self._products = torch.empty(0)
+
+    def like(self, values: Tensor, first_position: int) -> Tensor:
+        (multiplier, offset), size = self._noise, values.numel()
+        if len(self._products) <= size or self._products.device != values.device:
+            self._products = torch.arange(size + 1, dtype=torch.int32, device=values.device).mul_(multiplier)
+        return (self._products[:size] + _as_int32(first_position * multiplier + offset)).view(values.shape)
 
 
 def _as_int32(number: int) -> int:

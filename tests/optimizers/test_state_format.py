@@ -12,7 +12,7 @@ from hydra_optim import ConfigError
 from hydra_optim.optimizers import block_codes, options
 from hydra_optim.optimizers.backends import tiles
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.optimizers.rounding import Noise, round_to_bf16_
+from hydra_optim.optimizers.rounding import RandomBits, round_to_bf16_
 from hydra_optim.optimizers.state_format import MEAN, SQUARE
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients
 from tests.optimizers.support import (
@@ -65,7 +65,7 @@ def test_the_codes_are_as_documented():
 def test_codes_are_near_unbiased_and_stay_as_they_are_when_encoded_again(scale):
     values = torch.randn(3, 5, 40, generator=torch.Generator().manual_seed(0))
     for kind, exact, power in ((MEAN, values, 1), (SQUARE, (values.abs() + 0.1).square(), 2)):
-        all_bits = [Noise.of_step(step).bits_like(values, 0) for step in range(100)]
+        all_bits = [RandomBits(step).like(values, 0) for step in range(100)]
         drawn = [encoded(exact * scale**power, kind, bits) for bits in all_bits]
         errors = torch.stack([block_codes.decode(*one) / scale**power for one in drawn]) - exact
         assert errors.abs().max() < exact.abs().max() / 60
@@ -75,7 +75,7 @@ def test_codes_are_near_unbiased_and_stay_as_they_are_when_encoded_again(scale):
 
 def test_rounding_to_bf16_keeps_the_mean_and_special_values():
     values = torch.full((50, 1000), -1 - 2**-7 / 10)
-    rounded = torch.stack([round_to_bf16_(row, Noise.of_step(at).bits_like(row, 7)) for at, row in enumerate(values)])
+    rounded = torch.stack([round_to_bf16_(row, RandomBits(at).like(row, 7)) for at, row in enumerate(values)])
     assert rounded.unique().tolist() == [-1 - 2**-7, -1]
     assert (rounded < -1).float().mean().item() == pytest.approx(0.1, abs=0.005)
     special = torch.tensor([0, 1.5, math.inf, -math.inf, math.nan, math.nan])

@@ -13,17 +13,17 @@ from hydra_optim.optimizers import block_codes, layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn
 from hydra_optim.optimizers.backends.base import Backend, Gradients
 from hydra_optim.optimizers.batch import Batch, GradientScaling
-from hydra_optim.optimizers.rounding import NEXT_BITS, Noise, round_to_bf16_
+from hydra_optim.optimizers.rounding import NEXT_BITS, RandomBits, round_to_bf16_
 from hydra_optim.optimizers.state import CODES, SCALES
 from hydra_optim.optimizers.table import TableEntry
 
 # A tile's elements: few enough for the CPU's cache, and on an accelerator enough to be worth some 50 launches.
-_ON_THE_CPU, _ON_AN_ACCELERATOR = 1 << 17, 1 << 22
+_ON_THE_CPU, _ON_AN_ACCELERATOR = 1 << 18, 1 << 22
 
 
 def update_in_tiles(backend: Backend, algorithm: BuiltIn, gradients: Gradients) -> None:
     """Update the active weights, their masters and their state. The caller knows that the update isn't skipped."""
-    noise = Noise.of_step(gradients.step)
+    random_bits = RandomBits(gradients.step)
     rounds_weights = backend.table.settings.state_format.stochastic_rounding
     for entry in gradients.active:
         if entry.has_master and not gradients.are_in_masters:
@@ -35,7 +35,7 @@ def update_in_tiles(backend: Backend, algorithm: BuiltIn, gradients: Gradients) 
             if gradients.divisor is not None:
                 tile.gradient.div_(gradients.divisor.to(tile.device))
             algorithm.update(tile, GradientScaling())
-            tile.round_back(noise, rounds_weights)
+            tile.round_back(random_bits, rounds_weights)
 
 
 def _transformed_gradient(entry: TableEntry, gradients: Gradients) -> Tensor:
@@ -87,11 +87,11 @@ class _Tile(Batch):
     def state(self, key: str) -> list[Tensor]:
         return [self._entry.state[key] if key == "step" else self._moments[key]]
 
-    def round_back(self, noise: Noise, rounds_weights: bool) -> None:
+    def round_back(self, random_bits: RandomBits, rounds_weights: bool) -> None:
         entry, (weight,) = self._entry, self.weights
         rounds_weight = rounds_weights and entry.weight.dtype == torch.bfloat16
         if rounds_weight or entry.state_bits != 32:
-            bits = noise.bits_like(weight, entry.first_position + self._rows.start * weight.shape[1:].numel())
+            bits = random_bits.like(weight, entry.first_position + self._rows.start * weight.shape[1:].numel())
 
         # Copying a tensor onto itself costs nothing.
         self._cut(entry.weight).copy_(round_to_bf16_(weight, bits) if rounds_weight else weight)
