@@ -172,4 +172,5 @@ def _plan(options: Options, model: nn.Module, example_inputs: Any) -> Plan:
         planned = options.grouping.plan(model, float(optimizer.lr), float(optimizer.weight_decay), example_inputs)
     for rule in options.grouping.rules.values():
         optimizer.check_rule_options(rule.options)
-    return replace(planned, uses_muon=optimizer.uses_muon)
+    notes = optimizer.state_notes(entry for entry in planned.entries if not entry.frozen)
+    return replace(planned, uses_muon=optimizer.uses_muon, notes=[*planned.notes, *notes])

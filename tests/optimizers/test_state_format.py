@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.optimizers import block_codes, options
 from hydra_optim.optimizers.backends import tiles
@@ -22,6 +23,7 @@ from tests.optimizers.support import (
     SIX_BYTES,
     build,
     build_foreign,
+    config,
     make,
     reference,
     sampled,
@@ -164,6 +166,21 @@ def test_what_is_small_takes_six_bytes_and_the_rest_keeps_fp32_state():
     for name, param in model.named_parameters():
         size = sum(value.nbytes for key, value in optimizer.state[param].items() if key != "step")
         assert size / param.numel() == (2 + 8 / 128 if name == "big.weight" else 8), name
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [SIX_BYTES, ROUNDED, ("optimizer.state_bits=16", "optimizer.amsgrad=true", "optimizer.ema_decay=0.9")],
+)
+def test_the_plan_tells_what_the_state_will_take(overrides):
+    model = Holder(tokens=nn.Embedding(512, 128), body=nn.Linear(300, 2000), head=nn.Linear(50, 90)).to(BF16)
+    model.head.requires_grad_(False)
+    shown = str(hydra_optim.plan(config(*overrides), model))
+    optimizer, _ = build(model, *overrides)
+    advance(model, optimizer, None, [0])
+    size = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+    assert f"Optimizer state: {size / 1e6:.1f} MB, or {size / (512 * 128 + 301 * 2000):.2f} bytes an element" in shown
+    assert "Optimizer state" not in str(hydra_optim.plan(config(), model))
 
 
 def test_the_result_depends_on_no_tile_size_layout_or_generator(monkeypatch):
