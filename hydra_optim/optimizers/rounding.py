@@ -1,7 +1,7 @@
 """Rounding without bias, for changes that are smaller than a number's last digit, and which rounding to nearest drops.
 
-The random bits are a function of the step and of an element's position in the model. So replicas, shards, back ends
-and resumed runs all draw the same, and no generator is touched.
+The random bits are a function of the step and of an element's position in the model. So replicas and resumed runs
+draw the same, and no generator is touched. The back ends do too, for contiguous parameters and for those in 8 bits.
 """
 
 import hashlib

@@ -32,6 +32,7 @@ _LOSS_SCALE = 8.0
 _TOLERANCE = 1e-4
 _TOLERANCE_WITHOUT_MASTERS = 0.05  # the kernels round weights and state in every step, and their reference never does
 _LARGEST_BIAS = 0.2  # of a half-precision tensor's mean size, in its last digit. Truncating costs 0.35.
+_LARGEST_SHARE_ROUNDED_APART = 0.01  # with the same random bits, only a value right on a threshold may be
 
 
 def find_fault(step: Step) -> str | None:
@@ -86,10 +87,11 @@ def _check(case: _KernelCase) -> str | None:
     different = f"its kernels and torch's give different results on {case.device}"
     has_masters = case.settings.master_weights or not set(case.dtypes) & set(layout.HALF_DTYPES)
     tolerance = _TOLERANCE if has_masters else _TOLERANCE_WITHOUT_MASTERS
+    agree = functools.partial(_agree, tolerance=tolerance) if case.settings.state_format.is_plain else _round_alike
     try:
         with torch.inference_mode(False):
             for (event, found), (_, expected) in zip(_train(case, "triton"), _train(case, "torch"), strict=True):
-                if not all(_agree(ours, theirs, tolerance) for ours, theirs in zip(found, expected, strict=True)):
+                if not all(agree(ours, theirs) for ours, theirs in zip(found, expected, strict=True)):
                     return f"{different} {event}"
             if not _sums_a_long_parameter(case.device):
                 return f"{different} for the norm of a large parameter"
@@ -106,6 +108,16 @@ def _agree(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
         if bias.abs() > _LARGEST_BIAS * last_digit * theirs.abs().sum():
             return False
     return torch.allclose(ours, theirs, rtol=tolerance + last_digit, atol=tolerance)
+
+
+def _round_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """For small state and stochastic rounding. `theirs` then becomes `ours`, so that no difference can spread."""
+    found, expected = ours.detach().cpu().double(), theirs.detach().to("cpu", torch.float64, copy=True)
+    theirs.detach().copy_(ours.detach())
+    last_digit = {"rtol": 2.0**-6, "atol": _TOLERANCE} if ours.is_floating_point() else {"rtol": 0, "atol": 1}
+    rounded_apart = ~torch.isclose(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE / 10)
+    are_few = rounded_apart.sum().item() <= _LARGEST_SHARE_ROUNDED_APART * ours.numel() + bool(ours.ndim)
+    return are_few and torch.allclose(found, expected, **last_digit)
 
 
 def _train(case: _KernelCase, backend: str) -> Iterator[tuple[str, list[Tensor]]]:
@@ -125,7 +137,7 @@ def _train(case: _KernelCase, backend: str) -> Iterator[tuple[str, list[Tensor]]
 
 
 class _Trial:
-    """Four parameters of each dtype, and a step for them.
+    """Four parameters of each dtype, two more that can have small state, and a step for them.
 
     Weights and gradients keep their signs and stay away from 0, where rounding would decide a sign that Lion or the
     L1 penalty takes.
@@ -135,16 +147,23 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)  # the user's random numbers stay as they are
         chunk, defaults = kernels.CHUNK.value, dict(case.defaults)
         # torch's own half-precision arithmetic rounds too often to be a reference.
-        is_in_fp32 = backend == "torch" and not case.settings.master_weights
+        is_in_fp32 = backend == "torch" and not case.settings.master_weights and case.settings.state_format.is_plain
         groups = [{"params": [], **{key: group[key] for key in group.keys() & defaults}} for group in _GROUPS]
         self.params: list[Tensor] = []
         self._gradient_signs: list[Tensor] = []
+        # Full chunks take vector loads. A tail takes masks, and so does a view at an odd offset in a buffer.
+        kinds: list[Any] = [(0, (chunk + 5,), 0), (1, (chunk,), 0), (2, (chunk,), 1), (1, (3,), 0)]
+        if case.settings.state_bits != 32:
+            kinds += [(1, (16, 256), 0), (0, (19, 24, 3, 3), 0)]  # with full blocks, and with short ones
         for dtype in case.dtypes:
-            # Full chunks take vector loads. A tail takes masks, and so does a view at an odd offset in a buffer.
-            for group, size, offset in ((0, chunk + 5, 0), (1, chunk, 0), (2, chunk, 1), (1, 3, 0)):
+            for group, shape, offset in kinds:
+                size = math.prod(shape)
                 values = (self._sizes(offset + size) * self._signs(offset + size)).to(dtype)
                 buffer = values.to(case.device, torch.float32 if is_in_fp32 else dtype)
-                self.params.append(buffer[offset:].requires_grad_())
+                param = buffer[offset:].view(shape)
+                if param.ndim == 4 and case.settings.state_bits == 8:  # which scatters its blocks
+                    param = param.contiguous(memory_format=torch.channels_last)
+                self.params.append(param.requires_grad_())
                 self._gradient_signs.append(self._signs(size))
                 groups[group]["params"].append(self.params[-1])
         settings = dataclasses.replace(case.settings, clip=case.clip(), penalty=case.penalty(), backend=backend)
@@ -172,9 +191,10 @@ class _Trial:
         """Returns the weights, their state, and the gradients' norm."""
         for param, signs in zip(self.params, self._gradient_signs, strict=True):
             values = (signs * self._sizes(len(signs)) * gradient_size * loss_scale).bfloat16()  # exact in every dtype
-            offset = int(is_awkward and len(param) > kernels.CHUNK.value)  # as in DDP's buckets
-            is_missing = is_awkward and len(param) < kernels.CHUNK.value
-            param.grad = None if is_missing else torch.cat([values[:offset], values]).to(param)[offset:]
+            offset = int(is_awkward and param.numel() % kernels.CHUNK.value != 0)  # as in DDP's buckets
+            is_missing = is_awkward and param.numel() < kernels.CHUNK.value
+            gradient = torch.cat([values[:offset], values]).to(param)[offset:]
+            param.grad = None if is_missing else gradient.view(param.shape)
         divisor = torch.full((), loss_scale, dtype=torch.float32, device=self.params[0].device)
         self._step.run(GradientScaling(divisor, skip))
 

@@ -100,7 +100,7 @@ def _keeps_blocks_whole(param: Tensor) -> bool:
     mesh, placements = sharding
     parts = 1
     for ranks, placement in zip(mesh.shape, placements, strict=True):
-        dimension = getattr(placement, "dim", 0)
+        dimension = layout.split_dimension(placement) or 0
         if dimension > 1 or (dimension == 1 and hasattr(placement, "split_factor")):
             return False
         parts *= ranks if dimension == 1 else 1
@@ -118,11 +118,11 @@ def first_position_in(param: Tensor) -> int:
     sharding = layout.sharding_of(param)
     if sharding is None or not param.ndim:
         return 0
-    from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor import Replicate
 
-    mesh, placements = sharding
-    by_rows = [placement if getattr(placement, "dim", None) == 0 else Replicate() for placement in placements]
-    rows = layout.local(distribute_tensor(torch.arange(len(param)), mesh, by_rows, src_data_rank=None))
+    _, placements = sharding
+    by_rows = [placement if layout.split_dimension(placement) == 0 else Replicate() for placement in placements]
+    rows = layout.local(sharded_like(param, torch.arange(len(param)), by_rows))
     return int(rows[0]) * param.shape[1:].numel() if len(rows) else 0
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from hydra_optim import ConfigError
-from hydra_optim.optimizers import self_check
+from hydra_optim.optimizers import self_check, triton_moments
 from hydra_optim.optimizers import triton_kernels as kernels
 from hydra_optim.optimizers.algorithms import adam, sgd
 from hydra_optim.optimizers.backends import triton as triton_backend
 from hydra_optim.optimizers.triton_kernels import tl
-from tests.optimizers.support import build, speed_up_tritons_interpreter, zoo_except
+from tests.optimizers.support import ROUNDED, SIX_BYTES, build, speed_up_tritons_interpreter, zoo_except
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:A penalty comes on top", "ignore::RuntimeWarning"),
@@ -105,7 +105,12 @@ def aligned(addresses, *_):
     return addresses & -16
 
 
+def in_moments(name, value):
+    return lambda monkeypatch: monkeypatch.setattr(triton_moments, name, value)
+
+
 CLIPPED = "optimizer=adamw clip=global_norm"
+BITS_8, BITS_16 = "optimizer.state_bits=8", "optimizer.state_bits=16"
 FAULTS = {
     "one learning rate for all groups": (in_settings(kernels.LR, lambda lrs, _: lrs[0].item()), "optimizer=sgd"),
     "no weight decay": (in_settings(adam.DECOUPLED_DECAY, lambda *_: 0), "optimizer=adamw"),
@@ -125,6 +130,14 @@ FAULTS = {
     "no AMSGrad": (in_table(adam._LARGEST_SQUARE, lambda *_: 0), "optimizer=adamw"),
     "no Nesterov": (in_settings(sgd._NESTEROV, lambda *_: 0), "optimizer=sgd"),
     "an average that never moves": (in_table(kernels.AVERAGE, lambda *_: 0), "optimizer.ema_decay=0.9"),
+    "codes rounded to nearest": (in_moments("_TO_DITHER", tl.constexpr(0.0)), BITS_8),
+    "16 bits rounded to nearest": (in_moments("round_to_bf16", lambda values, _: values), BITS_16),
+    "weights rounded to nearest": (at_launch("update", lambda _: {"ROUNDS_WEIGHTS": False}), " ".join(ROUNDED), BF16),
+    "the same bits in every step": (at_launch("update", lambda _: {"offset": 0}), " ".join(SIX_BYTES), BF16),
+    "the same bits for every parameter": (in_table(kernels.FIRST_POSITION, lambda *_: 0), BITS_8),
+    "scales that are never read": (in_moments("_load_scales", lambda *_: 0.0), BITS_8),
+    "short blocks are left out": (in_table(kernels.PADDED_SIZE, lambda _, rows: rows[:, kernels.SIZE.value]), BITS_8),
+    "blocks in the order of memory": (in_table(kernels.CHANNEL_LENGTH, lambda *_: 1), BITS_8),
 }
 
 
@@ -154,3 +167,17 @@ def test_the_same_configs_pass_without_a_fault():
 )
 def test_sound_kernels_pass(option, overrides, dtypes):
     assert build_with_triton(f"optimizer={option} {overrides}", dtypes).backend == "triton"
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    ("overrides", "dtype"),
+    [
+        (f"optimizer=lamb clip=norm penalty=l2 optimizer.ema_decay=0.9 {' '.join(SIX_BYTES)}", BF16),
+        (f"optimizer=sgd clip=value penalty=l1 {BITS_8}", BF16),
+        (f"optimizer=lamb clip=global_norm optimizer.master_weights=false {BITS_16}", FP16),
+        (f"optimizer=lion clip=global_norm {' '.join(ROUNDED)}", BF16),
+    ],
+)
+def test_sound_kernels_pass_with_small_state(overrides, dtype):
+    assert build_with_triton(overrides, [dtype]).backend == "triton"

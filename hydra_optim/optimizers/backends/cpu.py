@@ -15,7 +15,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
-from hydra_optim.optimizers.backends.tiles import update_in_tiles
+from hydra_optim.optimizers.backends.tiles import norm_after_transforms, update_in_tiles
 from hydra_optim.optimizers.batch import Batch, GradientScaling, Scratch, ScratchViews
 from hydra_optim.optimizers.norms import cached_cpu_norm, cpu_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry, with_masters
@@ -51,6 +51,7 @@ class _Stretch(Batch):
 class Cpu(Backend):
     def __init__(self, table: ParameterTable):
         super().__init__(table)
+        self._is_plain = table.settings.state_format.is_plain
         self._for_masters = Scratch(max((entry.weight.nbytes for entry in with_masters(table.started)), default=0))
         self._for_algorithm = Scratch(max((entry.weight.nbytes for entry in table.started), default=0))
         self._singles = {entry: Batch([entry]) for entry in with_masters(table.started)}
@@ -87,6 +88,8 @@ class Cpu(Backend):
 
     def limit_global_norm(self, gradients: Gradients, limits: NormLimits) -> Tensor:
         if gradients.transforms:
+            if not self._is_plain and not gradients.has_users_transform:
+                return gradients.limit(norm_after_transforms(self, gradients, limits.norm_type), limits)
             self.apply_pending(gradients)
         order, found = limits.norm_type, []
         for batch, tiles in reversed(self._tiles_of.items()):  # the update starts with what is then still in cache
@@ -132,7 +135,7 @@ class Cpu(Backend):
         if gradients.has_users_transform:
             self.apply_pending(gradients)
         count_steps(self.table, gradients)
-        if self.table.settings.state_format.is_plain:
+        if self._is_plain:
             self._update_in_place(algorithm, gradients)
         else:
             update_in_tiles(self, algorithm, gradients)

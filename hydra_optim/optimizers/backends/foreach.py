@@ -12,7 +12,7 @@ from hydra_optim.optimizers.backends.base import (
     count_steps,
     divide_unless_fused,
 )
-from hydra_optim.optimizers.backends.tiles import update_in_tiles
+from hydra_optim.optimizers.backends.tiles import norm_after_transforms, update_in_tiles
 from hydra_optim.optimizers.batch import Batch, GradientScaling
 from hydra_optim.optimizers.norms import total_norm
 from hydra_optim.optimizers.table import ParameterTable, TableEntry
@@ -37,6 +37,8 @@ class Foreach(Backend):
 
     def limit_global_norm(self, gradients: Gradients, limits: NormLimits) -> Tensor:
         if gradients.transforms:
+            if not self._is_plain and not gradients.has_users_transform:
+                return gradients.limit(norm_after_transforms(self, gradients, limits.norm_type), limits)
             self.apply_pending(gradients)
         weights = (entry.weight if gradients.are_in_masters else entry.param for entry in gradients.active)
         return gradients.limit(total_norm(clip.gradients(weights), limits.norm_type), limits)

@@ -13,6 +13,7 @@ from hydra_optim.optimizers import block_codes, layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn
 from hydra_optim.optimizers.backends.base import Backend, Gradients
 from hydra_optim.optimizers.batch import Batch, GradientScaling
+from hydra_optim.optimizers.norms import total_norm
 from hydra_optim.optimizers.rounding import NEXT_BITS, RandomBits, round_to_bf16_
 from hydra_optim.optimizers.state import CODES, SCALES
 from hydra_optim.optimizers.table import TableEntry
@@ -26,9 +27,7 @@ def update_in_tiles(backend: Backend, algorithm: BuiltIn, gradients: Gradients) 
     random_bits = RandomBits(gradients.step)
     rounds_weights = backend.table.settings.state_format.stochastic_rounding
     for entry in gradients.active:
-        if entry.has_master and not gradients.are_in_masters:
-            backend.refresh_masters([entry])
-        gradient = layout.local(_transformed_gradient(entry, gradients))
+        gradient = layout.local(_transformed_gradient(backend, entry, gradients))
         keys = [key for key in algorithm.state_keys(entry.group) if key != "step"]
         for rows in _tiles_of(entry) if algorithm.is_elementwise else [slice(0, None)]:
             tile = _Tile(entry, rows, gradient, keys)
@@ -38,15 +37,23 @@ def update_in_tiles(backend: Backend, algorithm: BuiltIn, gradients: Gradients) 
             tile.round_back(random_bits, rounds_weights)
 
 
-def _transformed_gradient(entry: TableEntry, gradients: Gradients) -> Tensor:
-    """A clip or a penalty needs the whole parameter, and gets it in fp32."""
+def norm_after_transforms(backend: Backend, gradients: Gradients, order: float) -> Tensor:
+    """The global norm after the pending clip and penalty. They stay pending, since their result has no fp32 home."""
+    norms = [total_norm([_transformed_gradient(backend, entry, gradients)], order) for entry in gradients.active]
+    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+
+
+def _transformed_gradient(backend: Backend, entry: TableEntry, gradients: Gradients) -> Tensor:
+    """A clip or a penalty needs the whole parameter, and gets a copy of its gradient in fp32."""
+    if entry.has_master and not gradients.are_in_masters:
+        backend.refresh_masters([entry])
     gradient = (entry.weight if gradients.are_in_masters else entry.param).grad
     assert gradient is not None
     if not gradients.transforms:
         return gradient
     dtype = torch.promote_types(entry.weight.dtype, torch.float32)
     weight = entry.weight.detach().to(dtype)
-    weight.grad = gradient = gradient.to(dtype)
+    weight.grad = gradient = gradient.to(dtype, copy=True)
     gradients.apply_transforms([dataclasses.replace(entry, weight=weight)])
     return gradient
 
