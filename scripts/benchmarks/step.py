@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib.util
 import os
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from hydra_optim.torch_private import TorchDispatchMode, foreach
 
 CLIP = "clip=global_norm"
 AVERAGE = "optimizer.ema_decay=0.9998"
+SIX_BYTES = "optimizer.state_bits=8", "optimizer.master_weights=false", "optimizer.stochastic_rounding=true"
 TINY = "tiny"  # ViT-B's parameters and groups, at a width of 8
 HOST_CASES = {  # the dtype and the overrides
     "AdamW with clipping": ("float32", [CLIP]),
@@ -33,11 +35,25 @@ HOST_CASES = {  # the dtype and the overrides
     "LAMB": ("float32", ["optimizer=lamb"]),
     "AdamW with clipping, bf16 weights": ("bfloat16", [CLIP]),
 }
+# The other AdamWs that save memory: each one's class, its arguments, and whether it runs on a CPU.
+_SMALL_PEERS: dict[str, tuple[str, dict[str, Any], bool]] = {
+    "bitsandbytes, 8 bits": ("bitsandbytes.optim:AdamW8bit", {}, True),
+    "torchao, 8 bits and stochastic rounding": ("torchao.optim:AdamW8bit", {"bf16_stochastic_round": True}, True),
+    "optimi, Kahan summation": ("optimi:AdamW", {"kahan_sum": True}, True),
+    "FlashOptim": ("flashoptim:FlashAdamW", {}, False),
+}
+FLOOR = "the memory floor"
 # AdamW with a clip moves 32 bytes for each weight, and an in-place add moves 12.
-_ADAMW_BYTES_OVER_ADD = 32 / 12
+ADAMW_BYTES_OVER_ADD = 32 / 12
 
 # For each comparison, the functions that make its runs. Each is called late, since an optimizer's state is large.
 Races = dict[str, dict[str, Callable[[], Run]]]
+
+
+def import_offline(path: str) -> Any:
+    """Importing bitsandbytes would look for kernels on Hugging Face's hub."""
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return pkgutil.resolve_name(path)
 
 
 class Subject:
@@ -71,7 +87,7 @@ class Subject:
         return lambda: (clip_grad_norm_(self.params, 1.0), optimizer.step())
 
     def floor(self) -> Run:
-        """An in-place add. Its time, scaled by `_ADAMW_BYTES_OVER_ADD`, is the least that the memory allows."""
+        """An in-place add. Its time, scaled by `ADAMW_BYTES_OVER_ADD`, is the least that the memory allows."""
         return torch.no_grad()(lambda: foreach.add_(self.params, self._grads, alpha=1e-9))
 
     def masters_by_hand(self) -> Run:
@@ -97,6 +113,18 @@ class Subject:
     def with_timms_adaptive_clip(self) -> Run:
         optimizer = torch.optim.AdamW(self.groups(0.05), fused=True)
         return lambda: (adaptive_clip_grad(self.params), optimizer.step())
+
+    def peer(self, path: str, arguments: dict[str, Any]) -> Run:
+        return self.clipped(import_offline(path)(self.groups(0.05), lr=1e-3, **arguments))
+
+    def small_state_races(self) -> Races:
+        """For bf16 weights, against the peers that are installed and run on this device."""
+        makers: dict[str, Callable[[], Run]] = {"ours": lambda: self.ours(CLIP, *SIX_BYTES)}
+        for name, (path, arguments, runs_on_cpu) in _SMALL_PEERS.items():
+            package = path.replace(":", ".").partition(".")[0]
+            if importlib.util.find_spec(package) and (runs_on_cpu or self.params[0].is_cuda):
+                makers[name] = functools.partial(self.peer, path, arguments)
+        return {"AdamW with clipping, bf16 weights and small state": makers}
 
     def further_races(self) -> Races:
         races: Races = {
@@ -130,7 +158,7 @@ class Subject:
                 ),
                 "timm's default": lambda: self.clipped(self.timms("adamw", 0.05)),
                 "torch's fused, by hand": lambda: self.clipped(adamw(self.groups(0.05), fused=True)),
-                "the memory floor": self.floor,
+                FLOOR: self.floor,
             },
             "AdamW without clipping": {
                 "ours": self.ours,
@@ -153,8 +181,8 @@ def _race(subject: Subject, label: str, races: Races, rounds: int) -> None:
         is_close_race = "without" in title  # without a clip, a gap of 2% matters, and takes more rounds to show
         runs = {name: make() for name, make in makers.items()}
         seconds = medians(runs, rounds * 4 if is_close_race else rounds, subject.refill)
-        if "the memory floor" in seconds:
-            seconds["the memory floor"] *= _ADAMW_BYTES_OVER_ADD
+        if FLOOR in seconds:
+            seconds[FLOOR] *= ADAMW_BYTES_OVER_ADD
         show(f"{label}: {title}", seconds)
         if subject.params[0].is_cuda:
             _show_on_gpu(runs, subject.refill)
@@ -170,14 +198,18 @@ def _show_on_gpu(runs: dict[str, Run], refill: Run) -> None:
             start = time.perf_counter()
             run()
             host_times.append(time.perf_counter() - start)
+        host_ms, kernels = statistics.median(host_times) * 1e3, kernel_seconds(run)
+        print(f"  {name:<58}host {host_ms:.2f} ms, kernels {sum(kernels) * 1e3:.2f} ms, {len(kernels)} launches")
+
+
+def kernel_seconds(run: Run) -> list[float]:
+    """The time of each launch and copy on the GPU, in one run."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
         torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            run()
-            torch.cuda.synchronize()
-        on_device = [event for event in profile.events() if "CUDA" in str(event.device_type)]
-        kernels = [event for event in on_device if not event.is_user_annotation]
-        host_ms, kernel_ms = statistics.median(host_times) * 1e3, sum(event.device_time for event in kernels) / 1e3
-        print(f"  {name:<58}host {host_ms:.2f} ms, kernels {kernel_ms:.2f} ms, {len(kernels)} launches")
+    on_device = [event for event in profile.events() if "CUDA" in str(event.device_type)]
+    return [event.device_time / 1e6 for event in on_device if not event.is_user_annotation]
 
 
 def _race_on(label: str, args: argparse.Namespace) -> None:
@@ -192,6 +224,12 @@ def step(args: argparse.Namespace) -> None:
 
 def step_swin(args: argparse.Namespace) -> None:
     _race_on("Swin-T", args)
+
+
+def step_small(args: argparse.Namespace) -> None:
+    """8 bits and stochastic rounding. torchao first compiles its step for each shape, which takes minutes."""
+    subject = Subject(MODELS["ViT-B"], args.device, torch.bfloat16)
+    _race(subject, "ViT-B", subject.small_state_races(), min(args.rounds, 5))
 
 
 def step_extras(args: argparse.Namespace) -> None:
@@ -259,7 +297,8 @@ def host_share(args: argparse.Namespace) -> None:
     for label, name in MODELS.items():
         print(f"\n{label}: the Triton back end, with its launches stubbed out")
         subjects = {dtype: Subject(name, "cpu", getattr(torch, dtype)) for dtype in ("float32", "bfloat16")}
-        for title, (dtype, overrides) in HOST_CASES.items():
+        small = {"the same, with 8 bits and stochastic rounding": ("bfloat16", [CLIP, *SIX_BYTES])}
+        for title, (dtype, overrides) in {**HOST_CASES, **small}.items():
             with triton_without_launches() as launches:
                 run = subjects[dtype].ours("optimizer.backend=triton", *overrides)
                 seconds = medians({"ours": run}, 10 * args.rounds)["ours"]
@@ -332,4 +371,17 @@ def memory(args: argparse.Namespace) -> None:
                     print(f"  {name:<58}{size / 1e6:10.1f} MB {size / largest:8.2f} x the largest parameter")
 
 
-PARTS = [step, step_swin, step_extras, training_step, memory, host_share, step_checks, operations]
+def memory_small(args: argparse.Namespace) -> None:
+    for label, name in MODELS.items():
+        subject = Subject(name, args.device, torch.bfloat16)
+        step: Any = subject.ours(CLIP, *SIX_BYTES)
+        beyond = _bytes_beyond_state(lambda: step, args.device)  # noqa: B023
+        state = [value for found in step.__self__.state.values() for value in found.values()]
+        size = 2 * sum(param.nbytes for param in subject.params) + sum(value.nbytes for value in state)
+        print(f"\n{label}: AdamW with clipping, bf16 weights and small state")
+        print(f"  weights, gradients and state: {size / sum(map(torch.numel, subject.params)):.3f} bytes a parameter")
+        print(f"  peak memory beyond them: {beyond / 1e6:.1f} MB")
+
+
+PARTS = [step, step_swin, step_extras, training_step, memory, memory_small, host_share, step_checks, operations]
+PARTS_BY_NAME_ONLY = [step_small]

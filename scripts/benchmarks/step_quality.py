@@ -13,6 +13,7 @@ from examples.language_model import LanguageModel
 from torch import Tensor, nn
 
 import hydra_optim
+from benchmarks.step import import_offline
 from hydra_optim.config.node import plain
 
 SEEDS = range(5)
@@ -56,6 +57,7 @@ def _batches(count: int, size: int, seed: int) -> Iterator[Tensor]:
 def _compare(title: str, run: Callable[[int, torch.dtype, dict[str, Any]], Scores]) -> None:
     """A seed gives every contestant the same start and the same batches, so differences are taken seed by seed."""
     os.environ["HYDRA_OPTIM_ALLOW"] = "bitsandbytes.*,torchao.*"
+    import_offline("bitsandbytes")
     print(f"\n{title}: the mean ± the standard deviation over {len(SEEDS)} seeds")
     first: list[Scores] = []
     for name, (dtype, keys) in CONTESTANTS.items():
@@ -83,14 +85,14 @@ def quality_language(args: argparse.Namespace) -> None:
 
 
 class _Top(nn.Module):
-    """DINOv2's last blocks with a new head."""
+    """DINOv2's last block with a new head."""
 
-    def __init__(self, blocks: nn.Module, norm: nn.LayerNorm):
+    def __init__(self, block: nn.Module, norm: nn.LayerNorm):
         super().__init__()
-        self.blocks, self.norm, self.head = blocks, norm, nn.Linear(norm.normalized_shape[0], 10)
+        self.block, self.norm, self.head = block, norm, nn.Linear(norm.normalized_shape[0], 10)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.norm(self.blocks(tokens.to(self.head.weight.dtype)))[:, 0]).float()
+        return self.head(self.norm(self.block(tokens.to(self.head.weight.dtype)))[:, 0]).float()
 
 
 def quality_dinov2(args: argparse.Namespace) -> None:
@@ -103,19 +105,19 @@ def quality_dinov2(args: argparse.Namespace) -> None:
     images = nn.functional.interpolate(images, size=28, mode="bilinear").expand(-1, 3, -1, -1)
     blocks = list(backbone.encoder.layer)
     with torch.no_grad():
-        tokens = nn.Sequential(backbone.embeddings, *blocks[:-2])(images)
+        tokens = nn.Sequential(backbone.embeddings, *blocks[:-1])(images)
 
     def run(seed: int, dtype: torch.dtype, keys: dict[str, Any]) -> Scores:
         torch.manual_seed(seed)
-        model = _Top(*copy.deepcopy((nn.Sequential(*blocks[-2:]), backbone.layernorm))).to(dtype)
+        model = _Top(*copy.deepcopy((blocks[-1], backbone.layernorm))).to(dtype)
         losses = (nn.functional.cross_entropy(model(tokens[at]), labels[at]) for at in _batches(320, 32, seed))
-        _train(model, keys, 2e-4, 40, losses)
+        _train(model, keys, 5e-4, 40, losses)
         with torch.no_grad():
             logits, expected = model.float()(tokens[320:]), labels[320:]
         accuracy = (logits.argmax(1) == expected).float().mean().item()
         return {"accuracy": accuracy, "loss": nn.functional.cross_entropy(logits, expected).item()}
 
-    _compare("The last 2 blocks of DINOv2-small on 320 digits, 40 updates", run)
+    _compare("The last block of DINOv2-small on 320 digits, 40 updates", run)
 
 
 PARTS_BY_NAME_ONLY = [quality_language, quality_dinov2]

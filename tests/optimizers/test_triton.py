@@ -208,6 +208,20 @@ def test_small_state_has_the_same_codes_as_with_torchs_kernels_and_loads_there(o
         models[1].load_state_dict(models[0].state_dict()), torchs.load_state_dict(triton.state_dict())
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter would take minutes")
+@pytest.mark.parametrize("keys", [(), SIX_BYTES], ids=["masters", "six_bytes"])
+@pytest.mark.parametrize("option", ["adamw", "lamb"])
+def test_thousands_of_chunks_agree_with_torchs_kernels_and_repeat(option, keys):
+    found = []
+    for backend in ("triton", "triton", "torch"):
+        model = small(torch.bfloat16, (4096, 2049))
+        optimizer, _ = build(model, f"optimizer={option}", "clip=global_norm", f"optimizer.backend={backend}", *keys)
+        advance(model, optimizer, None, range(3))
+        found.append(model.weight)
+    assert torch.equal(found[0], found[1])
+    assert (found[0] != found[2]).float().mean() < 0.01
+
+
 def test_small_state_takes_no_more_launches_and_nothing_waits(launches):
     for option in ("sgd", "adamw", "lamb"):
         counts = []
@@ -436,6 +450,7 @@ def checked(monkeypatch, as_if_on_a_gpu):
         ("optimizer=adamw clip=global_norm optimizer.ema_decay=0.9", torch.bfloat16),
         pytest.param("optimizer=lamb optimizer.master_weights=false", torch.bfloat16, marks=pytest.mark.zoo),
         ("optimizer=lion clip=global_norm penalty=l1 optimizer.master_weights=false", torch.bfloat16),
+        pytest.param(f"optimizer=adamw clip=global_norm {' '.join(SIX_BYTES)}", torch.bfloat16, marks=pytest.mark.zoo),
         pytest.param(
             "optimizer=adam clip=global_norm optimizer.master_weights=false", torch.float16, marks=pytest.mark.zoo
         ),
