@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test zoo lint bench docs matrix
+.PHONY: demo quick test zoo lint bench gpu docs matrix
 
 # Naming their files spares the imports of all the others.
 QUICK_TESTS = $(shell grep -rl 'pytest.mark.quick' tests --include='test_*.py')
@@ -37,6 +37,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python scripts/bench.py
+
+gpu: $(VENV)/.dev
+	$(BIN)/python scripts/gpu.py
 
 docs: $(VENV)/.train
 	$(BIN)/python scripts/reference.py > docs/reference.md
