@@ -16,8 +16,14 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 test: $(VENV)/.dev
 	$(PYTEST) -m "not zoo"
 
-zoo: $(VENV)/.dev $(VENV)/openmmlab/.ready
-	$(PYTEST) -m zoo
+zoo: $(VENV)/.dev $(VENV)/openmmlab/.ready $(VENV)/ray/.ready
+	RAY_FOR_TESTS=$(abspath $(VENV)/ray) $(PYTEST) -m zoo
+
+# Ray's launcher pins a cloudpickle that joblib refuses, and would load into every Hydra app, so it has its own folder.
+$(VENV)/ray/.ready: | $(VENV)/.dev
+	$(BIN)/python -m pip install -q --upgrade --target $(@D) ray==2.61.0
+	$(BIN)/python -m pip install -q --upgrade --target $(@D) --no-deps hydra-ray-launcher==1.2.2
+	touch $@
 
 # The importer's tests read these wheels' configs and constructors. Nothing imports the packages, which need mmcv.
 $(VENV)/openmmlab/.ready: | $(VENV)/.dev
