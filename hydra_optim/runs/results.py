@@ -91,7 +91,7 @@ class SweepResults:
             numbers = {goal.metric: setting.mean, "spread": setting.spread, "seeds": len(setting.scores)}
             if goal.tie_break:
                 numbers[goal.tie_break] = setting.tie_break
-            numbers["stopped_at"] = setting.stopped_at and setting.stopped_at.share
+            numbers["stopped_at"] = setting.stopped_at.share if setting.stopped_at else None
             rows.append(_as_row(own, {key: values[key] for key in setting.values}, numbers))
         return rows
 
