@@ -56,9 +56,10 @@ def differing_keys(one: Result, other: Result) -> list[str]:
     ]
 
 
-def changed_keys(new: Result, earlier: Result) -> list[str]:
+def changed_keys(new: Result, earlier: Result, ignored_keys: Collection[str]) -> list[str]:
     """Where a job that is only composed differs from one that ran. The run compares interpolations later."""
-    return [key for key in differing_keys(new, earlier) if not identity.is_interpolation(new.value(key))]
+    keys = [key for key in differing_keys(new, earlier) if not identity.is_under(key, ignored_keys)]
+    return [key for key in keys if not identity.is_interpolation(new.value(key))]
 
 
 def is_same_job(new: Result, earlier: Result, ignored_keys: Collection[str]) -> bool:
@@ -66,7 +67,7 @@ def is_same_job(new: Result, earlier: Result, ignored_keys: Collection[str]) -> 
     typed_keys = [key_of(text) for text in set(new.overrides) ^ set(earlier.overrides)]
     if any(new.value(key) != earlier.value(key) for key in typed_keys if not identity.is_under(key, ignored_keys)):
         return False
-    return not changed_keys(new, earlier)
+    return not changed_keys(new, earlier, ignored_keys)
 
 
 def split(jobs: list[Result], keys: list[str]) -> list[list[Result]]:

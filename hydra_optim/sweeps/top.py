@@ -1,5 +1,6 @@
 """`--top N`: a sweep's best settings again, each with the overrides that were typed."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Leaders:
     folder: Path
     settings: list[Setting]
     given: list[str]  # the typed overrides, without Hydra's own
+    ignored_keys: Sequence[str]  # the app's today, which may be more than when the sweep ran
     record: dict[str, Any]  # for top.json
 
     @classmethod
@@ -50,7 +52,8 @@ class Leaders:
         record = files.read_json(sweep.folder / _UNFINISHED) or {}
         by_name = {sweep.name_of(job): setting for setting in ranking.settings for job in setting.jobs}
         if record.get("request") == request and by_name.keys() >= set(record.get("jobs") or [""]):
-            return cls(sweep.folder, [by_name[name] for name in record["jobs"]], given, {**record, "goes_on": True})
+            settings = [by_name[name] for name in record["jobs"]]
+            return cls(sweep.folder, settings, given, ignored_keys, {**record, "goes_on": True})
 
         for text in given:
             _check_given(text, parsed.get(text), ranking)
@@ -59,7 +62,7 @@ class Leaders:
             raise ConfigError(f"--top has nothing to choose from: no job in {sweep.folder} has a result yet.")
         names = [sweep.name_of(setting.main_job) for setting in settings]
         record = {"version": files.VERSION, "request": request, "jobs": names, "first_number": len(sweep.jobs)}
-        return cls(sweep.folder, settings, given, record)
+        return cls(sweep.folder, settings, given, ignored_keys, record)
 
     @property
     def hydra_flags(self) -> list[str]:
@@ -188,26 +191,23 @@ class TopSweeper(Sweeper):
         for overrides in points:
             new = self._composed(overrides)
             # A job that the setting already has keeps its folder, however the sweep named that.
-            same = next(
-                (old for old in (*setting.seeds, *setting.jobs) if is_same_job(new, old, old.ignored_keys)), None
-            )
-            name = same and QuotedString(same.folder.relative_to(self.leaders.folder).as_posix(), Quote.single)
-            repeats.append([*overrides, f"hydra.sweep.subdir={name.with_quotes()}"] if name else overrides)
+            same = [old for old in (*setting.seeds, *setting.jobs) if is_same_job(new, old, self.leaders.ignored_keys)]
+            if same:
+                name = QuotedString(same[0].folder.relative_to(self.leaders.folder).as_posix(), Quote.single)
+                overrides.append(f"hydra.sweep.subdir={name.with_quotes()}")
+            repeats.append(overrides)
         return repeats
 
     def _composed(self, overrides: list[str]) -> Result:
         return Result.composed(self.leaders.folder, self._loader.load_sweep_config(self._config, list(overrides)))
 
     def _check_that_config_is_unchanged(self, job: Result) -> None:
-        given_keys = list(map(key_of, self.leaders.given))
-        changed = [
-            key for key in changed_keys(self._composed(job.overrides), job) if not identity.is_under(key, given_keys)
-        ]
-        if changed:
+        free_keys = [*self.leaders.ignored_keys, *map(key_of, self.leaders.given)]
+        if changed := changed_keys(self._composed(job.overrides), job, free_keys):
             raise ConfigError(
                 f"The config has changed since {job.folder.name} ran, in {some(changed)}, so --top would run another "
-                f"setting. Put it back, or give the value that you mean, as in "
-                f"{changed[0]}={identity.value_at(job.config, changed[0])}."
+                f"setting. Put it back, or give the value that you mean: {changed[0]} was "
+                f"{json.dumps(identity.value_at(job.config, changed[0]))}."
             )
 
 
