@@ -22,7 +22,7 @@ def check_recipe_is_in_effect() -> None:
     if not recipe or recipe == "none":
         return
 
-    overrides: Any = OmegaConf.to_container(hydra.overrides.task)  # type: ignore[arg-type]
+    overrides: Any = OmegaConf.to_container(hydra.overrides.task)
     typed = {override.partition("=")[0].lstrip("+~") for override in overrides}
     wanted = _choices_in(f"recipe/{recipe}")
     lost = [group for group, option in wanted.items() if chosen.get(group) != option and group not in typed]

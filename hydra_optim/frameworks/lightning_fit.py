@@ -148,7 +148,7 @@ class _LightningReporter:
         self._average.load_weights(self._trained_weights)
         self._trained_weights = {}
         self._global_step = trainer.global_step
-        total_steps, _ = lengths(self._package, trainer)
+        total_steps = lengths(self._package, trainer)[0]
         validates_at_epoch_ends = trainer.val_check_batch == trainer.num_training_batches
         has_whole_epochs = trainer.max_steps == -1 and trainer.max_epochs > 0
         counts_epochs = has_whole_epochs and (validates_at_epoch_ends or total_steps is None)

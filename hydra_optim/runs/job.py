@@ -127,9 +127,8 @@ class Job:
         ]
         words = [*self.arguments, *self.overrides, *hydras_own, *alone]
         rungs = self.rungs and astuple(self.rungs)
-        handed_down = HandedDownJob(
-            words, seed, checkpoint and str(checkpoint), self.sweep and str(self.sweep), rungs, self.flags.explain
-        )
+        resume_from, sweep = (None if path is None else str(path) for path in (checkpoint, self.sweep))
+        handed_down = HandedDownJob(words, seed, resume_from, sweep, rungs, self.flags.explain)
         before = dict(os.environ)
         os.environ[environment.HANDED_DOWN_JOB] = json.dumps(asdict(handed_down))
         try:

@@ -24,18 +24,18 @@ _UPDATES_PER_EPOCH, _EPOCHS, _BATCH = 30, 2, 8
 def _bert() -> Any:
     import transformers
 
-    sizes = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
+    sizes: Any = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
     return transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=4, **sizes))
 
 
-def _texts(count: int) -> list[dict[str, Any]]:
+def _texts(count: int) -> Any:
     return [{"input_ids": torch.randint(1000, (64,)), "labels": at % 2} for at in range(count)]
 
 
 def _for_trainer(folder: Path) -> list[Any]:
     import transformers
 
-    each_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": _EPOCHS}
+    each_epoch: Any = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": _EPOCHS}
     arguments = transformers.TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **each_epoch)
     train, val = _texts(_UPDATES_PER_EPOCH * _BATCH), _texts(_BATCH)
     return [transformers.Trainer(_bert(), arguments, train_dataset=train, eval_dataset=val)]
@@ -57,7 +57,7 @@ def _for_lightning(folder: Path) -> list[Any]:
 
     quiet: Any = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=_EPOCHS, default_root_dir=folder, **quiet)
-    loaders = [torch.utils.data.DataLoader(_texts(count * _BATCH), _BATCH) for count in (_UPDATES_PER_EPOCH, 1)]  # type: ignore[arg-type]
+    loaders = [torch.utils.data.DataLoader(_texts(count * _BATCH), _BATCH) for count in (_UPDATES_PER_EPOCH, 1)]
     return [trainer, Classifier(), *loaders]
 
 
