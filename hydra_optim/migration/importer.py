@@ -142,9 +142,9 @@ def _refuse_doubtful_defaults(format: Format, file: Section, recipe: Recipe) -> 
     if doubts := format.doubts(file, format.project_ids):
         raise ConfigError(
             f"It leaves out keys that affect the optimizer, and the code that read it may have other defaults than "
-            f"the format {recipe.format}: {'; '.join(doubts)}. Look them up in that code, and give them as overrides "
-            "(--set KEY=VALUE). For those that are as follows, give assume_defaults (--assume-defaults): "
-            + recipe.describe_assumed()
+            f"the format {recipe.format}: {'; '.join(doubts)}. Look them up in that code, give those that differ as "
+            "overrides (--set KEY=VALUE), and run this again, since more keys may then matter. Once the list is right, "
+            "give assume_defaults (--assume-defaults): " + recipe.describe_assumed()
         )
 
 

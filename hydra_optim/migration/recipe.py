@@ -63,7 +63,7 @@ class Recipe:
     def describe_run(self) -> str:
         lengths = []
         if self.epochs is not None:
-            lengths.append(f"{self.epochs:,g} epochs")
+            lengths.append("1 epoch" if self.epochs == 1 else f"{self.epochs:,g} epochs")
         if self.updates is not None:
             lengths.append(f"{self.updates:,} updates")
         if self.batch_size is not None:

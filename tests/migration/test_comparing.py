@@ -249,7 +249,7 @@ def test_bad_arguments():
         ((model, adamw(model), per_epoch), {"total_steps": 9}, "another optimizer"),
         ((model, old, per_epoch), {}, "total_steps"),
         ((model, old, per_epoch), {"total_steps": 9}, "steps_per_epoch"),
-        ((model, old, {}), {"total_steps": 9}, "Pass a torch or timm scheduler"),
+        ((model, old, {}), {"total_steps": 9}, "Pass a torch, timm or mmengine scheduler"),
         ((model, old), {"old_interval": "batch"}, "old_interval"),
         ((model, old, torch_schedulers.OneCycleLR(old, 1, 5)), {"total_steps": 9}, "fails at update"),
     ]:

@@ -26,13 +26,13 @@ def without(config, *keys):
 def test_a_projects_own_file_gets_the_defaults_that_matter_and_lists_them():
     assumed = read_recipe(SLOWFAST).assumed
     assert (assumed["SOLVER.WARMUP_EPOCHS"], assumed["SOLVER.BETAS"]) == (0, (0.9, 0.999))
-    assert assumed.keys().isdisjoint(["SOLVER.BASE_LR", "SOLVER.MOMENTUM", "SOLVER.WARMUP_START_LR", "SOLVER.STEPS"])
+    assert assumed.keys().isdisjoint(["SOLVER.BASE_LR", "SOLVER.MOMENTUM", "SOLVER.STEPS"])
 
 
 @pytest.mark.parametrize(
     ("config", "format", "sign", "listed"),
     [
-        (without(SLOWFAST, "MODEL"), None, "names no model in MODEL.MODEL_NAME", "SOLVER.WARMUP_EPOCHS=0"),
+        (without(SLOWFAST, "MODEL"), None, "names no model", "WARMUP_EPOCHS=0 SOLVER.WARMUP_START_LR=0.01"),
         (SLOWFAST | {"MODEL": {"MODEL_NAME": "Mine"}}, None, "no MODEL.MODEL_NAME=Mine", "TRAIN.BATCH_SIZE=64"),
         (SLOWFAST | {"TIMESFORMER": {"DEPTH": 1}}, None, "SlowFast has no TIMESFORMER", "SOLVER.COSINE_END_LR=0"),
         (SLOWFAST | {"DATA": {"SPOTS": 1}}, None, "SlowFast has no DATA.SPOTS", "SOLVER.ZERO_WD_1D_PARAM=False"),
@@ -90,6 +90,14 @@ def test_uniformers_launch_script_must_be_followed(tmp_path):
     with pytest.raises(ConfigError, match=r"run\.sh overrides SOLVER\.MAX_EPOCH\."):
         read_recipe(tmp_path / "c.yaml", overrides=["SOLVER.BASE_LR=1e-5"])
     assert read_recipe(tmp_path / "c.yaml", overrides=["SOLVER.BASE_LR=1e-5", "SOLVER.MAX_EPOCH=55"]).epochs == 55
+
+
+@pytest.mark.parametrize(("code", "mode"), [("warmup_prefix=config.WARMUP_PREFIX", "before"), ("t_mul=1.", "jump")])
+def test_swins_checkout_tells_where_its_cosine_begins(tmp_path, code, mode):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/tiny.yaml").write_text("MODEL: {TYPE: swin}")
+    (tmp_path / "lr_scheduler.py").write_text(code)
+    assert read_recipe(tmp_path / "configs/tiny.yaml", batch_size=512).schedule.keys["warmup_mode"] == mode
 
 
 @pytest.mark.parametrize("wrap", [dict, OmegaConf.create, lambda keys: argparse.Namespace(**keys)])

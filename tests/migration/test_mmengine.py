@@ -143,6 +143,28 @@ def test_a_refusal_names_the_cause(keys, message):
         read_recipe(keys)
 
 
+@pytest.mark.zoo
+@pytest.mark.filterwarnings("ignore:Detected call")
+@pytest.mark.parametrize("done", [0, 23])
+def test_compare_takes_mmengines_wrapper_and_schedulers(done):
+    keys = config(WARMUP, COSINE | {"end": 5}, paramwise_cfg={"custom_keys": {"backbone": {"lr_mult": 0.1}}})
+    model, mmengine = Holder(backbone=nn.Linear(2, 2), fc=nn.Linear(2, 2)), openmmlab.mmengine()
+    wrapper = mmengine.optim.build_optim_wrapper(model, keys["optim_wrapper"])
+    schedulers = [mmengine.PARAM_SCHEDULERS.build(each | {"optimizer": wrapper}) for each in keys["param_scheduler"]]
+    for batch in range(1, done + 1):
+        for scheduler in schedulers[: 1 if batch % 10 else 2]:
+            scheduler.step()
+    before = [group["lr"] for group in wrapper.param_groups]
+
+    def compare(*overrides):
+        new = config_of(read_recipe(keys, overrides=overrides))
+        return hydra_optim.compare(new, model, wrapper, schedulers, total_steps=50, steps_per_epoch=10)
+
+    assert compare().same and compare().update_count == 50 - done
+    assert not compare("param_scheduler.1.eta_min=0.02").same
+    assert [group["lr"] for group in wrapper.param_groups] == before
+
+
 def generated(rng):
     """A config of parts that the published ones combine in few ways, or never."""
     by_epoch = rng.random() < 0.5

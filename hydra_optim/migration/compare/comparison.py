@@ -41,9 +41,9 @@ def compare(
     Args:
         cfg: As for `build`.
         model: The model whose parameters `old_optimizer` holds. It may be on the meta device.
-        old_optimizer: Any torch optimizer.
-        old_scheduler: Its torch or timm scheduler, at any point of the run; or a function `(optimizer, update)` that
-            sets the learning rates; or None if they are constant.
+        old_optimizer: Any torch optimizer, or mmengine's wrapper of one.
+        old_scheduler: Its torch or timm scheduler, at any point of the run; or a list of mmengine's; or a function
+            `(optimizer, update)` that sets the learning rates; or None if they are constant.
         total_steps: As for `build`.
         steps_per_epoch: As for `build`.
         batch_size: As for `build`.

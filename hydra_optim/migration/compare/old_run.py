@@ -55,13 +55,21 @@ def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None)
         optimizer = optimizer.optimizer
     if type(scheduler).__name__ == "AcceleratedScheduler":
         scheduler = scheduler.scheduler
+    batches_per_update = getattr(optimizer, "_accumulative_counts", 1)
+    if hasattr(optimizer, "update_params"):  # mmengine's wrapper, which shows one group more than it has
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+    if _is_mmengines([scheduler]):
+        scheduler = [scheduler]
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"old_optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
-    if getattr(scheduler, "optimizer", optimizer).param_groups is not optimizer.param_groups:
+    if any(groups is not optimizer.param_groups for groups in _groups_driven_by(scheduler)):
         raise ConfigError("old_scheduler belongs to another optimizer than old_optimizer.")
 
     stand_in = _stand_in_for(optimizer)
-    player = _make_player(scheduler, stand_in, clock, interval)
+    if _is_mmengines(scheduler):
+        player = _mmengine_player(scheduler, stand_in, clock, batches_per_update)
+    else:
+        player = _make_player(scheduler, stand_in, clock, interval)
     total = clock.total_steps or 1
     updates = range(min(player.first_update, total - 1), total)
     with warnings.catch_warnings():
@@ -87,6 +95,12 @@ def play_old(optimizer: Any, scheduler: Any, clock: Clock, interval: str | None)
         notes.append(f"{type(algorithm).__name__} is taken as {base.__name__}. What the subclass adds isn't compared.")
     is_torchs = isinstance(scheduler, LRScheduler) and not isinstance(scheduler, Scheduler)
     return OldRun(run, player.schedule_keys, notes, interval_is_assumed=is_torchs and interval is None)
+
+
+def _groups_driven_by(scheduler: Any) -> list[Any]:
+    if _is_mmengines(scheduler):
+        return [getattr(each.optimizer, "optimizer", each.optimizer).param_groups for each in scheduler]
+    return [scheduler.optimizer.param_groups] if hasattr(scheduler, "optimizer") else []
 
 
 def plateau_settings(scheduler: Any) -> dict[str, Any]:
@@ -141,6 +155,11 @@ def _is_timms(scheduler: Any) -> bool:
     return hasattr(scheduler, "step_update") and hasattr(scheduler, "base_values")
 
 
+def _is_mmengines(scheduler: Any) -> bool:
+    """Its Runner has a list of schedulers."""
+    return isinstance(scheduler, list | tuple) and all(hasattr(each, "_global_step") for each in scheduler)
+
+
 def _make_player(scheduler: Any, stand_in: torch.optim.Optimizer, clock: Clock, interval: str | None) -> _Player:
     if isinstance(scheduler, Scheduler):
         return _own_player(scheduler, stand_in.param_groups)
@@ -154,8 +173,8 @@ def _make_player(scheduler: Any, stand_in: torch.optim.Optimizer, clock: Clock, 
     if callable(scheduler):
         return _Player(lambda update: scheduler(stand_in, update // updates_per_step))
     raise ConfigError(
-        f"old_scheduler is a {type(scheduler).__name__}. Pass a torch or timm scheduler, a function "
-        "(optimizer, update) that sets the learning rates, or None."
+        f"old_scheduler is a {type(scheduler).__name__}. Pass a torch, timm or mmengine scheduler, a "
+        "function (optimizer, update) that sets the learning rates, or None."
     )
 
 
@@ -195,6 +214,30 @@ def _timm_player(scheduler: Any, clock: Clock) -> _Player:
         "min_lr": getattr(scheduler, "lr_min", 0.0),
     }
     return _Player(move_to, schedule_keys=keys)
+
+
+def _mmengine_player(originals: Any, stand_in: torch.optim.Optimizer, clock: Clock, batches_per_update: int) -> _Player:
+    """They work from the last value, and count epochs or batches. An update has the value of its last batch."""
+    schedulers = [copy.copy(original) for original in originals]
+    batches_per_step = []
+    for scheduler in schedulers:
+        if getattr(scheduler, "need_val_args", False):
+            raise ConfigError(f"old_scheduler has a {type(scheduler).__name__}, which compare can't replay.")
+        scheduler.optimizer = stand_in
+        updates = clock.epoch("An mmengine scheduler with by_epoch=True") if scheduler.by_epoch else 0
+        batches_per_step.append(updates * batches_per_update or 1)
+    paces = sorted(zip(schedulers, batches_per_step, strict=True), key=lambda pace: pace[0].by_epoch)
+    batch = max((scheduler._global_step * batches for scheduler, batches in paces), default=0)
+
+    def move_to(update: int) -> None:
+        nonlocal batch
+        while batch < (update + 1) * batches_per_update - 1:
+            batch += 1
+            for scheduler, batches in paces:
+                if batch % batches == 0:
+                    scheduler.step()
+
+    return _Player(move_to, first_update=batch // batches_per_update)
 
 
 def _torch_player(original: LRScheduler, stand_in: torch.optim.Optimizer, updates_per_step: int) -> _Player:
@@ -272,6 +315,8 @@ def _restart(scheduler: LRScheduler, *, from_initial_lr: bool = True) -> None:
 def _peak_lr(group: Group, scheduler: Any, curves: Curves) -> float:
     """The learning rate that the group was given, which a warm-up may keep it from reaching."""
     highest = float(curves.lr.max())
+    if _is_mmengines(scheduler) and "initial_lr" in group:
+        return float(group["initial_lr"])  # a group's `lr_scale` is only a record there
     if _is_timms(scheduler) and "initial_lr" in group:
         return float(group["initial_lr"]) * group.get("lr_scale", 1)
     if isinstance(scheduler, LRScheduler):

@@ -99,9 +99,10 @@ def _wrap_in_lars(solver: Section, recipe: Recipe) -> None:
 def _schedule(solver: Section, scale: int, recipe: Recipe) -> Choice:
     policy = solver.choice("LR_POLICY", "cosine", "cosine", "steps_with_relative_lrs")
     length = solver.number("WARMUP_EPOCHS", 0)
-    start = solver.number("WARMUP_START_LR", 0.01) * scale if length else None
+    may_warm_up = length or not solver.has("WARMUP_EPOCHS")  # so that a fork's user is asked for all of its keys
+    start = solver.number("WARMUP_START_LR", 0.01) * scale if may_warm_up else None
     if policy == "cosine":
-        mode: str | None = "before" if length and solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
+        mode: str | None = "before" if may_warm_up and solver.flag("COSINE_AFTER_WARMUP", False) else "inside"
         warmup = choices.warmup_in_epochs(recipe, length, warmup_lr=start, warmup_mode=mode)
         return Choice("cosine", **warmup, min_lr=solver.number("COSINE_END_LR", 0) * scale)
 

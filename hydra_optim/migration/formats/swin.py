@@ -35,7 +35,7 @@ def read(file: Section, launch: Launch) -> Recipe:
     )
     recipe.optimizer = _optimizer(train, scale)
     recipe.grouping = _grouping(file, train, recipe.optimizer.keys["lr"])
-    recipe.schedule = _schedule(train, scale, recipe)
+    recipe.schedule = _schedule(train, scale, recipe, launch)
     recipe.clip = _clip(train, recipe)
     if file.peek("MODEL.TYPE") == "swin_moe":
         recipe.notes.append("main_moe.py divides the experts' gradients by the number of GPUs. Keep that in your loop.")
@@ -79,7 +79,7 @@ def _grouping(file: Section, train: Section, lr: float) -> Choice:
     return Choice("no_decay")
 
 
-def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
+def _schedule(train: Section, scale: float, recipe: Recipe, launch: Launch) -> Choice:
     section = train.section("LR_SCHEDULER")
     name = section.choice("NAME", "cosine", "cosine", "linear", "step", "multistep")
     section.ignore("WARMUP_PREFIX", "DECAY_EPOCHS", "DECAY_RATE", "MULTISTEPS", "GAMMA")
@@ -99,12 +99,7 @@ def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
         return Choice("linear", **warmup, min_lr=_LINEAR_END * recipe.optimizer.keys["lr"])
     keys = {**warmup, "shared_limits": has_layer_decay}
     if name == "cosine":
-        mode = "jump" if warmup and not section.flag("WARMUP_PREFIX", True) else "before"
-        if warmup and not section.has("WARMUP_PREFIX"):
-            recipe.notes.append(
-                "Swin before October 2022 and microsoft/SimMIM count the cosine from update 0. For such a run, give "
-                "the override (--set) TRAIN.LR_SCHEDULER.WARMUP_PREFIX=False."
-            )
+        mode = "jump" if warmup and not _is_warmup_a_prefix(section, recipe, launch) else "before"
         return Choice("cosine", **keys, warmup_mode=mode, min_lr=train.number("MIN_LR", 5e-6) * scale)
     if name == "step":
         every = choices.epochs(section.number("DECAY_EPOCHS", 30))
@@ -114,6 +109,20 @@ def _schedule(train: Section, scale: float, recipe: Recipe) -> Choice:
         section.refuse("MULTISTEPS", "is empty, and the multistep schedule needs it.")
     mode_in_table = choices.mode_for_table(table, warmup_epochs, "jump")
     return choices.stepwise(recipe, table, "epoch", **keys, warmup_mode=mode_in_table)
+
+
+def _is_warmup_a_prefix(section: Section, recipe: Recipe, launch: Launch) -> bool:
+    """Swin gained this key in October 2022. Older checkouts, their forks and microsoft/SimMIM have the same files."""
+    folders = [launch.folder.resolve(), *launch.folder.resolve().parents] if launch.folder else []
+    script = next((path for folder in folders if (path := folder / "lr_scheduler.py").is_file()), None)
+    if script:
+        return section.flag("WARMUP_PREFIX", b"WARMUP_PREFIX" in script.read_bytes())
+    if not section.has("WARMUP_PREFIX"):
+        recipe.notes.append(
+            "Swin before October 2022 and microsoft/SimMIM count the cosine from update 0. For such a run, give "
+            "the override (--set) TRAIN.LR_SCHEDULER.WARMUP_PREFIX=False."
+        )
+    return section.flag("WARMUP_PREFIX", True)
 
 
 def _clip(train: Section, recipe: Recipe) -> Choice:
