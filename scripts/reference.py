@@ -22,7 +22,7 @@ CONF = Path(__file__).parents[1] / "conf"
 FUNCTIONS = (
     *("main", "build", "plan", "freeze", "compose", "register"),
     *("fit", "configure_trainer", "configure_optimizers"),
-    *("import_config", "compare", "find_lr", "LayerMonitor", "load_sweep"),
+    *("import_config", "compare", "find_lr", "LayerMonitor", "load_sweep", "load_trained_weights"),
 )
 
 INTRO = """# Reference
@@ -84,6 +84,23 @@ HALVING = """Keys under `hydra.sweeper`, with `hydra/sweeper=halving`:
 | --- | --- | --- |
 | `rungs` | `{rungs}` | The shares of a run at which settings are compared. |
 | `keep` | `{keep}` | The share of the settings that goes on from each rung. |
+"""
+
+SEARCH = """Keys under `hydra.sweeper`, with `hydra/sweeper=search`:
+
+| key | default | meaning |
+| --- | --- | --- |
+| `params` | see [sweeps](sweeps.md#searching) | The search space, by key, in Hydra's sweep syntax. |
+| `n_trials` | `{n_trials}` | The study's total, over all launches. |
+| `n_jobs` | `null` | The workers that a launcher starts. Null is `hydra.launcher.n_jobs`, or 1. |
+| `prune` | `null` | Whether to stop hopeless trials. Null is true where the app can pause. |
+| `rungs` | `{rungs}` | The shares of a run at which a trial may be stopped. |
+| `keep` | `{keep}` | The share of the trials that goes on from each rung. |
+| `sampler` | TPE | Its arguments, such as `seed`. `hydra/sweeper/sampler=` chooses `random`, `nsgaii` or `cmaes`. |
+| `max_failure_rate` | `{max_failure_rate}` | A worker gives up when a larger share of its trials has failed. |
+| `storage`, `study_name` | `null` | A database's URL, and the study's name there, which is otherwise `search`. |
+| `custom_search_space` | `null` | The path of a `function(cfg, trial)` that suggests more values. |
+| `direction` | `null` | It follows from the app's `mode`, and must agree with that. |
 """
 
 
@@ -192,6 +209,7 @@ def sections() -> Iterator[str]:
     yield group_of_files("hydra/launcher")
     yield group_of_files("hydra/sweeper")
     yield HALVING.format(**read_yaml("hydra/sweeper/halving.yaml"))
+    yield SEARCH.format(**read_yaml("hydra/sweeper/search.yaml"))
 
 
 if __name__ == "__main__":

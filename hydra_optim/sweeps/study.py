@@ -171,7 +171,7 @@ class Sampler:
 class Study:
     """What all workers share. A trial stays `RUNNING` until it has an outcome, however often it is resumed."""
 
-    def __init__(self, storage: BaseStorage, name: str, direction: str, keep: float):
+    def __init__(self, storage: BaseStorage, name: str, direction: Any, keep: float):
         if name not in optuna.get_all_study_names(storage):
             with _quietly():
                 optuna.create_study(storage=storage, study_name=name, direction=direction, load_if_exists=True)

@@ -72,13 +72,14 @@ class Trials:
     def join(self, config: dict[str, str], *, allows_other_config: bool) -> None:
         """Refuse a study whose trials can't be compared with this launch's. `config` has a digest of each value."""
         search, study = self._search, self._study.optuna
-        purpose = {"space": describe_space(search.sampler.space), "metric": search.metric, "config": config}
+        space = describe_space(search.sampler.space)
+        purpose = {"space": space, "metric": search.metric, "config": config}
         with locks.holding(self._study_lock):
             stored = study.user_attrs.get(_PURPOSE, purpose)
             has_values = any(trial.values or trial.intermediate_values for trial in self._study.trials)
             if [direction.name.lower() for direction in study.directions] != [search.direction]:
                 raise self._another_search(f"doesn't {search.direction} its metric")
-            if keys := _differing(stored["space"], purpose["space"]):
+            if keys := _differing(stored["space"], space):
                 raise self._another_search(f"has another search space, for {some(keys)}")
             if has_values and stored["metric"] != search.metric:
                 raise self._another_search(f"has the metric {stored['metric']}, and not {search.metric}")
