@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some
+from hydra_optim.grouping.conventions import CONVENTIONS, fitting_option
+from hydra_optim.grouping.levels import Levels, combine, number_trunks
 from hydra_optim.grouping.patterns import Selector
-from hydra_optim.structure.conventions import CONVENTIONS, fitting_option
-from hydra_optim.structure.levels import LevelReading, Levels, combine, read_levels
-from hydra_optim.structure.placement import STEM_LEVEL, Numbering
+from hydra_optim.structure.placement import Numbering
 from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree
 from hydra_optim.structure.view import ModelView
 
@@ -26,13 +26,7 @@ class LevelSource:
     def levels(self, view: ModelView, select: Selector, frozen: set[NamedParameter]) -> Levels:
         if self.layers:
             return combine(view.tree, [self._number_by_patterns(select)], frozen)
-        reading = self.read(view, select, frozen)
-        if reading.doubt:
-            raise ConfigError(
-                f"Layer decay {reading.doubt}. Pass example_inputs, and the data flow decides. Or list the levels in "
-                "grouping.layers, or the trunks in grouping.backbone."
-            )
-        numberings = self._keep_fitting(view.tree, reading.numberings, frozen)
+        numberings = self._keep_fitting(view.tree, self.read(view, select, frozen), frozen)
         if self.backbone:
             self._check_backbone_is_whole(view, select.silent(), numberings, frozen)
         return combine(view.tree, numberings, frozen)
@@ -43,22 +37,21 @@ class LevelSource:
             return [select.tree.root]
         return [part for pattern in self.backbone for part in select.parts("grouping.backbone", pattern)]
 
-    def read(self, view: ModelView, select: Selector, frozen: set[NamedParameter]) -> LevelReading:
+    def read(self, view: ModelView, select: Selector, frozen: set[NamedParameter]) -> list[Numbering]:
         """The levels that the model's structure gives."""
         roots = self.roots(select)
         if not roots:
             raise self._no_blocks(f"grouping.backbone={self.backbone}")
-        readings = [read_levels(view, root, CONVENTIONS[self.option], frozen) for root in roots]
-        for root, reading in zip(roots, readings, strict=True):
-            if reading.doubt:
-                return reading
-            if not reading.numberings:
+        numberings = []
+        for root in roots:
+            if not (found := number_trunks(view, root, CONVENTIONS[self.option], frozen)):
                 raise self._no_blocks(f"{root} ({root.kind})")
-        return LevelReading([numbering for reading in readings for numbering in reading.numberings])
+            numberings += found
+        return numberings
 
-    def line_for(self, tree: Tree, reading: LevelReading) -> str:
-        """The overrides that give the levels of `reading`."""
-        override = _layers_override(tree, combine(tree, reading.numberings, ()))
+    def line_for(self, tree: Tree, numberings: list[Numbering]) -> str:
+        """The overrides that give the levels of `numberings`."""
+        override = _layers_override(tree, combine(tree, numberings, ()))
         return f"grouping.backbone=null {override}" if self.backbone else override
 
     def _number_by_patterns(self, select: Selector) -> Numbering:
@@ -112,7 +105,7 @@ class LevelSource:
                 f"grouping.backbone selects {some(loose)}, but only whole modules are numbered, so that would train at "
                 "the head's learning rate. List the levels in grouping.layers."
             )
-        stemless = [numbering.scope for numbering in numberings if STEM_LEVEL not in numbering.levels.values()]
+        stemless = [numbering.scope for numbering in numberings if not numbering.stem]
         inputs = [parameter.name for parameter in in_head if view.roles[parameter] == "embedding"]
         if stemless and inputs:
             raise ConfigError(

@@ -14,7 +14,7 @@ from hydra_optim.errors import ConfigError
 from hydra_optim.grouping.keys import GroupingKeys
 from hydra_optim.grouping.patterns import Selector, is_glob, paths_to
 from hydra_optim.modules import without_wrappers
-from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, is_embedding_layer, is_norm
+from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree, is_embedding_layer
 from hydra_optim.structure.vocabulary import EMBEDDING, POSITION, has_word
 
 _MARK = "_no_weight_decay"
@@ -44,7 +44,7 @@ def _exemptions(keys: GroupingKeys, select: Selector) -> Iterator[tuple[Location
         if reason := _by_kind(keys, location):
             yield location, reason
     if keys.exempt_hinted:
-        for part in tree.root.walk():
+        for part in tree.root.parts:
             yield from _named_by_methods(tree, part)
         _refuse_lost_marks(tree)
         for location in filter(_is_marked, tree.locations):
@@ -66,7 +66,7 @@ def _by_kind(keys: GroupingKeys, location: Location) -> str | None:
     is_bias = _is_bias(location)
     if is_bias and keys.exempt_bias:
         return "a bias"
-    if is_norm(location.owner):
+    if location.owner.is_norm:
         return "in a normalisation layer" if is_on(keys.exempt_norm) else None
     if is_bias:
         return "a bias" if is_on(keys.exempt_bias) else None
@@ -124,7 +124,7 @@ def _is_marked(location: Location) -> bool:
 
 def remember_marks(tree: Tree) -> None:
     """Note the marked parameters on their modules, before a wrapper replaces them."""
-    for part in tree.root.walk():
+    for part in tree.root.parts:
         names = {location.attribute for location in part.own if _is_marked(location)}
         if names or _sets_marks(part.module):
             footprint.add_mark(part.module, NoDecayNames(names))
@@ -132,7 +132,7 @@ def remember_marks(tree: Tree) -> None:
 
 def _refuse_lost_marks(tree: Tree) -> None:
     """Refuse a module that marks its parameters, if FSDP2 has replaced them and nothing remembers which."""
-    sharded = [part for top, wrapper in tree.parallel if wrapper == "FSDP" for part in top.walk()]
+    sharded = [part for top, wrapper in tree.parallel if wrapper == "FSDP" for part in top.parts]
     for part in sharded:
         is_unknown = _sets_marks(part.module) and not footprint.mark_on(part.module, NoDecayNames)
         if is_unknown and not any(map(_is_marked, tree.under(part))):

@@ -10,15 +10,15 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from hydra_optim.errors import ConfigError, some, warn
+from hydra_optim.grouping.contradictions import Contradiction, LevelClaim, find_contradictions
 from hydra_optim.grouping.depth import LevelSource
+from hydra_optim.grouping.levels import combine
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import PlanCheck, PlanEntry
 from hydra_optim.structure.blocks import FlowClues
-from hydra_optim.structure.contradictions import Contradiction, LevelClaim, find_contradictions
 from hydra_optim.structure.first_pass import FirstPass
 from hydra_optim.structure.flow import Flow
-from hydra_optim.structure.levels import LevelReading, combine
-from hydra_optim.structure.placement import BY_MATCHER, BY_NAMES, STEM_LEVEL
+from hydra_optim.structure.placement import BY_MATCHER, BY_NAMES, STEM_LEVEL, Numbering
 from hydra_optim.structure.tracer import Untraceable, first_line, trace
 from hydra_optim.structure.tree import NamedParameter, Tree
 from hydra_optim.structure.view import ModelView
@@ -54,13 +54,13 @@ class LevelCheck(PlanCheck):
         flow = view.flow
         assert flow is not None
         is_from_flow = origin == EXAMPLE and not self._source.layers
-        reading = None if is_from_flow else self._read(view)
-        problem = self._describe(find_contradictions(flow, self._claims(reading)))
+        numberings = [] if is_from_flow else self._read(view)
+        problem = self._describe(find_contradictions(flow, self._claims(numberings)))
         is_whole = self._covers_trunks(flow)
-        if reading and view.flow_clues and not problem:
+        if numberings and view.flow_clues and not problem:
             if self._source.layers:  # the user may well leave blocks in the head
-                problem = self._describe_stacked_towers(view.flow_clues, reading)
-            elif is_whole and (problem := self._describe_differences(flow, reading)) and flow.has_gaps:
+                problem = self._describe_stacked_towers(view.flow_clues, numberings)
+            elif is_whole and (problem := self._describe_differences(flow, numberings)) and flow.has_gaps:
                 self._give_up(f"its first pass was seen only in pieces, by which {problem}")
                 return
         if problem:
@@ -112,24 +112,24 @@ class LevelCheck(PlanCheck):
             raise ConfigError(message)
         warn(message)
 
-    def _read(self, view: ModelView) -> LevelReading | None:
+    def _read(self, view: ModelView) -> list[Numbering]:
         try:
             return self._source.read(view, self._select, set())
         except ConfigError:  # the model has no blocks, so only its user can number it
-            return None
+            return []
 
-    def _claims(self, reading: LevelReading | None) -> dict[NamedParameter, LevelClaim]:
+    def _claims(self, numberings: list[Numbering]) -> dict[NamedParameter, LevelClaim]:
         """The levels to check. What `grouping.backbone` leaves out, or a recipe places, is skipped."""
         tree = self._tree
         numbered = [parameter for root in self._source.roots(self._select) for parameter in tree.parameters_of(root)]
         # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
-        traced = combine(tree, reading.numberings, ()) if reading and self._source.layers else {}
+        traced = combine(tree, numberings, ()) if numberings and self._source.layers else {}
         claims = {}
         for parameter in numbered:
             entry = self._entries[parameter]
             level = entry.level
-            is_new_prompt = level and not level.depth and traced.get(parameter, level).by_convention
-            if level and not level.by_convention and not is_new_prompt:
+            is_new = level and not level.depth and traced.get(parameter, level).by_convention
+            if level and not level.by_convention and not is_new:
                 claims[parameter] = LevelClaim(
                     trunk=traced.get(parameter, level).trunk if level.depth else None,
                     depth=level.depth,
@@ -160,11 +160,11 @@ class LevelCheck(PlanCheck):
             fed_by[contradiction.feeder].append(with_level(contradiction.fed))
         return _first_few([f"{with_level(feeder)} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()])
 
-    def _describe_differences(self, flow: Flow, reading: LevelReading) -> str:
+    def _describe_differences(self, flow: Flow, numberings: list[Numbering]) -> str:
         """A sentence, if the flow gives other levels to parameters that it met, and that train."""
         tree = self._tree
-        traced = combine(tree, reading.numberings, ())
-        blocks = [block for numbering in reading.numberings if numbering.trunk for block in numbering.trunk.blocks]
+        traced = combine(tree, numberings, ())
+        blocks = [block for numbering in numberings if numbering.trunk for block in numbering.trunk.blocks]
         in_blocks = {parameter for block in blocks for parameter in tree.parameters_of(block)}
         blocks_are_frozen = bool(blocks) and all(self._entries[parameter].frozen for parameter in in_blocks)
         misplaced = defaultdict(list)
@@ -182,9 +182,9 @@ class LevelCheck(PlanCheck):
             ]
         )
 
-    def _describe_stacked_towers(self, clues: FlowClues, reading: LevelReading) -> str:
+    def _describe_stacked_towers(self, clues: FlowClues, numberings: list[Numbering]) -> str:
         """A sentence, if the levels put one trunk wholly below another that it doesn't feed."""
-        trunks = [numbering.trunk for numbering in reading.numberings if numbering.trunk]
+        trunks = [numbering.trunk for numbering in numberings if numbering.trunk]
         for lower, upper in permutations(trunks, 2):
             last, first = lower.blocks[-1], upper.blocks[0]
             entries = (self._entries[self._tree.parameters_of(block)[0]] for block in (last, first))
@@ -195,11 +195,11 @@ class LevelCheck(PlanCheck):
         return ""
 
     def _fix(self, view: ModelView) -> str:
-        reading = self._read(view)
-        if reading is None:
+        numberings = self._read(view)
+        if not numberings:
             return f"List grouping.layers in the order in which they run. {_IF_MEANT}"
         example = "" if self._source.layers else "Or pass example_inputs, and the data flow decides. "
-        return f"To follow the data flow, add:\n  {self._source.line_for(view.tree, reading)}\n{example}{_IF_MEANT}"
+        return f"To follow the data flow, add:\n  {self._source.line_for(view.tree, numberings)}\n{example}{_IF_MEANT}"
 
 
 def _below_head(depth: int) -> str:

@@ -13,9 +13,9 @@ from hydra_optim.config.option import keys_of
 from hydra_optim.errors import ConfigError
 from hydra_optim.grouping import display
 from hydra_optim.grouping.keys import PerGroupKeys
+from hydra_optim.grouping.levels import Level
 from hydra_optim.grouping.patterns import Selector, nearest
 from hydra_optim.schedules.timing import TimedGroup, Timing
-from hydra_optim.structure.levels import Level
 from hydra_optim.structure.tree import NamedParameter, Tree
 from hydra_optim.structure.view import ModelView
 

@@ -60,7 +60,7 @@ def _in_module_type(key: str, class_name: str, select: Selector) -> list[NamedPa
     modules = [module for module in tree.root.module.modules() if wanted in map(str.lower, class_names(module))]
     inside = {id(value) for module in modules for value in module.parameters()}
     if not inside:
-        hint = suggest(wanted, sorted({part.kind for part in tree.root.walk()}))
+        hint = suggest(wanted, sorted({part.kind for part in tree.root.parts}))
         select.complain(f"{key}={class_name} matches no module that has parameters. {hint}")
     return [parameter for parameter in tree.parameters if id(parameter.value) in inside]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.depth import LevelSource
 from hydra_optim.grouping.level_check import EXAMPLE, LevelCheck
+from hydra_optim.grouping.levels import Level
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Place, PlanCheck, PlanEntry
 from hydra_optim.grouping.rules import Rules, multipliers, setting
-from hydra_optim.structure.levels import Level
 from hydra_optim.structure.placement import STEM_LEVEL
 from hydra_optim.structure.tree import NamedParameter, Part, Tree, classifier_names
 from hydra_optim.structure.trunks import looks_like_input

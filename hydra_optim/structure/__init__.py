@@ -13,6 +13,5 @@ docs/groupings.md defines stem, block, trunk, head and level, with a picture. Th
 A model passes through these files in one direction. `view` reads it once: `tree`, then `tracer` if there is an
 example, then `roles`. `levels` numbers a view in three steps: find the runs (`blocks`), tell trunks from heads
 (`trunks`, or `traced_trunks` with a flow), and give a level to what is no block (`placement`). A network
-without blocks goes to `layer_levels`. `contradictions` holds levels against a flow, which `first_pass` records
-if there was no example.
+without blocks goes to `layer_levels`. If there was no example, `first_pass` records the flow later.
 """

@@ -10,7 +10,7 @@ from itertools import pairwise
 from torch import nn
 
 from hydra_optim.structure.flow import Flow
-from hydra_optim.structure.tree import Part, has_twin, is_container
+from hydra_optim.structure.tree import Part, has_twin, is_container, is_numbered
 from hydra_optim.structure.vocabulary import BLOCK, HEAD, OPERATION, PARALLEL, STEM, TRANSITION, has_word, split_number
 
 # The values of `min_matrices`. A real block has at least two matrices, as an MLP has. A convolution with its norm
@@ -53,13 +53,12 @@ class FlowClues(NameClues):
         self.flow = flow
         # A tied parameter stands in several modules, so it tells nothing about any one of them.
         self._first_steps: dict[int, int] = {}  # by the parameter's place in `tree.locations`
-        marks = [0] * len(flow.steps)
+        self._marks = [0] * len(flow.steps)
         for at, location in enumerate(flow.tree.locations):
             if location.parameter in flow.uses and len(location.parameter.locations) == 1:
                 step = self._first_steps[at] = flow.uses[location.parameter][0]
-                marks[step] |= 1 << at
-        self._marks = marks
-        self._upstream = flow.upstream(marks)
+                self._marks[step] |= 1 << at
+        self._upstream = flow.upstream(self._marks)
 
     @cached_property
     def _upstream_with_gradient(self) -> list[int]:
@@ -91,7 +90,7 @@ class FlowClues(NameClues):
         """The sequences that names give, and also siblings of one class, whatever their names. In running order."""
         families = super().sequences(part)
         # Within one of several numbered twins, modules of one class are the pieces of a block.
-        if not is_container(part) and not any(map(_is_numbered_twin, part.lineage())):
+        if not is_container(part) and not any(map(_is_numbered_twin, part.lineage)):
             families = [family for family in families if len(family) > 1]
             taken = {child for family in families for child in family}
             by_class = defaultdict(list)
@@ -128,16 +127,16 @@ def _is_numbered_twin(part: Part) -> bool:
     return split_number(part.name)[1] is not None and has_twin(part)
 
 
-def _numbered_above(part: Part) -> list[Part]:
-    return [above for above in part.lineage() if above is not part and above.name.isdecimal()]
-
-
 def _could_be_unnumbered_block(part: Part) -> bool:
     """Whether `part` could be a block without a number in its name. A ModuleList can't, since it is never called."""
     if part.is_layer:
         # A layer within a list's member is a piece of that member, as ALBERT's `query` is.
-        return not any(above.name.isdecimal() for above in part.lineage())
+        return not is_numbered(part)
     return not isinstance(part.module, nn.ModuleList)
+
+
+def _child_names(part: Part) -> set[str]:
+    return {child.name for child in part.children}
 
 
 def _number(part: Part) -> int:
@@ -177,6 +176,27 @@ def find_runs(root: Part, clues: NameClues, skipped: Collection[Part], min_matri
     return finder.trimmed_runs(root)
 
 
+def nested_run(root: Part, clues: NameClues) -> BlockRun | None:
+    """The way down, if most of `root` nests in itself, as MONAI's U-Nets do. The way back up is then head."""
+    for outer in root.parts:
+        if 2 * outer.matrices <= root.matrices or is_container(outer):
+            continue
+        names = _child_names(outer)
+        nest = [part for part in outer.parts if part.kind == outer.kind and _child_names(part) == names]
+        if len(nest) < 2 or not all(part.holds(nest[-1]) for part in nest):
+            continue
+        # The innermost has its bottom layers where each of the others has the next.
+        way_in = next(child.name for child in nest[-2].children if child.holds(nest[-1]))
+        bottom = next(child for child in nest[-1].children if child.name == way_in)
+        beside = [child for part in outer.parts if part.holds(nest[-1]) for child in part.children]
+        layers = sorted((part for part in beside if part.matrices and not part.holds(nest[-1])), key=clues.position)
+        if bottom in layers[1:] and 2 * bottom.matrices < outer.matrices:
+            way_down = layers[: layers.index(bottom) + 1]
+            is_in_sequence = outer is not root and outer.parent and is_container(outer.parent)
+            return BlockRun(way_down, outer.lineage[1] if is_in_sequence else outer, way_down)
+    return None
+
+
 class _RunFinder:
     """Searches in two passes: `note_stages` marks the stages, and `trimmed_runs` then collects their blocks."""
 
@@ -209,7 +229,7 @@ class _RunFinder:
     def _layout(self, part: Part) -> frozenset[str]:
         """A label for each layer of `part`, by which to compare it with another part."""
         if part not in self._layouts:
-            self._layouts[part] = frozenset(f"{part.relative(layer.path)}:{layer.matrices}" for layer in part.layers())
+            self._layouts[part] = frozenset(f"{part.relative(layer.path)}:{layer.matrices}" for layer in part.layers)
         return self._layouts[part]
 
     def note_stages(self, part: Part) -> list[list[Part]]:
@@ -228,7 +248,7 @@ class _RunFinder:
         if not repeats:
             return []
         blocks = [block for members in repeats for block in members]
-        layers_in_blocks = {layer for block in blocks for layer in block.layers() if layer.matrices}
+        layers_in_blocks = {layer for block in blocks for layer in block.layers if layer.matrices}
         if 2 * len(layers_in_blocks) < part.matrices:
             self._mostly_layers.add(part)
         else:
@@ -300,7 +320,8 @@ class _RunFinder:
         if any(part.holds(skipped) for skipped in self._skipped):
             return False
         # A class that is a block in one stage is a block in all, even where its own pieces repeat.
-        is_in_stage = any(above.kind in self._stage_classes - {part.kind} for above in _numbered_above(part))
+        classes_above = {above.kind for above in part.lineage if above.name.isdecimal()} - {part.kind}
+        is_in_stage = not classes_above.isdisjoint(self._stage_classes)
         if part.kind in self.block_classes and (is_in_stage or part.kind not in self._stage_classes):
             return True
         if not self._could_be_block(part) or part in self._stages or part.kind in self._stage_classes:
@@ -310,7 +331,7 @@ class _RunFinder:
         return True
 
     def _is_in_transition(self, run: BlockRun, stage: Part) -> bool:
-        between = [part for part in run.enclosure.lineage() if part is not stage and stage.holds(part)]
+        between = [part for part in run.enclosure.lineage if stage in part.lineage[1:]]
         return any(map(self._is_transition, between))
 
     def _continues(self, member: Part, runs_inside: list[BlockRun], parent: Part) -> bool:
@@ -342,5 +363,5 @@ def _trim_ends(run: BlockRun) -> BlockRun:
 
     kept = [at for at, block in enumerate(run.blocks) if belongs(block)]
     blocks = run.blocks[kept[0] : kept[-1] + 1] if kept else []
-    holders = {part for block in blocks for part in block.lineage()}
+    holders = {part for block in blocks for part in block.lineage}
     return BlockRun(blocks, run.parent, [member for member in run.members if member in holders])

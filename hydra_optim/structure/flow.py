@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hydra_optim.structure.tree import NamedParameter, Tree
 
 _LINEAR_MAP = re.compile(r"embedding|mm\b|matmul|linear|conv|einsum|lstm|gru|rnn")
+_SCALARS = {int, float, bool, type(None)}  # most arguments, and slow to tell from a tensor by `isinstance`
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +133,8 @@ class Recorder:
             if tensor not in self._origins:  # FSDP2 swaps in a gathered parameter for each forward pass
                 self._note_parameters()
             return [self._origins.setdefault(tensor, _CONSTANT)]
-        return [self._origins.get(tensor, _INPUT), self._written.get(_storage(tensor), _CONSTANT)]
+        written = self._written.get(_storage(tensor), _CONSTANT) if self._written else _CONSTANT
+        return [self._origins.get(tensor, _INPUT), written]
 
     def _note_parameters(self) -> None:
         for location in self._tree.locations:
@@ -168,10 +170,8 @@ def _storage(tensor: Tensor) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        return [value]
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    elif not isinstance(value, (list, tuple)):
+        return [value] if isinstance(value, Tensor) else []
+    return [tensor for item in value if type(item) not in _SCALARS for tensor in tensors_in(item)]

@@ -1,7 +1,5 @@
 """The levels of a network without blocks, such as an MLP, an LSTM or VGG: one a layer."""
 
-from itertools import takewhile
-
 from torch import nn
 
 from hydra_optim.structure.blocks import FlowClues, NameClues
@@ -17,15 +15,14 @@ def number_by_layers(tree: Tree, root: Part, clues: NameClues) -> Numbering | No
         return None
     depths: dict[Part, int] = {}
     for layer in reversed(layers):
-        depths[layer] = _height(layer) + max(
-            (depths[later] for later in depths if _feeds(clues, layer, later)), default=0
-        )
+        after = [depth for later, depth in depths.items() if _feeds(clues, layer, later)]
+        depths[layer] = _height(layer) + max(after, default=0)
     top = max(depths.values(), default=0)
     if top < 2:
         return None
 
     levels: dict[Location, int] = {}
-    ordered = sorted(root.layers(), key=clues.position)
+    ordered = sorted(root.layers, key=clues.position)
     for at, part in enumerate(ordered):
         layer = part if part.matrices else _layer_before(part, ordered[:at], clues)
         for location in tree.under(part):
@@ -34,7 +31,7 @@ def number_by_layers(tree: Tree, root: Part, clues: NameClues) -> Numbering | No
             elif layer in depths:
                 offset = _height(layer) - 1 if layer is not part else _index_in_stack(location)
                 levels[location] = top - depths[layer] + offset
-    for part in layers[0].lineage():
+    for part in layers[0].lineage:
         if root.holds(part) and not part.is_layer:
             levels.update({location: STEM_LEVEL for location in part.own if _is_input_token(location, layers, clues)})
     return Numbering(root, top, levels, BY_FLOW if isinstance(clues, FlowClues) else BY_NAMES)
@@ -42,17 +39,17 @@ def number_by_layers(tree: Tree, root: Part, clues: NameClues) -> Numbering | No
 
 def _layers_below_head(root: Part, clues: NameClues) -> list[Part]:
     """The matrices in running order, without output layers and without the classifier around them."""
-    layers = sorted((layer for layer in root.layers() if layer.matrices), key=clues.position)
+    layers = sorted((layer for layer in root.layers if layer.matrices), key=clues.position)
     head = set()
     for at, layer in enumerate(layers):
         if isinstance(layer.module, nn.RNNBase):
             continue
-        around = list(takewhile(lambda part: part is not root, layer.lineage()))
+        around = layer.lineage[: layer.lineage.index(root)]
         if any(has_word(part.name, HEAD) for part in around):
             head.add(layer)
         elif not convolutions(layer) and not any(_feeds(clues, layer, later) for later in layers[at + 1 :]):
             classifier = [part for part in around if not convolutions(part) and not any(map(part.holds, layers[:2]))]
-            head.update(classifier[-1].layers() if classifier else [layer])
+            head.update(classifier[-1].layers if classifier else [layer])
     return [layer for layer in layers if layer not in head or isinstance(layer.module, nn.RNNBase)]
 
 
@@ -70,7 +67,7 @@ def _is_input_token(location: Location, layers: list[Part], clues: NameClues) ->
 
 
 def _is_in_block(layer: Part, root: Part) -> bool:
-    around = takewhile(lambda part: part is not root, layer.lineage())
+    around = layer.lineage[: layer.lineage.index(root)]
     return any(part.matrices > 1 and has_word(part.kind, BLOCK) for part in around)
 
 
@@ -89,8 +86,7 @@ def _layer_before(norm: Part, earlier: list[Part], clues: NameClues) -> Part | N
     feeders = [layer for layer in earlier if layer.matrices and _feeds(clues, layer, norm)]
     number = split_number(norm.name)[1]
     if not isinstance(clues, FlowClues) and number is not None and norm.parent and not is_container(norm.parent):
-        namesakes = [
-            layer for layer in feeders if layer.parent is norm.parent and split_number(layer.name)[1] == number
-        ]
+        siblings = [layer for layer in feeders if layer.parent is norm.parent]
+        namesakes = [layer for layer in siblings if split_number(layer.name)[1] == number]
         feeders = namesakes or feeders  # `bn1` goes with `conv1`, wherever it is declared
     return feeders[-1] if feeders else None

@@ -13,7 +13,7 @@ from torch import nn
 
 from hydra_optim.structure.blocks import NameClues
 from hydra_optim.structure.flow import Flow, lowest_bit
-from hydra_optim.structure.tree import Location, Part, Tree, is_container, is_embedding_layer, is_norm
+from hydra_optim.structure.tree import Location, Part, Tree, is_container, is_embedding_layer
 from hydra_optim.structure.trunks import Trunk, looks_like_input
 from hydra_optim.structure.vocabulary import EMBEDDING, HEAD, POSITION, STEM, TRANSITION, has_word, split_number
 
@@ -31,17 +31,21 @@ class Numbering:
     levels: dict[Location, int]
     source: str  # what gave the levels, as a plan shows it
     trunk: Trunk | None = None  # None if the levels were given, or the network has no blocks
-    by_convention: set[Location] = field(default_factory=set)  # placed as a published recipe does, not as data flows
+    by_convention: dict[Location, str] = field(default_factory=dict)  # not placed as the data flows, but by this
+
+    @property
+    def stem(self) -> list[Location]:
+        return [location for location, level in self.levels.items() if level == STEM_LEVEL]
 
 
-def number_by_names(tree: Tree, trunk: Trunk, *, join_earlier: bool = False) -> Numbering:
+def number_by_names(tree: Tree, trunk: Trunk, join_earlier: bool) -> Numbering:
     """Number a trunk's blocks, and place the rest of its module by the order of declaration.
 
     What comes before the blocks is stem. A layer between two blocks takes the level of the block in its own stage,
     or else of the later block. With `join_earlier` it always takes the earlier block's.
     """
     placer = _Placer(trunk, join_earlier)
-    holders = {part for block in trunk.blocks for part in block.lineage()}
+    holders = {part for block in trunk.blocks for part in block.lineage}
     levels: dict[Location, int] = {}
 
     def visit(part: Part) -> None:
@@ -137,7 +141,7 @@ class _Placer:
         if missing not in (0, 1) or has_word(name, HEAD):
             return {}
         first_levels = [self._first_level(stage) for stage in stages]
-        if all(map(is_norm, layers)):
+        if all(layer.is_norm for layer in layers):
             last_levels = [level - 1 for level in first_levels[1:]]
             return dict(zip(layers, [*last_levels, self.top], strict=False))
         if not has_word(name, EMBEDDING, TRANSITION):
@@ -172,7 +176,7 @@ def _lists_beside(parent: Part, stages: list[Part]) -> dict[str, list[Part]]:
 
 def _backbone(trunk: Trunk) -> Part:
     """The smallest part with the blocks and an input layer. Wrappers add only heads to it."""
-    path_up = [part for part in trunk.blocks[0].lineage() if trunk.scope.holds(part)]
+    path_up = [part for part in trunk.blocks[0].lineage if trunk.scope.holds(part)]
     for inner, part in pairwise(path_up):
         declared_before = part.children[: part.children.index(inner)]
         if any(looks_like_input(child) and not has_word(child.name, POSITION) for child in declared_before):
@@ -200,7 +204,10 @@ class _TrunkFlow:
 
     def __init__(self, flow: Flow, numbering: Numbering):
         self.numbering = numbering
-        self.fixed = _fixed_levels(flow, numbering)
+        self.fixed = dict(numbering.levels)  # all that a timm model's matcher gives, or else the blocks' own levels
+        if numbering.trunk:
+            numbered = enumerate(numbering.trunk.blocks, 1)
+            self.fixed = {location: level for level, block in numbered for location in flow.tree.under(block)}
         marks = [0] * len(flow.steps)
         self.first_steps: dict[int, int] = {}  # by level
         for location, level in self.fixed.items():
@@ -211,7 +218,7 @@ class _TrunkFlow:
         self.fed_by = flow.upstream(marks)
         self.feeds = [mask | own for mask, own in zip(flow.downstream(marks), marks, strict=True)]
         # Every module on the way from the model down to a parameter with a fixed level.
-        self.holders = {part for location in self.fixed for part in location.owner.lineage()}
+        self.holders = set().union(*(location.owner.lineage for location in self.fixed))
 
     def previous_level(self, step: int) -> int:
         """The level of the last block that ends before `step`, or else the stem's."""
@@ -228,7 +235,7 @@ class _TrunkFlow:
         return previous + 1 + lowest_bit(later) if later else None
 
 
-def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, *, join_earlier: bool = False) -> None:
+def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, join_earlier: bool) -> None:
     """Correct the guesses in `numberings` for everything under `root` that the flow can place."""
     trunks = [_TrunkFlow(flow, numbering) for numbering in numberings]
     fixed = {location for trunk in trunks for location in trunk.fixed}
@@ -256,17 +263,9 @@ def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, *, join_e
             place.numbering.levels[location] = place.level
 
 
-def _fixed_levels(flow: Flow, numbering: Numbering) -> dict[Location, int]:
-    """The blocks' own levels; or, for a timm model, all that its matcher gives."""
-    if numbering.trunk is None:
-        return dict(numbering.levels)
-    numbered = enumerate(numbering.trunk.blocks, 1)
-    return {location: level for level, block in numbered for location in flow.tree.under(block)}
-
-
 def _lists_without_blocks(flow: Flow, root: Part, fixed: set[Location]) -> Iterator[list[list[Location]]]:
     """Each list that has no blocks in it, as the parameters of each of its members."""
-    for part in root.walk():
+    for part in root.parts:
         if isinstance(part.module, nn.ModuleList | nn.ParameterList) and fixed.isdisjoint(flow.tree.under(part)):
             yield [[location] for location in part.own] + [flow.tree.under(child) for child in part.children]
 
@@ -279,16 +278,13 @@ def _paired_with_blocks(flow: Flow, members: list[list[Location]], trunk: _Trunk
     numbering = trunk.numbering
     run_lengths = [len(run.blocks) for run in numbering.trunk.runs] if numbering.trunk else []
     steps = [flow.steps_of(location.parameter for location in member) for member in members]
-    block_count = numbering.top - 1
-    has_one_per_block = len(members) in (*run_lengths, block_count)
+    has_one_per_block = len(members) in (*run_lengths, numbering.top - 1)
     if len(members) < 2 or not has_one_per_block or not all(steps):
         return {}
     inputs = [trunk.previous_level(max(member_steps)) for member_steps in steps]
     are_consecutive = inputs == list(range(inputs[0], inputs[0] + len(members)))
-    if not are_consecutive:
-        return {}
     return_to_trunk = all(trunk.next_level(max(member_steps)) for member_steps in steps[:-1])
-    if not return_to_trunk:
+    if not are_consecutive or not return_to_trunk:
         return {}
     run_starts = set(accumulate(run_lengths[:-1], initial=1))
     # The first member takes the output of a run's first block, or else that block's input.
@@ -323,7 +319,7 @@ def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier
         is_timms_head = following == numbering.top - 1 and numbering.scope.holds(location.owner)
         return _HEAD if is_timms_head else _Place(numbering, following)
     earlier, later = (numbering.trunk.blocks[level - 1] for level in (previous, following))
-    holder = next(part for part in location.owner.lineage() if part in trunk.holders)
+    holder = next(part for part in location.owner.lineage if part in trunk.holders)
     ends_stage = _is_output_norm(location.owner, holder)
     block = _block_to_join(holder, earlier, later, join_earlier or ends_stage)
     return _Place(numbering, previous if block is earlier else following)
@@ -331,9 +327,9 @@ def _place(location: Location, step: int, trunks: list[_TrunkFlow], join_earlier
 
 def _is_output_norm(layer: Part, holder: Part) -> bool:
     """Whether `layer` is a norm beside the stages, alone or in a list of norms, and not in a downsampling layer."""
-    if not is_norm(layer) or is_container(holder) or layer.parent is None:
+    if not layer.is_norm or is_container(holder) or layer.parent is None:
         return False
-    return layer.parent is holder or all(map(is_norm, layer.parent.children))
+    return layer.parent is holder or all(sibling.is_norm for sibling in layer.parent.children)
 
 
 def _places_of_unreached(
@@ -342,13 +338,13 @@ def _places_of_unreached(
     """A parameter that the pass missed goes with the rest of its module, if all of that is at one place."""
     places_in: dict[Part, set[_Place]] = defaultdict(set)
     for location, place in places.items():
-        for part in location.owner.lineage():
+        for part in location.owner.lineage:
             if part in holders:
                 break
             places_in[part].add(place)
     found = {}
     for location in loose:
-        nearest = next((places_in[part] for part in location.owner.lineage() if part in places_in), set())
+        nearest = next((places_in[part] for part in location.owner.lineage if part in places_in), set())
         if location not in places and len(nearest) == 1:
             (found[location],) = nearest
     return found

@@ -12,7 +12,7 @@ from hydra_optim.structure.tree import (
     convolutions,
     has_twin,
     is_embedding_layer,
-    is_norm,
+    is_numbered,
 )
 from hydra_optim.structure.trunks import looks_like_input
 from hydra_optim.structure.vocabulary import EMBEDDING, has_word
@@ -28,7 +28,7 @@ def find_roles(tree: Tree, clues: FlowClues | None = None) -> dict[NamedParamete
     It is `embedding` for input layers, `head` for output layers, `hidden` or `experts` for the matrices between
     them, and `other` for vectors and tables.
     """
-    layers = [layer for layer in tree.root.layers() if layer.matrices]
+    layers = [layer for layer in tree.root.layers if layer.matrices]
     roles = _with_role(tree, _guess_outputs(tree, layers), "head")
     roles |= _with_role(tree, _guess_inputs(tree, layers), "embedding")
     if clues:
@@ -77,18 +77,19 @@ def _is_fixed_sum(parameter: NamedParameter) -> bool:
 
 
 def _is_in_stacked_block(layer: Part, clues: FlowClues) -> bool:
-    """Whether `layer` is in a block that another of its class feeds. A detector's heads, one a scale, are not."""
-    for block in layer.lineage():
+    """Whether `layer` is in a block that feeds, or is fed by, one of its class. A detector's heads are not."""
+    for block in layer.lineage:
         if block.parent and block.name.isdecimal() and block.matrices > 1:
             twins = [other for other in block.parent.children if other is not block and other.kind == block.kind]
-            if any(clues.feeds(twin, block, with_gradient=True) for twin in twins):
+            pairs = [pair for twin in twins for pair in ((twin, block), (block, twin))]
+            if any(clues.feeds(*pair, with_gradient=True) for pair in pairs):
                 return True
     return False
 
 
 def _joins_block(layer: Part, step: int, clues: FlowClues) -> bool:
     """Whether `layer` brings a second input into a numbered module that is running, as a cross-attention's key does."""
-    return any(above.name.isdecimal() and clues.position(above) < step for above in layer.lineage())
+    return any(above.name.isdecimal() and clues.position(above) < step for above in layer.lineage)
 
 
 def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParameter]:
@@ -97,7 +98,7 @@ def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParamete
     A tied parameter is in two layers, so it stands alone. A token isn't applied as a layer is, so it gives nothing.
     """
     location = parameter.locations[0]
-    layers = [part for part in location.owner.lineage() if part.is_layer and part.matrices]
+    layers = [part for part in location.owner.lineage if part.is_layer and part.matrices]
     if len(parameter.locations) > 1:
         return [parameter]
     if layers:
@@ -106,7 +107,7 @@ def _with_its_layer(parameter: NamedParameter, tree: Tree) -> list[NamedParamete
 
 
 def _guess_inputs(tree: Tree, layers: list[Part]) -> list[Part]:
-    named = [part for part in tree.root.walk() if part.matrices == 1 and has_word(part.name, EMBEDDING)]
+    named = [part for part in tree.root.parts if part.matrices == 1 and has_word(part.name, EMBEDDING)]
     inputs = [part for part in (*filter(looks_like_input, layers), *named) if not _is_projection_in_block(part)]
     inputs += filter(is_embedding_layer, layers)
     if layers and (not inputs or convolutions(layers[0])):
@@ -121,7 +122,7 @@ def _is_projection_in_block(part: Part) -> bool:
 
 
 def _declared_classifiers(tree: Tree) -> list[Part]:
-    parts = {part.path: part for part in tree.root.walk()}
+    parts = {part.path: part for part in tree.root.parts}
     models = [part for part in parts.values() if part.method("get_classifier")]
     paths = [f"{model.path}.{name}".lstrip(".") for model in models for name in classifier_names(model)]
     return [parts[path] for path in paths if path in parts]
@@ -129,11 +130,11 @@ def _declared_classifiers(tree: Tree) -> list[Part]:
 
 def _guess_outputs(tree: Tree, layers: list[Part]) -> list[Part]:
     outputs = _declared_classifiers(tree)
-    for part in tree.root.walk():
+    for part in tree.root.parts:
         is_classifier = has_word(part.name, _CLASSIFIER) and not part.method("get_classifier")
         is_output_layer = part.is_layer and has_word(part.name, _OUTPUT_LAYER)
         if (is_classifier or is_output_layer) and not _is_in_block(part):
-            outputs += [layer for layer in part.layers() if layer.matrices][-1:]
+            outputs += [layer for layer in part.layers if layer.matrices][-1:]
     if layers and not _is_in_block(layers[-1]):
         is_top_level = layers[-1].parent is tree.root
         if is_top_level or not outputs:
@@ -144,14 +145,14 @@ def _guess_outputs(tree: Tree, layers: list[Part]) -> list[Part]:
 def _role_by_shape(location: Location) -> str:
     name, owner, shape = location.attribute, location.owner, location.parameter.value.shape
     is_table = "bias" in name or has_word(name, EMBEDDING)
-    if len(shape) < 2 or is_table or is_norm(owner):
+    if len(shape) < 2 or is_table or owner.is_norm:
         return "other"
     if _is_vector(location) and not all(map(_is_vector, owner.own)):  # such as weight_norm's magnitude
         return "other"
     if "weight" not in name and not name.endswith("proj"):
         # Outside every list of blocks, a module of bare parameters holds tokens, such as Perceiver's latents.
-        is_in_list = any(above.name.isdecimal() for above in owner.lineage())
-        if _is_vector(location) or not owner.is_layer or not is_in_list:
+        is_bare_matrix = owner.is_layer and is_numbered(owner) and not _is_vector(location)
+        if not is_bare_matrix:
             return "other"
     if len(shape) != 3 or isinstance(owner.module, ConvBase):
         return "hidden"
@@ -167,4 +168,4 @@ def _is_vector(location: Location) -> bool:
 
 def _is_in_block(part: Part) -> bool:
     """Whether `part` lies in a numbered module of several matrices, beside another of that class."""
-    return any(above.name.isdecimal() and above.matrices > 1 and has_twin(above) for above in part.lineage())
+    return any(above.name.isdecimal() and above.matrices > 1 and has_twin(above) for above in part.lineage)

@@ -9,9 +9,8 @@ from hydra_optim.structure.flow import lowest_bit
 from hydra_optim.structure.tree import Part, is_container, is_embedding_layer
 from hydra_optim.structure.trunks import Trunk, is_in_decoder, scope_of, self_contained_trunk, size_of
 
-_MIN_STAGE_SIZE = (
-    0.5  # a further stage's blocks against the last ones. A ResNet's only grow, and a new decoder's shrink
-)
+# A further stage's blocks against the last ones. A ResNet's only grow, and a new decoder's shrink.
+_MIN_STAGE_SIZE = 0.5
 
 
 def trace_trunks(root: Part, runs: list[BlockRun], known: Collection[Part], clues: FlowClues) -> list[Trunk]:
@@ -52,13 +51,10 @@ class _TrunkBuilder:
             pass  # layers between a timm model's blocks
         elif not (sources or follows_known):
             self._trunks.append(Trunk([run], scope))
-        elif follows_known or not all(self._feeds_trunk(other, sources[-1]) for other in sources[:-1]):
-            self._heads.append(run)
+        elif not follows_known and self._continues(sources, run, blocks[0]):
+            sources[-1].extend(run)
         else:
-            self._add_after(sources[-1], run, blocks[0])
-
-    def _feeds_trunk(self, earlier: Trunk, later: Trunk) -> bool:
-        return self._clues.feeds(earlier.blocks[-1], later.blocks[0])
+            self._heads.append(run)
 
     def _interleaved_trunk(self, blocks: list[Part]) -> Trunk | None:
         """The trunk with which these blocks take turns: each feeds the other."""
@@ -82,20 +78,17 @@ class _TrunkBuilder:
         elif len(run.blocks) > len(trunk.blocks):
             self._trunks[self._trunks.index(trunk)] = Trunk([run], trunk.scope)
 
-    def _add_after(self, trunk: Trunk, run: BlockRun, first_block: Part) -> None:
-        """Add a run that takes `trunk`'s output, as more of that trunk or as a head."""
+    def _continues(self, sources: list[Trunk], run: BlockRun, first_block: Part) -> bool:
+        """Whether `run` is more of the last of its `sources`: in its list, on its residual stream, or a next stage."""
+        *earlier, trunk = sources
+        joins_towers = not all(self._clues.feeds(other.blocks[-1], trunk.blocks[0]) for other in earlier)
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
-        if not follows_head and self._is_same_network(trunk, run) and self._could_continue(trunk, run):
-            trunk.extend(run)
-        else:
-            self._heads.append(run)
-
-    def _could_continue(self, trunk: Trunk, run: BlockRun) -> bool:
-        """Whether `run` is no decoder, and shares the trunk's list or its residual stream, or is a further stage."""
+        if joins_towers or follows_head or not self._is_same_network(trunk, run):
+            return False
         if is_in_decoder(run, self._root) and not is_in_decoder(trunk.runs[-1], self._root):
             return False
         last = trunk.blocks[-1]
-        holder_of_both = next(part for part in last.lineage() if part.holds(run.enclosure))
+        holder_of_both = next(part for part in last.lineage if part.holds(run.enclosure))
         if isinstance(holder_of_both.module, nn.ModuleList):
             return True
         if any(self._clues.share_stream(block, run.blocks[-1]) for block in trunk.blocks[-2:-1]):
@@ -125,9 +118,7 @@ class _TrunkBuilder:
         """
         scope, next_scope = self._scope(trunk.runs), self._scope([run])
         are_twins = scope.parent is next_scope.parent and scope.kind == next_scope.kind
-        if are_twins and not is_container(scope):
-            return True
-        if scope.holds(run.blocks[0]):
+        if (are_twins and not is_container(scope)) or scope.holds(run.blocks[0]):
             return True
         inputs = self._inputs[trunk.runs[0]]
         is_whole_backbone = bool(inputs) and all(map(scope.holds, inputs))

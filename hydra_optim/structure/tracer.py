@@ -125,14 +125,14 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = tensors_in(written_arguments(func, args, kwargs))
+        inputs, written = tensors_in((args, kwargs)), tensors_in(written_arguments(func, args, kwargs))
         for tensor in written:
             if _address(tensor) in self._guarded:
                 self._overwritten.append((tensor.detach(), tensor.clone()))
-        result = self._meta.run(func, args, kwargs) if self._meta else func(*args, **kwargs)
+        result = self._meta.run(func, args, kwargs, inputs) if self._meta else func(*args, **kwargs)
         if self._recorder:
             outputs = tensors_in(result)
-            self._recorder.record(func.__name__, tensors_in((args, kwargs)), outputs, written)
+            self._recorder.record(func.__name__, inputs, outputs, written)
             if not self._modules_running:  # an example that is a function makes its inputs here
                 self._recorder.mark_as_input(outputs)
         return result
@@ -152,12 +152,12 @@ class _MetaRunner:
         self.needed_values = False  # an operation needed real values, so a failure isn't the example's fault
         self._results: dict[Any, Tensor] = {}
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        on_meta = [tensor.is_meta for tensor in tensors_in((args, kwargs))]
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        on_meta = [tensor.is_meta for tensor in inputs]
         if not any(on_meta):
             return func(*args, **kwargs)
         if not all(on_meta):
-            args, kwargs = tree_map_only(Tensor, _to_meta, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
         if "device" in kwargs:  # such as `.to(input_ids.device)`
             kwargs = {**kwargs, "device": torch.device("meta")}
         if torch.Tag.data_dependent_output in func.tags and args[0].dtype is torch.bool:
@@ -179,10 +179,6 @@ class _MetaRunner:
             self._results[key] = result
         known = self._results[key]
         return torch.empty_strided(known.shape, known.stride(), dtype=known.dtype, device="meta")
-
-
-def _to_meta(tensor: Tensor) -> Tensor:
-    return tensor.to("meta")
 
 
 def _signature(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ _NORM_CLASS = re.compile(
 _PEFT_ORIGINALS = ("base_layer", "original_module")  # where peft keeps the layer that it wraps
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Part:
     """A module that has parameters, itself or further down. A shared module is a part in each place."""
 
@@ -27,40 +27,21 @@ class Part:
     path: str
     module: nn.Module
     parent: "Part | None"
+    kind: str  # its class's name
     children: list["Part"] = field(default_factory=list)
+    lineage: tuple["Part", ...] = ()  # this part, then those above it
+    parts: list["Part"] = field(default_factory=list)  # this part, then all under it
+    layers: list["Part"] = field(default_factory=list)  # the outermost layers among those
     own: list["Location"] = field(default_factory=list)  # the parameters that it holds directly
     span: range = range(0)  # the indices in `Tree.locations` of all parameters under it
     is_layer: bool = False  # one operation, perhaps with adapters inside
+    is_norm: bool = False  # by its class's name, since most libraries' norms don't derive from torch's
     matrices: int = 0  # how many layers under it are linear maps, convolutions or embeddings
     norms: int = 0  # how many are normalisation layers
 
-    @property
-    def kind(self) -> str:
-        """The class's name. FSDP2 and parametrizations swap in a subclass with a prefixed one."""
-        return type(self.module).__name__.removeprefix("FSDP").removeprefix("Parametrized")
-
-    def walk(self) -> Iterator["Part"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
-
-    def layers(self) -> Iterator["Part"]:
-        if self.is_layer:
-            yield self
-        else:
-            for child in self.children:
-                yield from child.layers()
-
-    def lineage(self) -> Iterator["Part"]:
-        """This part, then those above it."""
-        part: Part | None = self
-        while part is not None:
-            yield part
-            part = part.parent
-
     def holds(self, other: "Part") -> bool:
         """Whether `other` is this part, or lies under it."""
-        return self in other.lineage()
+        return self in other.lineage
 
     def relative(self, name: str) -> str:
         """The full `name` of something under this part, without the part's own path."""
@@ -135,7 +116,9 @@ class Tree:
 
     def _read(self, module: nn.Module, name: str, parent: Part | None, ancestors: tuple[int, ...]) -> Part:
         module, parallel = _unwrap(module)
-        part = Part(name, _join(parent.path, name) if parent else name, module, parent)
+        kind = type(module).__name__.removeprefix("FSDP").removeprefix("Parametrized")  # both swap in a subclass
+        part = Part(name, _join(parent.path, name) if parent else name, module, parent, kind)
+        part.lineage, part.parts = (part, *parent.lineage) if parent else (part,), [part]
         if parallel:
             self.parallel.append((part, parallel))
         start, ancestors = len(self.locations), (*ancestors, id(module))
@@ -152,6 +135,7 @@ class Tree:
                 child = self._read(inner, child_name, part, ancestors)
                 if child.span:
                     part.children.append(child)
+                    part.parts += child.parts
         part.span = range(start, len(self.locations))
         _count_layers(part)
         return part
@@ -176,12 +160,14 @@ def _name_before_pruning(module: nn.Module, name: str) -> str:
 
 
 def _count_layers(part: Part) -> None:
-    """Set `is_layer`, `matrices` and `norms`. The part's children have theirs already."""
+    """Say what `part` is, and count what it holds. Its children have been counted already."""
     part.is_layer = not part.children or _has_adapters(part)
+    part.is_norm = not part.children and _is_norm_class(class_names(part.module))
+    part.layers = [part] if part.is_layer else [layer for child in part.children for layer in child.layers]
     if not part.is_layer:
         part.matrices = sum(child.matrices for child in part.children)
         part.norms = sum(child.norms for child in part.children)
-    if is_norm(part):
+    if part.is_norm:
         part.norms = 1
     elif any(location.parameter.value.ndim > 1 and "weight" in location.attribute for location in part.own):
         part.matrices += 1
@@ -215,12 +201,12 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
 
 def class_names(module: nn.Module) -> frozenset[str]:
     """The names of the module's class and of all its base classes."""
-    return _names_of_classes(type(module).__mro__)
+    return _names_of_bases(type(module))
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_of_classes(classes: tuple[type, ...]) -> frozenset[str]:
-    return frozenset(cls.__name__ for cls in classes)
+def _names_of_bases(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -228,17 +214,12 @@ def _is_norm_class(names: frozenset[str]) -> bool:
     return names.isdisjoint({"Linear", "Embedding", ConvBase.__name__}) and any(map(_NORM_CLASS.search, names))
 
 
-def is_norm(part: Part) -> bool:
-    """Whether `part` is a normalisation layer, by its class's name: most libraries' don't derive from torch's."""
-    return not part.children and _is_norm_class(class_names(part.module))
-
-
 def is_batch_norm(part: Part) -> bool:
-    return is_norm(part) and any("BatchNorm" in name or "InstanceNorm" in name for name in class_names(part.module))
+    return part.is_norm and any("BatchNorm" in name or "InstanceNorm" in name for name in class_names(part.module))
 
 
 def is_embedding_layer(part: Part) -> bool:
-    return part.is_layer and any(isinstance(inner.module, nn.Embedding | nn.EmbeddingBag) for inner in part.walk())
+    return part.is_layer and any(isinstance(inner.module, nn.Embedding | nn.EmbeddingBag) for inner in part.parts)
 
 
 def is_container(part: Part) -> bool:
@@ -254,8 +235,13 @@ def has_twin(part: Part) -> bool:
     return any(other is not part and other.kind == part.kind for other in siblings)
 
 
+def is_numbered(part: Part) -> bool:
+    """Whether `part` is a member of a list, or lies in one."""
+    return any(above.name.isdecimal() for above in part.lineage)
+
+
 def convolutions(part: Part) -> list[Any]:
-    return [inner.module for inner in part.walk() if isinstance(inner.module, ConvBase)]
+    return [inner.module for inner in part.parts if isinstance(inner.module, ConvBase)]
 
 
 def classifier_names(part: Part) -> list[str]:
@@ -269,4 +255,4 @@ def classifier_names(part: Part) -> list[str]:
     except AttributeError:  # a subclass has deleted it
         return []
     modules = modules if isinstance(modules, tuple) else (modules,)
-    return [part.relative(inner.path) for inner in part.walk() if inner.module in modules]
+    return [part.relative(inner.path) for inner in part.parts if inner.module in modules]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, FlowClues, NameClues, find_runs
+from hydra_optim.errors import ConfigError, some
+from hydra_optim.structure.blocks import FULL_BLOCK, SMALL_BLOCK, BlockRun, FlowClues, NameClues, find_runs, nested_run
 from hydra_optim.structure.tree import NamedParameter, Part, Tree, convolutions, is_container, is_embedding_layer
 from hydra_optim.structure.vocabulary import HEAD, POSITION, QUERY, STEM, TRUNK, has_word
 
@@ -46,8 +47,10 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> tup
     If there are none, the second list has the runs in a head, which count only if the model has no other depth.
     """
     in_head: list[BlockRun] = []
+    nested = None if known else nested_run(root, clues)
     for min_matrices in (FULL_BLOCK, SMALL_BLOCK):
-        found = find_runs(root, clues, known, min_matrices)
+        found = find_runs(root, clues, [nested.parent] if nested else known, min_matrices)
+        found += [nested] if nested else []
         runs = [run for run in found if len(run.blocks) > 1]
         if isinstance(clues, FlowClues):  # a flow can also place a lone block, which its class gives away
             kinds = {block.kind for run in runs for block in run.blocks if not is_container(block)}
@@ -86,7 +89,7 @@ def _is_only_block(found: list[BlockRun], root: Part) -> bool:
 
 def _branch(run: BlockRun, root: Part) -> list[Part]:
     """The modules around `run`, up to `root`, but without those that hold all of `root`'s parameters."""
-    return [part for part in run.enclosure.lineage() if root.holds(part) and len(part.span) < len(root.span)]
+    return [part for part in run.enclosure.lineage if root.holds(part) and len(part.span) < len(root.span)]
 
 
 def _is_decoder(part: Part) -> bool:
@@ -121,12 +124,8 @@ def _is_in_stem(run: BlockRun, root: Part, runs: list[BlockRun], clues: NameClue
 
 def scope_of(part: Part, root: Part, others: Collection[Part]) -> Part:
     """The largest part that holds `part` and none of `others`."""
-    scope = part
-    for above in part.lineage():
-        if not root.holds(above) or any(above.holds(other) for other in others):
-            break
-        scope = above
-    return scope
+    free = [above for above in part.lineage if root.holds(above) and not any(map(above.holds, others))]
+    return free[-1] if free else part
 
 
 def looks_like_input(part: Part) -> bool:
@@ -145,7 +144,7 @@ def inputs_beside(run: BlockRun, scope: Part, others: Collection[Part]) -> list[
 
     The candidates are the first block, its siblings, and the siblings of the modules around it.
     """
-    path_up = [part for part in run.blocks[0].lineage() if scope.holds(part)]
+    path_up = [part for part in run.blocks[0].lineage if scope.holds(part)]
     beside = [child for part in path_up[1:] for child in part.children if child not in path_up]
     free = [child for child in beside if not any(child.holds(other) for other in others)]
     return list(filter(looks_like_input, [run.blocks[0], *free]))
@@ -167,74 +166,64 @@ def without_new_branches(trunks: list[Trunk], known: Collection[Part]) -> list[T
 
 
 def _is_mlp(block: Part) -> bool:
-    matrices = [layer for layer in block.layers() if layer.matrices]
-    has_only_linear = all(any(isinstance(part.module, nn.Linear) for part in layer.walk()) for layer in matrices)
+    matrices = [layer for layer in block.layers if layer.matrices]
+    has_only_linear = all(any(isinstance(part.module, nn.Linear) for part in layer.parts) for layer in matrices)
     return has_only_linear and block.matrices <= _MAX_MLP_MATRICES
 
 
-@dataclass
-class TrunkGuess:
-    trunks: list[Trunk]
-    unclear: list[BlockRun]  # names can't tell how these join the trunks
+def example_needed(doubt: str) -> ConfigError:
+    return ConfigError(
+        f"Layer decay {doubt}. Pass example_inputs, and the data flow decides. Or list the levels in "
+        "grouping.layers, or the trunks in grouping.backbone."
+    )
 
 
 def guess_trunks(
     tree: Tree, root: Part, runs: list[BlockRun], known: Collection[Part], frozen: set[NamedParameter]
-) -> TrunkGuess:
-    """The trunks among the `runs` under `root`, besides the `known` ones."""
-    guess = _guess(root, runs, known)
-    if not guess.unclear:
-        return guess
+) -> list[Trunk]:
+    """The trunks among the `runs` under `root`, besides the `known` ones. Raises where names can't tell."""
 
-    # Nothing depends on the levels of what is frozen, such as a teacher beside its student.
     def trains(part: Part) -> bool:
         return not frozen.issuperset(tree.parameters_of(part))
 
-    trained_runs = [run for run in runs if any(map(trains, run.blocks))]
-    without_frozen = _guess(root, trained_runs, list(filter(trains, known)))
-    return guess if without_frozen.unclear else without_frozen
+    trunks, unclear = _guess(root, runs, known)
+    if unclear:  # nothing depends on the levels of what is frozen, such as a teacher beside its student
+        trained_runs = [run for run in runs if any(map(trains, run.blocks))]
+        trunks, still_unclear = _guess(root, trained_runs, list(filter(trains, known)))
+        if still_unclear:
+            raise example_needed(f"found several runs of blocks, and can't tell how {some(unclear)} join up")
+    return trunks
 
 
-def _guess(root: Part, runs: list[BlockRun], known: Collection[Part]) -> TrunkGuess:
+def _guess(root: Part, runs: list[BlockRun], known: Collection[Part]) -> tuple[list[Trunk], list[BlockRun]]:
+    """The trunks, and the runs of which names can't tell how they join those."""
     if len(runs) == 1 and not known:
-        return TrunkGuess([Trunk(runs, root)], [])
-    trunks, rest = [], []
-    for run in runs:
-        if trunk := self_contained_trunk(run, root, runs, known):
-            trunks.append(trunk)
-        else:
-            rest.append(run)
-    if not rest:
-        return TrunkGuess(trunks, [])
+        return [Trunk(runs, root)], []
+    trunks = [trunk for run in runs if (trunk := self_contained_trunk(run, root, runs, known))]
+    rest = [run for run in runs if not any(run in trunk.runs for trunk in trunks)]
     # Runs without an input of their own work on a trunk's output, and so are head. But an input layer that no trunk
     # has taken could be theirs.
     taken = [*known, *(trunk.scope for trunk in trunks)]
-    if taken and not _has_stray_input(root, taken):
-        return TrunkGuess(trunks, [])
+    if not rest or (taken and not _has_stray_input(root, taken)):
+        return trunks, []
     # Otherwise all is clear only if what is left over is called a decoder, as in MAE or a U-Net, and reads no tokens.
     left_over = sorted(rest, key=lambda run: run.blocks[0].span.start)
-    if not taken:
-        first = left_over.pop(0)
-        trunks = [Trunk([first], root, decoders=left_over)]
+    trunks = trunks if taken else [Trunk([left_over.pop(0)], root, decoders=left_over)]
     is_clear = all(_is_task_decoder(run, root, taken) for run in left_over)
-    return TrunkGuess(trunks, [] if is_clear else rest)
+    return trunks, [] if is_clear else rest
 
 
 def _is_task_decoder(run: BlockRun, root: Part, taken: Collection[Part]) -> bool:
+    is_way_up = any(_WAY_UP.match(part.name) for part in run.blocks[0].lineage)
     tables = filter(is_embedding_layer, inputs_beside(run, root, taken))
-    return _is_named_decoder(run, root) and not any(map(_could_read_tokens, tables))
-
-
-def _is_named_decoder(run: BlockRun, root: Part) -> bool:
-    is_way_up = any(_WAY_UP.match(part.name) for part in run.blocks[0].lineage())
-    return is_way_up or is_in_decoder(run, root)
+    return (is_way_up or is_in_decoder(run, root)) and not any(map(_could_read_tokens, tables))
 
 
 def self_contained_trunk(run: BlockRun, root: Part, runs: list[BlockRun], known: Collection[Part]) -> Trunk | None:
     """`run` as a trunk, if one module holds it and its input, and no other run."""
     others = [*known, *(other.enclosure for other in runs if other is not run)]
     scope = scope_of(run.enclosure, root, others)
-    if any(scope.holds(other) for other in others):
+    if any(map(scope.holds, others)):
         return None
     parent = scope.parent
     if parent and isinstance(parent.module, nn.Sequential) and scope is not parent.children[0]:
@@ -255,7 +244,7 @@ def _could_read_tokens(part: Part) -> bool:
     if is_embedding_layer(part):
         rows = next(part.module.parameters()).shape[0]
         return rows > _MAX_FIXED_TOKENS or "embed_tokens" in part.name
-    return part.matrices == 1 or any(map(is_embedding_layer, part.walk()))
+    return part.matrices == 1 or any(map(is_embedding_layer, part.parts))
 
 
 def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:

@@ -25,20 +25,16 @@ OPERATION = _words(r"conv|fc|linear|proj")
 PARALLEL = _words(r"expert|head|branch|branche")
 POSITION = _words(f"{_POSITION}|rel|relative")
 QUERY = _words(r"query|queries")
-# Such as `soft_prompt` and peft's `prompt_encoder`, but not `prompt_norm`, which only works on a text.
-PROMPT = re.compile(r"(?<![a-z])(prompts?|prefix(es)?)(_(emb[a-z]*|tokens?|encoder|learner|keys?|values?))?$")
 
 
-@functools.lru_cache(maxsize=8192)
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
-
-
+@functools.lru_cache(maxsize=16384)
 def has_word(name: str, *kinds: re.Pattern[str]) -> bool:
     """Whether an attribute's or a class's name has a word of one of `kinds`."""
-    return any(kind.search(_snake_case(name)) for kind in kinds)
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+    return any(kind.search(snake_case) for kind in kinds)
 
 
+@functools.lru_cache(maxsize=4096)
 def split_number(name: str) -> tuple[str, int | None]:
     """`layer3` is ("layer", 3), `inception4a` is ("inception", 4), and `fc` is ("fc", None)."""
     found = re.match(r"(\D*)(\d+)", name)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from hydra_optim.config import checks
 from hydra_optim.errors import ConfigError
+from hydra_optim.grouping.conventions import Convention
+from hydra_optim.grouping.levels import Level, combine, number_trunks
 from hydra_optim.grouping.plan import Plan
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.structure.conventions import Convention
-from hydra_optim.structure.levels import Level, combine, read_levels
 from hydra_optim.tuning.measurement import Measurement, Squares
 
 _SHORTEST_INTERVAL = 20  # updates. On a tiny model a measurement costs a fifth of an update, or 1% at this rate
@@ -172,7 +172,10 @@ def _levels_by_name(plan: Plan) -> dict[str, Level]:
     if planned := {entry.name: entry.level for entry in plan.entries if entry.level}:
         return planned
     frozen = {entry.named for entry in plan.entries if entry.frozen}
-    numberings = read_levels(plan.view, plan.tree.root, Convention(), frozen).numberings
+    try:
+        numberings = number_trunks(plan.view, plan.tree.root, Convention(), frozen)
+    except ConfigError:  # only an example could tell
+        return {}
     found = combine(plan.tree, numberings, frozen) if numberings else {}
     return {parameter.name: level for parameter, level in found.items()}
 

@@ -266,9 +266,9 @@ class _Logging(_MetaRunner):
         super().__init__()
         self._log, self._results = log, self.known_results
 
-    def run(self, func, args, kwargs):
-        self._log.append((func, [value.shape for value in args if isinstance(value, torch.Tensor)]))
-        return super().run(func, args, kwargs)
+    def run(self, func, args, kwargs, inputs):
+        self._log.append((func, [tensor.shape for tensor in inputs]))
+        return super().run(func, args, kwargs, inputs)
 
 
 def first_pass(model, example, log):

@@ -1,7 +1,7 @@
 """Where the published recipes for ViTs and Swins number a model in their own way, and which models they fit."""
 
-from hydra_optim.structure.placement import STEM_LEVEL, Numbering
-from hydra_optim.structure.tree import Location, Part, Tree, convolutions, is_norm
+from hydra_optim.structure.placement import Numbering
+from hydra_optim.structure.tree import Location, Part, Tree, convolutions
 from hydra_optim.structure.trunks import Trunk
 
 
@@ -26,8 +26,7 @@ class VitConvention(Convention):
     def left_in_head(self, tree: Tree, numbering: Numbering, trunk: Trunk) -> list[Location]:
         """ViTDet's `residual` branches, and what BEiT and MAE don't count as stem."""
         residuals = [child for block in trunk.blocks for child in block.children if child.name == "residual"]
-        stem = [location for location, level in numbering.levels.items() if level == STEM_LEVEL]
-        not_stem = [location for location in stem if _is_norm_or_relative_bias(location, trunk.blocks[0])]
+        not_stem = [location for location in numbering.stem if _is_norm_or_relative_bias(location, trunk.blocks[0])]
         return not_stem + [location for part in residuals for location in tree.under(part)]
 
 
@@ -49,12 +48,12 @@ CONVENTIONS = {convention.option: convention for convention in (Convention(), Vi
 
 def _is_norm_or_relative_bias(location: Location, first_block: Part) -> bool:
     """Whether a stem's parameter is in a norm before the blocks, or in a relative position bias that they share."""
-    branch = [part for part in location.owner.lineage() if not part.holds(first_block)]
+    branch = [part for part in location.owner.lineage if not part.holds(first_block)]
     if not branch:
         return False
     outermost = branch[-1]
     words = outermost.name.split("_")
-    return is_norm(outermost) or "rel" in words or "relative" in words
+    return outermost.is_norm or "rel" in words or "relative" in words
 
 
 def fitting_option(tree: Tree, numbering: Numbering) -> str:
@@ -74,13 +73,12 @@ def fitting_option(tree: Tree, numbering: Numbering) -> str:
 
 
 def _has_merging_layers(trunk: Trunk) -> bool:
-    in_blocks = {part for block in trunk.blocks for part in block.walk()}
-    return any(part.name == "reduction" and part not in in_blocks for part in trunk.runs[0].parent.walk())
+    in_blocks = {part for block in trunk.blocks for part in block.parts}
+    return any(part.name == "reduction" and part not in in_blocks for part in trunk.runs[0].parent.parts)
 
 
 def _reads_patches(numbering: Numbering) -> bool:
-    stem = [location for location, level in numbering.levels.items() if level == STEM_LEVEL]
-    return any("patch" in location.name or location.parameter.value.ndim > 2 for location in stem)
+    return any("patch" in location.name or location.parameter.value.ndim > 2 for location in numbering.stem)
 
 
 def _is_uniform(tree: Tree, trunk: Trunk) -> bool:
