@@ -57,10 +57,11 @@ class LevelCheck(PlanCheck):
         numberings = [] if is_from_flow else self._read(view)
         problem = self._describe(find_contradictions(flow, self._claims(numberings)))
         is_whole = self._covers_trunks(flow)
-        if numberings and view.flow_clues and not problem:
-            if self._source.layers:  # the user may well leave blocks in the head
-                problem = self._describe_stacked_towers(view.flow_clues, numberings)
-            elif is_whole and (problem := self._describe_differences(flow, numberings)) and flow.has_gaps:
+        if self._source.layers and view.flow_clues:  # the user may well leave blocks in the head
+            problem = problem or self._describe_stacked_towers(view.flow_clues, numberings)
+        elif is_whole and not is_from_flow and not problem:
+            problem = self._describe_differences(flow, numberings)
+            if problem and flow.has_gaps:
                 self._give_up(f"its first pass was seen only in pieces, by which {problem}")
                 return
         if problem:
@@ -162,6 +163,9 @@ class LevelCheck(PlanCheck):
 
     def _describe_differences(self, flow: Flow, numberings: list[Numbering]) -> str:
         """A sentence, if the flow gives other levels to parameters that it met, and that train."""
+        if not numberings:
+            uses_levels = any(entry.place.depth and not entry.frozen for entry in self._entries.values())
+            return "the flow shows no blocks that follow each other" if uses_levels else ""
         tree = self._tree
         traced = combine(tree, numberings, ())
         blocks = [block for numbering in numberings if numbering.trunk for block in numbering.trunk.blocks]

@@ -16,7 +16,7 @@ from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import Place, Plan, PlanCheck, PlanEntry, merge_into_groups, unused_name
 from hydra_optim.grouping.rules import FROZEN_BY_HAND, Rules, agreed, find_frozen, match_rules, multipliers, setting
 from hydra_optim.grouping.scalings import Factor, LrScaling, RuleScaling
-from hydra_optim.structure.tree import NamedParameter, is_batch_norm
+from hydra_optim.structure.tree import NamedParameter, Part, class_names
 from hydra_optim.structure.view import ModelView
 
 # The keys of a user's group that the plan sets itself. Any other key is handed on to the optimizer.
@@ -100,7 +100,7 @@ def _decay(
     if exemption:
         value, reason = 0.0, exemption
     owners = (location.owner for location in parameter.locations)
-    if keys.bn_weight_decay is not None and any(map(is_batch_norm, owners)):
+    if keys.bn_weight_decay is not None and any(map(_is_batch_norm, owners)):
         value, reason = keys.bn_weight_decay, "grouping.bn_weight_decay"
     if fixed := setting(parameter, rules, "weight_decay"):
         value, reason = fixed.value, f"rule {fixed.rule}"
@@ -113,6 +113,10 @@ def _decay(
         is_exempt |= factor == 0
         reasons.append(f"decay times {factor:g} by rule {rule}")
     return decay, is_exempt, reasons
+
+
+def _is_batch_norm(part: Part) -> bool:
+    return part.is_norm and any("BatchNorm" in name or "InstanceNorm" in name for name in class_names(part.module))
 
 
 def _set_by_rules(parameter: NamedParameter, rules: Rules) -> tuple[dict[str, Any], dict[str, Any], list[str]]:

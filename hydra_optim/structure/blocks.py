@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 from torch import nn
@@ -34,7 +34,7 @@ class NameClues:
             prefix, number = split_number(child.name)
             if number is not None:
                 families[prefix].append(child)
-        return [sorted(family, key=_number) for family in families.values()]
+        return [sorted(family, key=lambda child: split_number(child.name)[1] or 0) for family in families.values()]
 
     def side_by_side(self, members: list[Part]) -> bool:
         """Whether these siblings all work on the same input, as experts and attention heads do."""
@@ -51,11 +51,10 @@ class FlowClues(NameClues):
 
     def __init__(self, flow: Flow):
         self.flow = flow
-        # A tied parameter stands in several modules, so it tells nothing about any one of them.
         self._first_steps: dict[int, int] = {}  # by the parameter's place in `tree.locations`
         self._marks = [0] * len(flow.steps)
         for at, location in enumerate(flow.tree.locations):
-            if location.parameter in flow.uses and len(location.parameter.locations) == 1:
+            if flow.is_placed(location.parameter) and location is location.parameter.locations[0]:
                 step = self._first_steps[at] = flow.uses[location.parameter][0]
                 self._marks[step] |= 1 << at
         self._upstream = flow.upstream(self._marks)
@@ -139,10 +138,6 @@ def _child_names(part: Part) -> set[str]:
     return {child.name for child in part.children}
 
 
-def _number(part: Part) -> int:
-    return split_number(part.name)[1] or 0
-
-
 @dataclass(eq=False)
 class BlockRun:
     """Blocks that run one after another. `members` are the children of `parent` that are, or hold, them."""
@@ -202,7 +197,7 @@ class _RunFinder:
 
     def __init__(self, clues: NameClues, skipped: Collection[Part], min_matrices: int):
         self._clues, self._skipped, self._min_matrices = clues, skipped, min_matrices
-        self._layouts: dict[Part, frozenset[str]] = {}
+        self._layout = cache(_layout)
         self._stages: set[Part] = set()
         self._stage_classes: set[str] = set()  # a stage of one block is known from the stages that have more
         self._mostly_layers: set[Part] = set()  # these have a run inside, but more layers outside it
@@ -226,12 +221,6 @@ class _RunFinder:
         first, second = self._layout(one), self._layout(other)
         return 2 * len(first & second) >= len(first | second)
 
-    def _layout(self, part: Part) -> frozenset[str]:
-        """A label for each layer of `part`, by which to compare it with another part."""
-        if part not in self._layouts:
-            self._layouts[part] = frozenset(f"{part.relative(layer.path)}:{layer.matrices}" for layer in part.layers)
-        return self._layouts[part]
-
     def note_stages(self, part: Part) -> list[list[Part]]:
         """Mark the parts that have repeated blocks inside. Returns each list of such blocks under `part`."""
         if part.is_layer or part in self._skipped or part.matrices < self._min_matrices:
@@ -247,14 +236,12 @@ class _RunFinder:
         repeats = [members for members in repeats if self._makes_stage(members, part)]
         if not repeats:
             return []
-        blocks = [block for members in repeats for block in members]
-        layers_in_blocks = {layer for block in blocks for layer in block.layers if layer.matrices}
+        layers_in_blocks = {layer for blocks in repeats for block in blocks for layer in block.layers if layer.matrices}
         if 2 * len(layers_in_blocks) < part.matrices:
             self._mostly_layers.add(part)
         else:
             self._stages.add(part)
-            has_longer_repeat = len(blocks) > len(repeats)  # one of more than a single block
-            if has_longer_repeat and not is_container(part):
+            if any(len(members) > 1 for members in repeats) and not is_container(part):
                 self._stage_classes.add(part.kind)
         return repeats
 
@@ -306,8 +293,7 @@ class _RunFinder:
     def _search_member(self, member: Part, neighbours: list[Part], parent: Part) -> list[BlockRun]:
         """The runs in one member of a sequence. A member that is a block is a run of one."""
         itself = [BlockRun([member], parent, [member])]
-        in_sequence = is_container(parent) or bool(neighbours)
-        if in_sequence and self._is_block(member, neighbours):
+        if (is_container(parent) or neighbours) and self._is_block(member, neighbours):
             return itself
         runs = self._search(member)
         if not runs and member.kind in self._stage_classes and self._could_be_block(member):
@@ -346,6 +332,11 @@ class _RunFinder:
             # Two other modules of one class may be an encoder and a decoder.
             return isinstance(member.module, nn.Sequential) or member.kind.endswith("Stage")
         return not any(has_word(child.name, HEAD) and child.matrices for child in member.children)
+
+
+def _layout(part: Part) -> set[tuple[str, int]]:
+    """A label for each layer of `part`, by which to compare it with another part."""
+    return {(part.relative(layer.path), layer.matrices) for layer in part.layers}
 
 
 def _make_up(members: list[Part], part: Part) -> bool:

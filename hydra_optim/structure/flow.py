@@ -1,7 +1,6 @@
 """The data flow of one forward pass: which parameters the data meets, and in what order."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,16 +31,17 @@ class Flow:
     def __init__(self, tree: Tree, steps: list[FlowStep], has_gaps: bool):
         self.tree, self.steps = tree, steps
         self.has_gaps = has_gaps  # some data came from code that wasn't watched, and may not be the model's input
-        uses = defaultdict(list)
+        self.uses: dict[NamedParameter, list[int]] = {}  # the steps of each parameter that the pass reached
         for at, step in enumerate(steps):
             for parameter in step.parameters:
-                uses[parameter].append(at)
-        self.uses: dict[NamedParameter, list[int]] = dict(uses)  # the steps of each parameter that the pass reached
+                self.uses.setdefault(parameter, []).append(at)
+
+    def is_placed(self, parameter: NamedParameter) -> bool:
+        """Whether the pass met it, at steps that are its first module's. Those of a tied one may be another's."""
+        return parameter in self.uses and 1 in (len(parameter.locations), len(self.uses[parameter]))
 
     def steps_of(self, parameters: Iterable[NamedParameter]) -> list[int]:
-        """The steps that use `parameters`. Tied ones are left out, since their steps may be another module's."""
-        untied = [parameter for parameter in parameters if len(parameter.locations) == 1]
-        return [at for parameter in untied for at in self.uses.get(parameter, ())]
+        return [at for parameter in filter(self.is_placed, parameters) for at in self.uses[parameter]]
 
     def upstream(self, marks: Sequence[int], *, with_gradient: bool = False) -> list[int]:
         """For each step, the union of the `marks` of all steps that feed it. `marks` has a bit mask for each step.

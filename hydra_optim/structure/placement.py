@@ -107,7 +107,8 @@ class _Placer:
         is_token = (named_like_stem or shaped_like_token) and not has_word(name, HEAD)
         if blocks_before == 0 and not is_token:
             return self.top
-        if name.startswith("mask") and any(map(_is_list_of_decoder_blocks, location.owner.children)):
+        lists = [part.name for part in location.owner.children if isinstance(part.module, nn.ModuleList)]
+        if name.startswith("mask") and any(other.startswith("decoder") for other in lists):
             return self.top  # MAE's mask token goes into its decoder
         return self._place(location.owner, blocks_before, named_like_stem)
 
@@ -153,10 +154,6 @@ class _Placer:
 
     def _first_level(self, stage: Part) -> int:
         return self.level_of[self._declared_blocks[bisect_left(self._block_starts, stage.span.start)]]
-
-
-def _is_list_of_decoder_blocks(part: Part) -> bool:
-    return part.name.startswith("decoder") and isinstance(part.module, nn.ModuleList)
 
 
 def _lists_beside(parent: Part, stages: list[Part]) -> dict[str, list[Part]]:
@@ -245,7 +242,9 @@ def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, join_earl
     loose = [location for location in flow.tree.under(root) if location not in fixed]
     for location in loose:
         steps = [step for step in flow.uses.get(location.parameter, ()) if meets_blocks[step]]
-        if steps:
+        if flow.is_placed(location.parameter) and location is not location.parameter.locations[0]:
+            places[location] = _HEAD  # a second name for a module, whose first name gives the level
+        elif steps:
             candidates = [_place(location, step, trunks, join_earlier) for step in steps]
             places[location] = max(candidates, key=lambda place: place.depth)
     for members in _lists_without_blocks(flow, root, fixed):
@@ -254,13 +253,9 @@ def place_by_flow(flow: Flow, numberings: list[Numbering], root: Part, join_earl
     places.update(_places_of_unreached(loose, places, {part for trunk in trunks for part in trunk.holders}))
 
     for numbering in numberings:
-        if numbering.trunk:
-            numbering.source = BY_FLOW
-    for location, place in places.items():
-        for numbering in numberings:
-            numbering.levels.pop(location, None)
-        if place.numbering:
-            place.numbering.levels[location] = place.level
+        numbering.source = BY_FLOW if numbering.trunk else numbering.source
+        numbering.levels = {location: level for location, level in numbering.levels.items() if location not in places}
+        numbering.levels |= {location: at.level for location, at in places.items() if at.numbering is numbering}
 
 
 def _lists_without_blocks(flow: Flow, root: Part, fixed: set[Location]) -> Iterator[list[list[Location]]]:

@@ -10,13 +10,9 @@ from hydra_optim.structure.tree import Tree, classifier_names, is_container
 def blocks_to_shard(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks that FSDP2 can shard one by one."""
     tree = Tree(model)
-    modules = []
-    for run in find_runs(tree.root, NameClues(), (), FULL_BLOCK):
-        for block in run.blocks:
-            is_tied = any(len(parameter.locations) > 1 for parameter in tree.parameters_of(block))
-            if not is_tied and not is_container(block):  # a list is never called, so it would never be gathered
-                modules.append(block.module)
-    return modules
+    blocks = [block for run in find_runs(tree.root, NameClues(), (), FULL_BLOCK) for block in run.blocks]
+    untied = [block for block in blocks if all(len(found.locations) == 1 for found in tree.parameters_of(block))]
+    return [block.module for block in untied if not is_container(block)]  # a list is never called, nor gathered
 
 
 def classifier_paths(model: nn.Module) -> list[str]:

@@ -35,10 +35,7 @@ def find_roles(tree: Tree, clues: FlowClues | None = None) -> dict[NamedParamete
         roles = _corrected_by_flow(roles, clues)
         roles |= _with_role(tree, _declared_classifiers(tree), "head")
         roles |= _with_role(tree, list(filter(is_embedding_layer, layers)), "embedding")
-    for location in tree.locations:
-        if location.parameter not in roles:
-            roles[location.parameter] = _role_by_shape(location)
-    return roles
+    return {parameter: roles.get(parameter) or _role_by_shape(parameter.locations[0]) for parameter in tree.parameters}
 
 
 def _with_role(tree: Tree, parts: list[Part], role: str) -> dict[NamedParameter, str]:
@@ -135,10 +132,8 @@ def _guess_outputs(tree: Tree, layers: list[Part]) -> list[Part]:
         is_output_layer = part.is_layer and has_word(part.name, _OUTPUT_LAYER)
         if (is_classifier or is_output_layer) and not _is_in_block(part):
             outputs += [layer for layer in part.layers if layer.matrices][-1:]
-    if layers and not _is_in_block(layers[-1]):
-        is_top_level = layers[-1].parent is tree.root
-        if is_top_level or not outputs:
-            outputs.append(layers[-1])
+    if layers and not _is_in_block(layers[-1]) and (layers[-1].parent is tree.root or not outputs):
+        outputs.append(layers[-1])
     return outputs
 
 

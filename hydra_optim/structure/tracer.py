@@ -99,22 +99,16 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, guarded: list[Tensor], recorder: Recorder | None = None, meta: "_MetaRunner | None" = None):
         super().__init__()
         self._recorder, self._meta = recorder, meta
-        self._modules_running = 0
+        self._running: list[nn.Module] = []
         self._guarded = set(map(_address, guarded)) - {None}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def attempt(self, run: Callable[[], Any]) -> Exception | None:
         """Call `run`, and put the guarded tensors back. Gives the error that it raised, if any."""
-
-        def enter(*_: Any) -> None:
-            self._modules_running += 1
-
-        def leave(*_: Any) -> None:
-            self._modules_running -= 1
-
-        hooks = torch.nn.modules.module
+        hooks, running = torch.nn.modules.module, self._running
+        entering = hooks.register_module_forward_pre_hook(lambda module, _: running.append(module))
         try:
-            with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave), self:
+            with entering, hooks.register_module_forward_hook(lambda module, *_: running.remove(module)), self:
                 run()
         except Exception as error:
             return error
@@ -133,7 +127,7 @@ class _Tracer(TorchDispatchMode):
         if self._recorder:
             outputs = tensors_in(result)
             self._recorder.record(func.__name__, inputs, outputs, written)
-            if not self._modules_running:  # an example that is a function makes its inputs here
+            if not self._running:  # an example that is a function makes its inputs here
                 self._recorder.mark_as_input(outputs)
         return result
 

@@ -214,10 +214,6 @@ def _is_norm_class(names: frozenset[str]) -> bool:
     return names.isdisjoint({"Linear", "Embedding", ConvBase.__name__}) and any(map(_NORM_CLASS.search, names))
 
 
-def is_batch_norm(part: Part) -> bool:
-    return part.is_norm and any("BatchNorm" in name or "InstanceNorm" in name for name in class_names(part.module))
-
-
 def is_embedding_layer(part: Part) -> bool:
     return part.is_layer and any(isinstance(inner.module, nn.Embedding | nn.EmbeddingBag) for inner in part.parts)
 

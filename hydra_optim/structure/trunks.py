@@ -61,7 +61,8 @@ def candidate_runs(root: Part, clues: NameClues, known: Collection[Part]) -> tup
             return [_adapted_run(best[0], root, clues, known) or best[0]], []
         if best or known:  # beside a known trunk, only full blocks count
             return best, []
-        if min_matrices == FULL_BLOCK and not runs and _is_only_block(found, root):
+        is_one_block = len(found) == 1 and 2 * found[0].blocks[0].matrices > root.matrices
+        if min_matrices == FULL_BLOCK and not runs and is_one_block:
             return found, []
         in_head = in_head or runs
     return [], in_head
@@ -80,11 +81,6 @@ def _adapted_run(run: BlockRun, root: Part, clues: NameClues, known: Collection[
         if has_small_blocks and len(other.blocks) == len(run.blocks) and size_of(first) > size_of(run.blocks[0]):
             return other
     return None
-
-
-def _is_only_block(found: list[BlockRun], root: Part) -> bool:
-    """Whether `root` is a network of one block, which has most of its matrices."""
-    return len(found) == 1 and 2 * found[0].blocks[0].matrices > root.matrices
 
 
 def _branch(run: BlockRun, root: Part) -> list[Part]:
@@ -254,9 +250,7 @@ def _has_stray_input(part: Part, taken: Collection[Part]) -> bool:
     for child in part.children:
         if child in taken or has_word(child.name, HEAD):
             continue
-        holds_trunk = any(child.holds(other) for other in taken)
-        if not holds_trunk and looks_like_input(child):
-            return True
-        if not child.is_layer and _has_stray_input(child, taken):
+        is_stray = looks_like_input(child) and not any(map(child.holds, taken))
+        if is_stray or (not child.is_layer and _has_stray_input(child, taken)):
             return True
     return False

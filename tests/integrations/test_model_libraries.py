@@ -1,5 +1,6 @@
 """Depth in transformers', peft's and segmentation_models_pytorch's models."""
 
+import copy
 import re
 
 import peft
@@ -7,15 +8,17 @@ import pytest
 import segmentation_models_pytorch as smp
 import torch
 import transformers
+from torch.nn.utils import prune
 
 import hydra_optim
 from hydra_optim import ConfigError
+from hydra_optim.errors import ConfigWarning
 from tests.grouping.test_depth import assert_blocks, swin_summary
-from tests.helpers import config, levels, meta, tensors, vit_tiny
+from tests.helpers import config, give_gradients, levels, meta, tensors, vit_tiny
 from tests.structure import zoo
 from tests.structure.models import in_zoo_but
 from tests.structure.test_first_pass import build
-from tests.structure.test_twin import IDS, TEXT
+from tests.structure.test_twin import IDS, IMAGES, PIXELS, TEXT
 
 
 def make(name, **keys):
@@ -218,6 +221,79 @@ def test_a_new_prompt_at_the_full_rate_is_no_contradiction(method, trains_all):
         assert {entry.lr for entry in found.entries if entry.name.startswith("prompt_encoder")} == {1e-3}
 
 
+def depths(model, example=None):
+    plan = hydra_optim.plan(config("grouping=layer_decay"), model, example_inputs=example)
+    return {entry.name: entry.level.depth for entry in plan.entries}
+
+
+@pytest.fixture
+def bert_with_new_cross_attention(tmp_path):
+    transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
+    return transformers.BertModel.from_pretrained(tmp_path, is_decoder=True, add_cross_attention=True)
+
+
+def test_what_from_pretrained_did_not_load_is_head(bert_with_new_cross_attention):
+    model = bert_with_new_cross_attention
+    by_place = depths(transformers.BertModel(model.config))
+    assert by_place["encoder.layer.0.crossattention.self.key.weight"] == 3
+    expected = {name: 0 if "crossattention" in name else depth for name, depth in by_place.items()}
+    model.double().resize_token_embeddings(20, mean_resizing=False)
+    example = {"input_ids": IDS, "encoder_hidden_states": torch.zeros(1, 2, 8).double()}
+    assert depths(model) == depths(model, example) == expected
+
+    plan, _, _ = build(model)
+    model(**example)
+    assert plan.check.status == "checked"
+    assert "from_pretrained, which didn't load it" in plan.explain("encoder.layer.0.crossattention.self.key.weight")
+
+
+def test_a_new_input_layer_of_another_shape_is_head(tmp_path):
+    transformers.ViTModel(transformers.ViTConfig(**IMAGES)).save_pretrained(tmp_path)
+    model = transformers.ViTModel.from_pretrained(tmp_path, num_channels=1, ignore_mismatched_sizes=True)
+    found = depths(model, PIXELS[:, :1])
+    assert [found[f"embeddings.patch_embeddings.projection.{name}"] for name in ("weight", "bias")] == [0, 4]
+
+
+def test_weights_are_not_new_for_having_lost_their_marks(bert_with_new_cross_attention, monkeypatch):
+    model = bert_with_new_cross_attention
+    by_place = depths(transformers.BertModel(model.config))
+    assert depths(copy.deepcopy(model)) == by_place
+    with monkeypatch.context() as patched:
+        patched.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "True")
+        assert depths(model) == by_place
+
+    prune.identity(model.encoder.layer[0].output.dense, "weight")
+    lora = peft.LoraConfig(target_modules=["query"], modules_to_save=["word_embeddings", "intermediate"])
+    found = depths(peft.get_peft_model(model, lora))
+    assert {depth for name, depth in found.items() if "word_embeddings" in name} == {4}
+    assert {depth for name, depth in found.items() if "layer.0" in name and "cross" not in name} == {3}
+
+
+class PromptedBert(transformers.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.embeddings.soft_prompt = torch.nn.Parameter(torch.zeros(2, 8))
+
+
+def test_a_prompt_that_was_loaded_is_not_new(tmp_path):
+    model = PromptedBert(transformers.BertConfig(**TEXT))
+    model.save_pretrained(tmp_path)
+    assert depths(model)["embeddings.soft_prompt"] == 0
+    assert depths(PromptedBert.from_pretrained(tmp_path))["embeddings.soft_prompt"] == 4
+
+
+def test_a_state_loads_into_a_plan_in_which_nothing_is_new_any_more(bert_with_new_cross_attention):
+    model = bert_with_new_cross_attention
+    _, _, optimizer = build(model)
+    give_gradients(model, 0)
+    optimizer.step()
+    _, twin, resumed = build(transformers.BertModel(model.config))
+    with pytest.warns(ConfigWarning, match="lr 0.001 -> 0.00075"):
+        resumed.load_state_dict(optimizer.state_dict())
+    for saved, loaded in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(optimizer.state[saved]["exp_avg"], resumed.state[loaded]["exp_avg"])
+
+
 @pytest.mark.parametrize(
     ("name", "pattern", "role", "count"),
     in_zoo_but(
@@ -226,6 +302,7 @@ def test_a_new_prompt_at_the_full_rate_is_no_contradiction(method, trains_all):
             ("torchvision:ssdlite320_mobilenet_v3_large", r"head.*module_list.\d.1.weight", "head", 12),
             ("transformers:RTDetrForObjectDetection", r".*(bbox_(embed..|head).layers.2|score_head).weight", "head", 5),
             ("diffusers:UNet2DConditionModel", r".*attn2.to_[kv].weight", "hidden", 32),
+            ("transformers:DeepseekV32Model", r".*indexer.wq_b.weight", "hidden", 3),
         ],
     ),
 )

@@ -163,3 +163,42 @@ def test_a_lone_block_of_the_trunks_class_is_a_level():
         "embed early blocks late fc", embed=table(), early=blocks(1), blocks=blocks(2), late=blocks(1), fc=linear()
     )
     assert_depths(plan(model, TOKENS), {"embed": 5, "early": 4, "blocks.0": 3, "blocks.1": 2, "late": 1, "fc": 0})
+
+
+class Nest(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.down, self.inner, self.up = Block(), Nest(depth - 1) if depth > 1 else Block(), Block()
+
+    def forward(self, x):
+        x = self.down(x)
+        return self.up(x + self.inner(x))
+
+
+@pytest.mark.parametrize("depth", [2, 3, 5])
+def test_a_network_that_nests_in_itself_has_a_level_for_each_step_down(depth):
+    expected = {f"net.{'inner.' * at}down": depth + 1 - at for at in range(depth)}
+    expected |= {f"net.{'inner.' * at}up": 0 for at in range(depth)}
+    model = Model("first net fc", first=linear(), net=Nest(depth), fc=linear())
+    assert_with_and_without_example(model, VECTORS, {"first": depth + 2, f"net.{'inner.' * depth}": 1, **expected})
+
+
+def test_blocks_that_run_under_a_second_name():
+    parts = {"embed": table(), "early": blocks(2), "late": blocks(2), "fc": linear()}
+    model = Model("all", **parts, all=nn.Sequential(parts["embed"], *parts["early"], *parts["late"], parts["fc"]))
+    assert_depths(plan(model, TOKENS), {"embed": 5, "early.0": 4, "early.1": 3, "late.0": 2, "late.1": 1, "fc": 0})
+
+
+def test_blocks_that_run_side_by_side_are_no_levels():
+    class Ensemble(Model):
+        def forward(self, x):
+            return sum(block(x) for block in self.blocks)
+
+    _, model, _ = build(Ensemble("", blocks=blocks()))
+    with pytest.raises(ConfigError, match="no blocks that follow each other"):
+        model(VECTORS)
+
+
+def test_a_layer_that_projects_a_text_is_no_prompt():
+    model = Model("prompt_embed blocks fc", prompt_embed=linear(), blocks=blocks(), fc=linear())
+    assert_with_and_without_example(model, VECTORS, {"prompt_embed": 4})
