@@ -1,6 +1,7 @@
 """The levels that a model's outline suggests, model-labelled. They were written down before a plan was made.
 
-A label is a list of trunks, each as regular expressions for its stem and for a block, and one for the head.
+A label is a list of trunks, each as regular expressions for its stem and for a block, and one for the head. Blocks run
+as they are declared, unless several expressions, with spaces between, give another order.
 What it leaves out, such as a layer between two stages, is only held against the autograd graph.
 """
 
@@ -18,7 +19,8 @@ class Label:
         depths = {entry.name: entry.level.depth for entry in plan.entries}
         expected = dict.fromkeys(_matching(self.head, depths), 0)
         for stem, block in self.trunks:
-            blocks = {name: match[0] for name in depths if (match := re.match(rf"({block})(?=\.)", name))}
+            matches = (re.match(rf"({pattern})(?=\.)", name) for pattern in block.split() for name in depths)
+            blocks = {match.string: match[0] for match in matches if match}
             paths = list(dict.fromkeys(blocks.values()))
             assert paths, block
             expected |= dict.fromkeys(_matching(stem, depths), len(paths) + 1)
@@ -48,6 +50,19 @@ _TEXT = ("text.(positional|token)", r"text.transformer.resblocks.\d")
 _DOWN = r"model(.1.submodule){1,2}.0|model(.1.submodule){3}"  # of MONAI's nested U-Nets
 _UP = r"model(.1.submodule){0,2}.2"
 _DIT = r"(single_)?transformer_blocks.\d"
+
+
+def _seq2seq(prefix, stem, head=NONE):
+    sides = [
+        (rf"{prefix}({stem}|{side}.(embed|layernorm_embed))", rf"{prefix}{side}.(layers|block).\d")
+        for side in ("encoder", "decoder")
+    ]
+    return two(*sides, head)
+
+
+_SPEECH = one(r"\w+.(masked|feature|encoder.(pos|layer_norm))", r"\w+.encoder.layers.\d", "lm_head")
+_PLAIN_VIT = one(r"\w+.embeddings", r"\w+.layers.\d", r"\w+.layernorm\.|classifier")
+_BERT = ("text_model.embeddings", r"text_model.encoder.layer.\d")
 
 # Models that the rules were developed on. Where two readings are fair, both count.
 DEVELOPED_ON = {
@@ -135,23 +150,6 @@ DEVELOPED_ON = {
     "monai:EfficientNetBN": one("_conv_stem|_bn0", r"_blocks.\d.\d+", "_conv_head|_bn1|_fc"),
     "monai:SEResNet50": one("layer0", r"layer[1-4].\d", "last_linear"),
     "monai:ViTAutoEnc": one("patch", r"blocks.\d", "norm|conv3d"),
-}
-
-
-def _seq2seq(prefix, stem, head=NONE):
-    sides = [
-        (rf"{prefix}({stem}|{side}.(embed|layernorm_embed))", rf"{prefix}{side}.(layers|block).\d")
-        for side in ("encoder", "decoder")
-    ]
-    return two(*sides, head)
-
-
-_SPEECH = one(r"\w+.(masked|feature|encoder.(pos|layer_norm))", r"\w+.encoder.layers.\d", "lm_head")
-_PLAIN_VIT = one(r"\w+.embeddings", r"\w+.layers.\d", r"\w+.layernorm\.|classifier")
-_BERT = ("text_model.embeddings", r"text_model.encoder.layer.\d")
-
-# Chosen before the rules were last changed, but for one: Latte's two lists of blocks were paired wrongly.
-HELD_OUT = {
     "transformers:Starcoder2ForCausalLM": one("model.embed", r"model.layers.\d", "model.norm"),
     "transformers:FalconMambaForCausalLM": one("backbone.embed", r"backbone.layers.\d", "backbone.norm_f"),
     "transformers:CTRLLMHeadModel": one("transformer.w", r"transformer.h.\d", "transformer.layernorm|lm_head"),
@@ -222,4 +220,108 @@ HELD_OUT = {
     "monai:Regressor": [*one(NONE, r"net.layer_\d", "final"), *one("net.layer_0", "net.layer_[123]", "final")],
     "monai:FlexibleUNet": one("encoder.(_conv_stem|_bn0)", r"encoder._blocks.\d.\d+", "decoder|segmentation"),
     "monai:SEResNext50": one("layer0", r"layer[1-4].\d", "last_linear"),
+}
+
+_LLM = one("model.embed", r"model.layers.\d", r"model.\w*norm|lm_head")
+_CLIP_TEXT = ("text_model.embeddings", r"text_model.encoder.layers.\d")
+_CLIP_HEAD = r"logit|.*(final_layer_|post_layer)norm|\w+_projection"
+_VAE_ENCODER = r"encoder.(down_blocks.\d|mid_block).resnets.\d"
+_VAE_DECODER = r"decoder.mid_block.resnets.\d decoder.up_blocks.\d.resnets.\d"
+_MEDNEXT_DOWN = r"enc_stages.0.\d down_blocks.0 enc_stages.1.\d down_blocks.1 bottleneck.\d"
+_MEDNEXT_UP = r"up_blocks.0 dec_stages.0.\d up_blocks.1 dec_stages.1.\d"
+_COCA_IMAGE = ("visual.(class|pos|conv1|ln_pre)", r"visual.transformer.resblocks.\d")
+_COCA_HEAD = "logit|visual.(proj|attn_pool|ln_post)|text.(text_proj|ln_final)"
+_TIMM_STAGES = ("visual.trunk.stem", r"visual.trunk.stages.\d.blocks.\d+")
+
+# Chosen and labelled after the rules were last changed. Move a model up once it has been used to change one.
+HELD_OUT = {
+    "transformers:OlmoeForCausalLM/bf16": _LLM,
+    "transformers:GlmForCausalLM": _LLM,
+    "transformers:PersimmonForCausalLM": _LLM,
+    "transformers:RecurrentGemmaForCausalLM": _LLM,
+    "transformers:YosoForMaskedLM": one("yoso.embeddings", r"yoso.encoder.layer.\d", "cls"),
+    "transformers:RemBertForMaskedLM": one(".*embedding", r"rembert.encoder.layer.\d", "cls"),
+    "transformers:LEDForConditionalGeneration": _seq2seq("led.", "shared"),
+    "transformers:UMT5ForConditionalGeneration": _seq2seq("", "shared", ".*final_layer_norm"),
+    "transformers:PegasusXForConditionalGeneration": _seq2seq("model.", "shared", "model.(en|de)coder.layer_norm"),
+    "transformers:MoonshineForConditionalGeneration": two(
+        ("model.encoder.(conv|groupnorm)", r"model.encoder.layers.\d"),
+        ("model.decoder.embed", r"model.decoder.layers.\d"),
+        "model.(encoder.layer_norm|decoder.norm)",
+    ),
+    "transformers:SEWDForCTC": one(
+        "sew_d.(masked|feature|layer_norm|encoder.(pos|encoder.(rel|LayerNorm)))",
+        r".*encoder.layer.\d",
+        ".*upsample|lm_head",
+    ),
+    "transformers:Wav2Vec2BertForCTC/letters": _SPEECH,
+    "transformers:VideoMAEForVideoClassification": one(r"\w+.embeddings", r".*encoder.layer.\d", "fc_norm|classifier"),
+    "transformers:ConvNextV2ForImageClassification": one(r"\w+.embeddings", _STAGED, r"\w+.layernorm|classifier"),
+    "transformers:TextNetForImageClassification": one("textnet.stem", r".*stages.\d.stage.\d", "fc"),
+    "transformers:VitDetModel": one("embeddings", r"encoder.layer.\d", NONE),
+    "transformers:ViltModel": one("embeddings", r"encoder.layer.\d", "layernorm|pooler"),
+    "transformers:XCLIPModel": two(_VISION, _CLIP_TEXT, f"{_CLIP_HEAD}|mit|prompts"),
+    "transformers:Owlv2Model": two(_VISION, _CLIP_TEXT, _CLIP_HEAD),
+    "transformers:ZoeDepthForDepthEstimation/whole": one(".*embeddings", r"backbone.beit.layers.\d+", r"neck|\w+_head"),
+    "transformers:Data2VecVisionForSemanticSegmentation/whole": one(
+        r"\w+.embeddings", r"\w+.encoder.layer.\d+", r"fpn|\w+_head"
+    ),
+    "transformers:PatchTSTForPrediction": one("model.encoder.(embedder|pos)", r"model.encoder.layers.\d", "head"),
+    "diffusers:CogView4Transformer2DModel": one("patch|time", _DIT, "norm_out|proj_out"),
+    "diffusers:Lumina2Transformer2DModel": [
+        *one(r"x_|time|\w+_refiner", r"layers.\d", "norm_out"),
+        *two(("x_|time", r"(noise_refiner|layers).\d"), (NONE, r"(context_refiner|layers).\d"), "norm_out"),
+    ],
+    "diffusers:HunyuanVideoTransformer3DModel": [
+        *one("x_|context|time", _DIT, "norm_out|proj_out"),
+        *one("context_embedder.(time|proj_in)", rf".*refiner_blocks.\d|{_DIT}", "norm_out|proj_out"),
+    ],
+    "diffusers:AllegroTransformer3DModel": one("pos|adaln|caption", _DIT, "scale_shift|proj_out"),
+    "diffusers:QwenImageTransformer2DModel": one("time|txt|img", _DIT, "norm_out|proj_out"),
+    "diffusers:DiTTransformer2DModel": one("pos_embed", _DIT, "proj_out"),
+    "diffusers:AutoencoderKL": [
+        *one("encoder.conv_in", _VAE_ENCODER, "encoder.conv_(norm_)?out|decoder|.*quant_conv"),
+        *one("encoder.conv_in", f"{_VAE_ENCODER} {_VAE_DECODER}", "decoder.conv_(norm_)?out"),
+    ],
+    "monai:AHNet": [
+        *one("conv1|bn0", r"layer\d.\d", "up|dense|trans|psp|final"),
+        *one("conv1|bn0", r"layer\d.\d|dense\d.denselayer\d", "psp|final"),
+    ],
+    "monai:AutoEncoder": [
+        *one(NONE, r"encode.encode_\d", "decode"),
+        *one("encode.encode_0", "encode.encode_[12]", "decode"),
+        *one(NONE, r"\w+code.\w+code_\d", NONE),
+    ],
+    "monai:BasicUNetPlusPlus": [
+        *one("conv_0_0", "conv_[1-4]_0", "upcat|final"),
+        *one(NONE, r"conv_\d_0", "upcat|final"),
+    ],
+    "monai:MedNeXt": [
+        *one("stem", _MEDNEXT_DOWN, "up_|dec_|out_"),
+        *one("stem", r"enc_stages.\d.\d|bottleneck.\d", "up_|dec_|out_"),
+        *one("stem", f"{_MEDNEXT_DOWN} {_MEDNEXT_UP}", "out_"),
+        *one("stem", r"(enc|dec)_stages.\d.\d|bottleneck.\d", "out_"),
+    ],
+    "monai:RegUNet": [
+        *one(NONE, r"encode_convs.\d|bottom_block", "output"),
+        *one("encode_convs.0.0", r"(encode_convs.\d|bottom_block).1", "output"),
+    ],
+    "monai:Discriminator": [*one(NONE, r"net.layer_\d", "final"), *one("net.layer_0", "net.layer_[123]", "final")],
+    "open_clip:coca_ViT-B-32": [
+        *two(_COCA_IMAGE, _TEXT, f"{_COCA_HEAD}|text_decoder"),
+        Label(
+            [_COCA_IMAGE, _TEXT, (NONE, r"text_decoder.resblocks.\d"), (NONE, r"text_decoder.cross_attn.\d")],
+            _COCA_HEAD,
+        ),
+    ],
+    "open_clip:convnext_base": two(
+        _TIMM_STAGES, ("positional|token", r"transformer.resblocks.\d"), "logit|text_proj|ln_final|visual.(trunk.)?head"
+    ),
+    "open_clip:MobileCLIP-S1": two(_TIMM_STAGES, _TEXT, "logit|visual.trunk.(final|head)|text.(ln_final|text_proj)"),
+    "smp:UnetPlusPlus/densenet121": one(
+        "encoder.features.(conv|norm)0", r".*denselayer\d+", "encoder.features.norm5|decoder|segmentation"
+    ),
+    "smp:MAnet/mobilenet_v2": one(
+        "encoder.features.0", "encoder.features.([1-9]|1[0-7])", "encoder.features.18|decoder|segmentation"
+    ),
 }

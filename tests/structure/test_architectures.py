@@ -48,7 +48,7 @@ STOPPED = [
     *named("transformers", "HubertForCTC/large DebertaV2ForMaskedLM/v3 Wav2Vec2ConformerForCTC/letters"),
     *named("diffusers", "WanTransformer3DModel SanaTransformer2DModel LTXVideoTransformer3DModel PriorTransformer"),
     *named("diffusers", "PixArtTransformer2DModel"),
-    *named("monai", "BasicUNet VNet"),
+    *named("monai", "BasicUNet VNet AttentionUnet"),
 ]
 # For these, planning asks for an example.
 REFUSED = [
@@ -59,8 +59,6 @@ REFUSED = [
     *named("monai", "UNETR SwinUNETR"),
     "torchvision:ssd300_vgg16",
 ]
-# Their levels rise along the data flow, but aren't their blocks. The manual lists this limit.
-MISREAD = named("monai", "UNet AttentionUnet")
 LABELS = DEVELOPED_ON | HELD_OUT
 CATALOGUE = list(dict.fromkeys([*RIGHT, *STOPPED, *REFUSED, *LABELS]))
 SAMPLE = [
@@ -91,7 +89,7 @@ def test_architecture(name):
     assert traced.check.status == "checked"
     assert oracle.faults(traced, oracle.feeders(twin, twins_outputs)) == []
     if name in LABELS:
-        assert all(label.misplaced(traced) for label in LABELS[name]) == (name in MISREAD)
+        assert [] in [label.misplaced(traced) for label in LABELS[name]]
     else:
         assert len(set(learning_rates(traced).values())) > 3
 
@@ -108,7 +106,7 @@ def test_architecture(name):
     else:
         assert shapes(zoo.first_pass(model, example, operations)) == shapes(twins_outputs)
     assert operations == twins_operations
-    assert name in (*REFUSED, *MISREAD) or learning_rates(guessed) == learning_rates(traced)
+    assert name in REFUSED or learning_rates(guessed) == learning_rates(traced)
 
 
 def test_the_manual_has_these_counts():
@@ -116,5 +114,5 @@ def test_the_manual_has_these_counts():
     libraries = Counter(name.partition(":")[0] for name in CATALOGUE)
     assert f"{len(CATALOGUE)} architectures: {libraries['transformers']} from transformers" in page
     stopped = HELD_OUT.keys() & {*STOPPED, *REFUSED}
-    right = HELD_OUT.keys() - stopped - set(MISREAD)
-    assert f"| without an example | {len(right)} | {len(stopped)} | {len(MISREAD)} |" in page
+    right = HELD_OUT.keys() - stopped
+    assert f"| without an example | {len(right)} | {len(stopped)} | 0 |" in page

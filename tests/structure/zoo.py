@@ -8,6 +8,7 @@ import segmentation_models_pytorch as smp
 import torch
 import torchvision
 import transformers
+from torch.utils._pytree import tree_map_only
 
 from hydra_optim.structure.tracer import _MetaRunner, _Tracer
 from tests.helpers import meta
@@ -63,6 +64,7 @@ def from_transformers(name):
         "decoder_input_ids": _ids,
         "pixel_values": lambda: _pixels(config),
         "input_values": lambda: torch.zeros((1, 1024, 128) if name.startswith("AST") else (1, 4000)),
+        "past_values": lambda: torch.zeros(1, config.context_length, config.num_input_channels),
         "input_features": lambda: _features(config),
     }
     arguments = inspect.signature(model.forward).parameters
@@ -189,6 +191,39 @@ _DIFFUSERS = {
         {"num_layers": 3},
         _denoising((1, 64, 16), (1, 8, 768), global_hidden_states=_zeros(1, 1, 1536)),
     ),
+    "CogView4Transformer2DModel": (
+        {"num_layers": 3},
+        _denoising(
+            (1, 16, 8, 8), (1, 8, 4096), **dict.fromkeys(["original_size", "target_size", "crop_coords"], _zeros(1, 2))
+        ),
+    ),
+    "Lumina2Transformer2DModel": (
+        {"num_layers": 3, "hidden_size": 24, "num_attention_heads": 2, "num_kv_heads": 1, "axes_dim_rope": (4, 4, 4)},
+        _denoising((1, 16, 8, 8), (1, 8, 1024), encoder_attention_mask=_zeros(1, 8, dtype=torch.bool)),
+    ),
+    "HunyuanVideoTransformer3DModel": (
+        {"num_layers": 2, "num_single_layers": 3, "num_attention_heads": 1, "guidance_embeds": False},
+        _denoising(
+            (1, 16, 1, 8, 8),
+            (1, 8, 4096),
+            encoder_attention_mask=_zeros(1, 8, dtype=torch.bool),
+            pooled_projections=_zeros(1, 768),
+        ),
+    ),
+    "AllegroTransformer3DModel": ({"num_layers": 3}, _denoising((1, 4, 2, 8, 8), (1, 8, 4096))),
+    "QwenImageTransformer2DModel": (
+        {"num_layers": 3, "num_attention_heads": 1},
+        _denoising((1, 16, 64), (1, 8, 3584), img_shapes=[(1, 4, 4)]),
+    ),
+    "DiTTransformer2DModel": (
+        {"num_layers": 3},
+        {"hidden_states": _zeros(1, 4, 32, 32), "timestep": _zeros(1), "class_labels": _zeros(1, dtype=torch.long)},
+    ),
+    "AutoencoderKL": (
+        {"block_out_channels": (32, 64), "layers_per_block": 2}
+        | {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2},
+        {"sample": _zeros(1, 3, 32, 32)},
+    ),
     "UNet2DModel": ({}, {"sample": _zeros(1, 3, 32, 32), "timestep": _zeros(1)}),
 }
 
@@ -197,8 +232,9 @@ def from_diffusers(name):
     import diffusers
 
     keys, example = _DIFFUSERS[name]
-    if "Mochi" in name:  # it uses autocast, which the meta device lacks
-        return getattr(diffusers, name)(**keys), {key: torch.ones(value.shape) for key, value in example.items()}
+    if name.startswith(("Mochi", "Lumina", "HunyuanVideo", "Qwen")):  # these need values, or autocast
+        ones = tree_map_only(torch.Tensor, lambda tensor: torch.ones_like(tensor, device="cpu"), example)
+        return getattr(diffusers, name)(**keys), ones
     return meta(getattr(diffusers, name), **keys), example
 
 
@@ -240,6 +276,12 @@ _MONAI = {
     "Regressor": {"in_shape": (1, 64, 64, 64), "out_shape": (1,), "channels": (4, 8, 16, 32), "strides": (2,) * 4},
     "FlexibleUNet": {**_VOLUME, "out_channels": 2, "backbone": "efficientnet-b0"},
     "SEResNext50": {**_VOLUME, "layers": (2, 2, 2, 2)},
+    "AHNet": {**_VOLUME, "layers": (2, 2, 2, 2), "psp_block_num": 1},
+    "AutoEncoder": {**_VOLUME, "out_channels": 1, "channels": (4, 8, 16), "strides": (2, 2, 2), "num_res_units": 2},
+    "BasicUNetPlusPlus": _VOLUME,
+    "MedNeXt": {**_VOLUME, "blocks_down": (2, 2), "blocks_up": (2, 2)},
+    "RegUNet": {**_VOLUME, "num_channel_initial": 4, "depth": 3},
+    "Discriminator": {"in_shape": (1, 64, 64, 64), "channels": (4, 8, 16, 32), "strides": (2,) * 4},
     "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
     "ViT": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3, "classification": True},
 }
