@@ -207,7 +207,8 @@ class _RunFinder:
         if part.is_layer or part.matrices < self._min_matrices or part in self._skipped:
             return False
         if self._min_matrices == FULL_BLOCK and has_word(part.name, OPERATION):
-            return False  # a factorised convolution, say
+            # A U-Net's `conv2` is a block. A factorised convolution, or one within a numbered block, is none.
+            return part.norms > 1 and not any(split_number(above.name)[1] is not None for above in part.lineage[1:])
         return not self._is_transition(part)
 
     def _is_transition(self, part: Part) -> bool:

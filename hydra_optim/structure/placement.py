@@ -60,7 +60,7 @@ def number_by_names(tree: Tree, trunk: Trunk, join_earlier: bool) -> Numbering:
     for part, level in {**placer.place_side_lists(), **placer.level_of}.items():
         levels.update(dict.fromkeys(tree.under(part), level))
     below_head = {location: level for location, level in levels.items() if level < placer.top}
-    return Numbering(trunk.scope, placer.top, below_head, BY_NAMES, trunk)
+    return Numbering(trunk.scope, placer.top + trunk.blocks_after, below_head, BY_NAMES, trunk)
 
 
 def _block_to_join(holder: Part, earlier: Part, later: Part, join_earlier: bool) -> Part:
@@ -324,7 +324,8 @@ def _is_output_norm(layer: Part, holder: Part) -> bool:
     """Whether `layer` is a norm beside the stages, alone or in a list of norms, and not in a downsampling layer."""
     if not layer.is_norm or is_container(holder) or layer.parent is None:
         return False
-    return layer.parent is holder or all(sibling.is_norm for sibling in layer.parent.children)
+    siblings = layer.parent.children
+    return layer.parent is holder or (len(siblings) > 1 and all(sibling.is_norm for sibling in siblings))
 
 
 def _places_of_unreached(

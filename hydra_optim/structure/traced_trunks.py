@@ -53,6 +53,8 @@ class _TrunkBuilder:
             self._trunks.append(Trunk([run], scope))
         elif not follows_known and self._continues(sources, run, blocks[0]):
             sources[-1].extend(run)
+            for tower in self._towers_beside(sources):
+                tower.blocks_after += len(run.blocks)
         else:
             self._heads.append(run)
 
@@ -70,7 +72,8 @@ class _TrunkBuilder:
 
         Blocks of the trunk's class fill a gap in it. Otherwise the longer of the two gives the levels.
         """
-        if any(len(run.blocks) == len(other.blocks) for other in trunk.runs):
+        partners = [other for other in trunk.runs if self._clues.feeds(run.blocks[0], other.blocks[-1])]
+        if any(len(run.blocks) == len(other.blocks) for other in partners):
             return  # one member a block, as `mlps` beside `attentions`: `place_by_flow` pairs them
         if run.blocks[0].kind == trunk.blocks[0].kind:
             trunk.extend(run)
@@ -80,20 +83,23 @@ class _TrunkBuilder:
 
     def _continues(self, sources: list[Trunk], run: BlockRun, first_block: Part) -> bool:
         """Whether `run` is more of the last of its `sources`: in its list, on its residual stream, or a next stage."""
-        *earlier, trunk = sources
-        joins_towers = not all(self._clues.feeds(other.blocks[-1], trunk.blocks[0]) for other in earlier)
+        trunk = sources[-1]
         follows_head = any(self._clues.feeds(head.blocks[0], first_block) for head in self._heads)
-        if joins_towers or follows_head or not self._is_same_network(trunk, run):
+        towers = [trunk, *self._towers_beside(sources)]
+        if follows_head or not all(self._is_same_network(tower, run) for tower in towers):
             return False
         if is_in_decoder(run, self._root) and not is_in_decoder(trunk.runs[-1], self._root):
             return False
         last = trunk.blocks[-1]
         holder_of_both = next(part for part in last.lineage if part.holds(run.enclosure))
-        if isinstance(holder_of_both.module, nn.ModuleList):
-            return True
-        if any(self._clues.share_stream(block, run.blocks[-1]) for block in trunk.blocks[-2:-1]):
+        shares_stream = any(self._clues.share_stream(block, run.blocks[-1]) for block in trunk.blocks[-2:-1])
+        if shares_stream or isinstance(holder_of_both.module, nn.ModuleList):
             return True
         return max(map(size_of, run.blocks)) >= _MIN_STAGE_SIZE * size_of(last)
+
+    def _towers_beside(self, sources: list[Trunk]) -> list[Trunk]:
+        """The `sources` that run beside the last one, and don't feed it."""
+        return [other for other in sources[:-1] if not self._clues.feeds(other.blocks[-1], sources[-1].blocks[0])]
 
     def _has_own_input(self, run: BlockRun, scope: Part, sources: list[Trunk]) -> bool:
         """Whether `run` reads an input of its own, and so starts a trunk.
@@ -118,7 +124,8 @@ class _TrunkBuilder:
         """
         scope, next_scope = self._scope(trunk.runs), self._scope([run])
         are_twins = scope.parent is next_scope.parent and scope.kind == next_scope.kind
-        if (are_twins and not is_container(scope)) or scope.holds(run.blocks[0]):
+        is_bottleneck = len(run.blocks) == 1 and isinstance(scope.module, nn.ModuleList)  # after a U-Net's way down
+        if is_bottleneck or (are_twins and not is_container(scope)) or scope.holds(run.blocks[0]):
             return True
         inputs = self._inputs[trunk.runs[0]]
         is_whole_backbone = bool(inputs) and all(map(scope.holds, inputs))

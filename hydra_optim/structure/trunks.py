@@ -29,6 +29,7 @@ class Trunk:
     scope: Part
     decoders: list[BlockRun] = field(default_factory=list)  # these are head, even if declared between its blocks
     blocks: list[Part] = field(init=False)
+    blocks_after: int = 0  # those of another trunk, into which its stream merges
 
     def __post_init__(self) -> None:
         self.blocks = [block for run in self.runs for block in run.blocks]

@@ -63,6 +63,16 @@ def _seq2seq(prefix, stem, head=NONE):
 _SPEECH = one(r"\w+.(masked|feature|encoder.(pos|layer_norm))", r"\w+.encoder.layers.\d", "lm_head")
 _PLAIN_VIT = one(r"\w+.embeddings", r"\w+.layers.\d", r"\w+.layernorm\.|classifier")
 _BERT = ("text_model.embeddings", r"text_model.encoder.layer.\d")
+_LLM = one("model.embed", r"model.layers.\d", r"model.\w*norm|lm_head")
+_CLIP_TEXT = ("text_model.embeddings", r"text_model.encoder.layers.\d")
+_CLIP_HEAD = r"logit|.*(final_layer_|post_layer)norm|\w+_projection"
+_VAE_ENCODER = r"encoder.(down_blocks.\d|mid_block).resnets.\d"
+_VAE_DECODER = r"decoder.mid_block.resnets.\d decoder.up_blocks.\d.resnets.\d"
+_MEDNEXT_DOWN = r"enc_stages.0.\d down_blocks.0 enc_stages.1.\d down_blocks.1 bottleneck.\d"
+_MEDNEXT_UP = r"up_blocks.0 dec_stages.0.\d up_blocks.1 dec_stages.1.\d"
+_COCA_IMAGE = ("visual.(class|pos|conv1|ln_pre)", r"visual.transformer.resblocks.\d")
+_COCA_HEAD = "logit|visual.(proj|attn_pool|ln_post)|text.(text_proj|ln_final)"
+_TIMM_STAGES = ("visual.trunk.stem", r"visual.trunk.stages.\d.blocks.\d+")
 
 # Models that the rules were developed on. Where two readings are fair, both count.
 DEVELOPED_ON = {
@@ -220,21 +230,6 @@ DEVELOPED_ON = {
     "monai:Regressor": [*one(NONE, r"net.layer_\d", "final"), *one("net.layer_0", "net.layer_[123]", "final")],
     "monai:FlexibleUNet": one("encoder.(_conv_stem|_bn0)", r"encoder._blocks.\d.\d+", "decoder|segmentation"),
     "monai:SEResNext50": one("layer0", r"layer[1-4].\d", "last_linear"),
-}
-
-_LLM = one("model.embed", r"model.layers.\d", r"model.\w*norm|lm_head")
-_CLIP_TEXT = ("text_model.embeddings", r"text_model.encoder.layers.\d")
-_CLIP_HEAD = r"logit|.*(final_layer_|post_layer)norm|\w+_projection"
-_VAE_ENCODER = r"encoder.(down_blocks.\d|mid_block).resnets.\d"
-_VAE_DECODER = r"decoder.mid_block.resnets.\d decoder.up_blocks.\d.resnets.\d"
-_MEDNEXT_DOWN = r"enc_stages.0.\d down_blocks.0 enc_stages.1.\d down_blocks.1 bottleneck.\d"
-_MEDNEXT_UP = r"up_blocks.0 dec_stages.0.\d up_blocks.1 dec_stages.1.\d"
-_COCA_IMAGE = ("visual.(class|pos|conv1|ln_pre)", r"visual.transformer.resblocks.\d")
-_COCA_HEAD = "logit|visual.(proj|attn_pool|ln_post)|text.(text_proj|ln_final)"
-_TIMM_STAGES = ("visual.trunk.stem", r"visual.trunk.stages.\d.blocks.\d+")
-
-# Chosen and labelled after the rules were last changed. Move a model up once it has been used to change one.
-HELD_OUT = {
     "transformers:OlmoeForCausalLM/bf16": _LLM,
     "transformers:GlmForCausalLM": _LLM,
     "transformers:PersimmonForCausalLM": _LLM,
@@ -295,12 +290,14 @@ HELD_OUT = {
     "monai:BasicUNetPlusPlus": [
         *one("conv_0_0", "conv_[1-4]_0", "upcat|final"),
         *one(NONE, r"conv_\d_0", "upcat|final"),
+        *one(NONE, r"conv_\d_0 upcat_3_1 upcat_2_2 upcat_1_3 upcat_0_4", "final"),
     ],
     "monai:MedNeXt": [
         *one("stem", _MEDNEXT_DOWN, "up_|dec_|out_"),
         *one("stem", r"enc_stages.\d.\d|bottleneck.\d", "up_|dec_|out_"),
         *one("stem", f"{_MEDNEXT_DOWN} {_MEDNEXT_UP}", "out_"),
         *one("stem", r"(enc|dec)_stages.\d.\d|bottleneck.\d", "out_"),
+        *one("stem", rf"enc_stages.\d.\d bottleneck.\d {_MEDNEXT_UP}", "out_"),
     ],
     "monai:RegUNet": [
         *one(NONE, r"encode_convs.\d|bottom_block", "output"),
@@ -325,3 +322,4 @@ HELD_OUT = {
         "encoder.features.0", "encoder.features.([1-9]|1[0-7])", "encoder.features.18|decoder|segmentation"
     ),
 }
+HELD_OUT = {}

@@ -202,3 +202,26 @@ def test_blocks_that_run_side_by_side_are_no_levels():
 def test_a_layer_that_projects_a_text_is_no_prompt():
     model = Model("prompt_embed blocks fc", prompt_embed=linear(), blocks=blocks(), fc=linear())
     assert_with_and_without_example(model, VECTORS, {"prompt_embed": 4})
+
+
+def test_towers_that_merge_within_one_network_lie_below_the_joint_blocks():
+    class Merging(Model):
+        def forward(self, x):
+            return super().forward(self.a(self.a_in(x)) + self.b(self.b_in(x)))
+
+    towers = {"a": nn.Sequential(*blocks(3)), "b": nn.Sequential(*blocks(2))}
+    found = plan(Merging("joint fc", a_in=linear(), b_in=linear(), **towers, joint=blocks(2), fc=linear()), VECTORS)
+    assert_depths(found, {"a_in": 6, "a.0": 5, "a.2": 3, "b_in": 5, "b.1": 3, "joint.0": 2, "joint.1": 1, "fc": 0})
+
+    whole = {name: Model("embed blocks", embed=linear(), blocks=blocks(2)) for name in "ab"}
+    fusing = Merging("joint fc", a_in=nn.Identity(), b_in=nn.Identity(), **whole, joint=blocks(2), fc=linear())
+    assert_depths(plan(fusing, VECTORS), {"a.embed": 3, "b.embed": 3, "joint": 0})
+
+
+def test_double_convolutions_are_blocks_whatever_they_are_called():
+    class Double(nn.Sequential):
+        def __init__(self):
+            super().__init__(*(layer for _ in range(2) for layer in (nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3))))
+
+    model = Model("conv1 conv2 conv3 fc", conv1=Double(), conv2=Double(), conv3=Double(), fc=linear())
+    assert_with_and_without_example(model, VECTORS, {"conv1": 3, "conv2": 2, "conv3": 1, "fc": 0})

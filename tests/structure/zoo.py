@@ -224,6 +224,32 @@ _DIFFUSERS = {
         | {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2},
         {"sample": _zeros(1, 3, 32, 32)},
     ),
+    "CosmosTransformer3DModel": (
+        {"num_layers": 3, "num_attention_heads": 1, "concat_padding_mask": False},
+        _denoising((1, 16, 1, 8, 8), (1, 8, 1024)),
+    ),
+    "SkyReelsV2Transformer3DModel": ({"num_layers": 3}, _denoising((1, 16, 2, 8, 8), (1, 8, 4096))),
+    "BriaTransformer2DModel": (
+        {"num_layers": 2, "num_single_layers": 3, "axes_dims_rope": [16, 56, 56]},
+        _denoising((1, 16, 64), (1, 8, 4096), **_POSITIONS),
+    ),
+    "LuminaNextDiT2DModel": (
+        {"num_layers": 3},
+        _denoising(
+            (1, 4, 8, 8),
+            (1, 8, 2048),
+            encoder_mask=_zeros(1, 8),
+            image_rotary_emb=_zeros(8, 8, 36, dtype=torch.complex64),
+            cross_attention_kwargs={},
+        ),
+    ),
+    "AutoencoderTiny": ({}, {"sample": _zeros(1, 3, 32, 32)}),
+    "UNet1DModel": ({"block_out_channels": (32, 32, 64), "extra_in_channels": 16}, {"sample": _zeros(1, 2, 64), "timestep": _zeros(1)}),
+    "ControlNetModel": (
+        {},
+        {"sample": _zeros(1, 4, 16, 16), "timestep": _zeros(1), "encoder_hidden_states": _zeros(1, 8, 1280)}
+        | {"controlnet_cond": _zeros(1, 3, 128, 128)},
+    ),
     "UNet2DModel": ({}, {"sample": _zeros(1, 3, 32, 32), "timestep": _zeros(1)}),
 }
 
@@ -282,6 +308,12 @@ _MONAI = {
     "MedNeXt": {**_VOLUME, "blocks_down": (2, 2), "blocks_up": (2, 2)},
     "RegUNet": {**_VOLUME, "num_channel_initial": 4, "depth": 3},
     "Discriminator": {"in_shape": (1, 64, 64, 64), "channels": (4, 8, 16, 32), "strides": (2,) * 4},
+    "SegResNetVAE": {**_VOLUME, "input_image_size": (64, 64, 64)},
+    "LocalNet": {**_VOLUME, "num_channel_initial": 4, "extract_levels": (0, 1, 2, 3)},
+    "VoxelMorphUNet": {**_VOLUME, "in_channels": 2, "unet_out_channels": 4, "channels": (4, 8) * 3, "final_conv_channels": (4, 4)},
+    "MaskedAutoEncoderViT": {"in_channels": 1, "img_size": 64, "patch_size": 16, "num_layers": 3, "decoder_num_layers": 2},
+    "PatchDiscriminator": {**_VOLUME, "channels": 4},
+    "VQVAE": {**_VOLUME, "out_channels": 1},
     "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
     "ViT": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3, "classification": True},
 }
@@ -292,7 +324,7 @@ def from_monai(name):
 
     with torch.device("cpu" if "Swin" in name else "meta"):  # Swin's constructor needs values
         model = getattr(nets, name)(**_MONAI[name])
-    return model.to("meta"), _zeros(1, 1, 64, 64, 64)
+    return model.to("meta"), _zeros(1, 2 if "Morph" in name else 1, 64, 64, 64)
 
 
 def run(model, example):
