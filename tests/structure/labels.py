@@ -322,4 +322,88 @@ DEVELOPED_ON = {
         "encoder.features.0", "encoder.features.([1-9]|1[0-7])", "encoder.features.18|decoder|segmentation"
     ),
 }
-HELD_OUT = {}
+
+_BARE_LLM = one("embed_tokens", r"layers.\d", "norm|final_layernorm")
+_DETECTOR = one(
+    "backbone.model.embedder", r"backbone.model.encoder.stages.\d.blocks.\d", "encoder|enc_|decoder|denoising"
+)
+_OPEN_CLIP_TEXT = ("positional|token", r"transformer.resblocks.\d")
+_UNET_DOWN = r"(down_blocks.\d|mid_block).resnets.\d"
+_ENCODE, _DECODE = r"encode_convs.\d", r"decode_convs.\d"
+_TINY_ENCODER = r"encoder.layers.([1345789]|1[123])"
+
+# Chosen and labelled after the rules were last changed. Move a model up once it has been used to change one.
+HELD_OUT = {
+    "transformers:EsmcModel": _BARE_LLM,
+    "transformers:GlmMoeDsaModel": _BARE_LLM,
+    "transformers:FalconH1Model": _BARE_LLM,
+    "transformers:Olmo3Model": _BARE_LLM,
+    "transformers:HeliumModel": _BARE_LLM,
+    "transformers:Gemma3TextModel": _BARE_LLM,
+    "transformers:HyperCLOVAXModel": _BARE_LLM,
+    "transformers:GradiumPhononTTSModel": one("embed|bos|audio|num_speakers|duration", r"layers.\d", "norm"),
+    "transformers:VisualBertModel": one("embeddings", r"encoder.layer.\d", "pooler"),
+    "transformers:BigBirdModel": one("embeddings", r"encoder.layer.\d", "pooler"),
+    "transformers:MraModel": one("embeddings", r"encoder.layer.\d", NONE),
+    "transformers:XLMRobertaXLModel": one("embeddings", r"encoder.layer.\d", "encoder.LayerNorm|pooler"),
+    "transformers:Tipsv2VisionModel": one("embeddings", r"encoder.layer.\d", "layernorm"),
+    "transformers:GraniteDoclingVisionModel": one("embeddings", r"encoder.layers.\d", "post_layernorm|connector"),
+    "transformers:Qwen2AudioEncoder": one("conv|embed", r"layers.\d", "layer_norm"),
+    "transformers:BlenderbotSmallModel": _seq2seq("", "shared"),
+    "transformers:PPOCRV6TinyRecModel": one("backbone.encoder.convolution", r".*encoder.blocks.\d.blocks.\d", NONE),
+    "transformers:PPOCRV5ServerRecModel": one("backbone.embedder", r".*stages.\d.blocks.\d", NONE),
+    "transformers:PPDocLayoutV4Model": _DETECTOR,
+    "transformers:SamHQModel": one(
+        "vision_encoder.(pos|patch)", r"vision_encoder.layers.\d", "vision_encoder.neck|prompt_encoder|mask_decoder"
+    ),
+    "transformers:Aimv2Model": two(_VISION, _CLIP_TEXT, r"logit|\w+_model.(rms_norm|head)|\w+_projection"),
+    "transformers:MetaClip2Model": two(_VISION, _CLIP_TEXT, _CLIP_HEAD),
+    "diffusers:CosmosTransformer3DModel": one("patch|learnable|time", _DIT, "norm_out|proj_out"),
+    "diffusers:SkyReelsV2Transformer3DModel": one("patch|condition", r"blocks.\d", "scale_shift|proj_out"),
+    "diffusers:BriaTransformer2DModel": one("time|context|x_", _DIT, "norm_out|proj_out"),
+    "diffusers:LuminaNextDiT2DModel": one("patch|time", r"layers.\d", "norm_out"),
+    "diffusers:AutoencoderTiny": [
+        *one(r"encoder.layers.0\.", _TINY_ENCODER, "encoder.layers.14|decoder"),
+        *one(r"encoder.layers.0\.", f"{_TINY_ENCODER}|decoder.layers.([234789]|1[2347])", "decoder.layers.18"),
+    ],
+    "diffusers:UNet1DModel": [
+        *one(NONE, _UNET_DOWN, "up_blocks"),
+        *one(NONE, rf"{_UNET_DOWN} up_blocks.\d.resnets.\d", NONE),
+    ],
+    "diffusers:ControlNetModel": one("conv_in|time|controlnet_cond", _UNET_DOWN, "controlnet_(down|mid)"),
+    "monai:SegResNetVAE": [
+        *one("convInit", r"down_layers.\d.[1-4]", "up_|conv_final|vae"),
+        *one("convInit", r"down_layers.\d.[1-4]|up_layers.\d", "conv_final|vae_conv_final"),
+    ],
+    "monai:LocalNet": [
+        *one(NONE, _ENCODE, "decode|output"),
+        *one(NONE, f"{_ENCODE}|{_DECODE}", "output"),
+        *one("encode_convs.0.0", f"{_ENCODE}.1", "decode|output"),
+        *one("encode_convs.0.0", f"({_ENCODE}|{_DECODE}).1", "output"),
+    ],
+    "monai:VoxelMorphUNet": [
+        *one("net.0.0", "net.0(.1.submodule)+.0", r"net.0(.1.submodule)*.2|net.1"),
+        *one("net.0.0", "net.0(.1.submodule)+.0|net.0(.1.submodule)*.2|net.1.final_conv_[01]", "net.1.final_conv_out"),
+    ],
+    "monai:MaskedAutoEncoderViT": one("cls|patch", "blocks.[0-2]", "blocks.3|mask|decoder"),
+    "monai:PatchDiscriminator": one("initial", r"\d", "final"),
+    "monai:VQVAE": [
+        *one(r"encoder.blocks.0\.", "encoder.blocks.([1235679]|1[01])", "encoder.blocks.12|decoder|quantizer"),
+        *one(r"encoder.blocks.0\.", "(en|de)coder.blocks.([1235679]|1[01])", "decoder.blocks.12"),
+    ],
+    "open_clip:ViT-L-14-CLIPA": two(
+        ("visual.(class|pos|conv1)", r"visual.transformer.resblocks.\d"),
+        _OPEN_CLIP_TEXT,
+        "visual.(proj|ln_post)|ln_final|text_proj|logit",
+    ),
+    "open_clip:ViTamin-S": two(_TIMM, _TEXT, "logit|visual.(trunk.fc_norm|head)|text.(ln_final|text_proj)"),
+    "open_clip:swin_base_patch4_window7_224": two(
+        ("visual.trunk.patch", r"visual.trunk.layers.\d.blocks.\d+"),
+        _OPEN_CLIP_TEXT,
+        "logit|text_proj|ln_final|visual.head",
+    ),
+    "smp:UPerNet/efficientnet-b0": one(
+        "encoder._(conv_stem|bn0)", r"encoder._blocks.\d+", "encoder._(conv_head|bn1)|decoder|segmentation"
+    ),
+    "smp:DeepLabV3/mobileone_s0": one("encoder.stage0", r"encoder.stage[1-4].\d+", "decoder|segmentation"),
+}

@@ -234,7 +234,7 @@ _DIFFUSERS = {
         _denoising((1, 16, 64), (1, 8, 4096), **_POSITIONS),
     ),
     "LuminaNextDiT2DModel": (
-        {"num_layers": 3},
+        {"num_layers": 3, "num_kv_heads": 8},
         _denoising(
             (1, 4, 8, 8),
             (1, 8, 2048),
@@ -244,7 +244,10 @@ _DIFFUSERS = {
         ),
     ),
     "AutoencoderTiny": ({}, {"sample": _zeros(1, 3, 32, 32)}),
-    "UNet1DModel": ({"block_out_channels": (32, 32, 64), "extra_in_channels": 16}, {"sample": _zeros(1, 2, 64), "timestep": _zeros(1)}),
+    "UNet1DModel": (
+        {"block_out_channels": (32, 32, 64), "extra_in_channels": 16, "time_embedding_dim": 16},
+        {"sample": _zeros(1, 2, 64), "timestep": _zeros(1)},
+    ),
     "ControlNetModel": (
         {},
         {"sample": _zeros(1, 4, 16, 16), "timestep": _zeros(1), "encoder_hidden_states": _zeros(1, 8, 1280)}
@@ -310,8 +313,20 @@ _MONAI = {
     "Discriminator": {"in_shape": (1, 64, 64, 64), "channels": (4, 8, 16, 32), "strides": (2,) * 4},
     "SegResNetVAE": {**_VOLUME, "input_image_size": (64, 64, 64)},
     "LocalNet": {**_VOLUME, "num_channel_initial": 4, "extract_levels": (0, 1, 2, 3)},
-    "VoxelMorphUNet": {**_VOLUME, "in_channels": 2, "unet_out_channels": 4, "channels": (4, 8) * 3, "final_conv_channels": (4, 4)},
-    "MaskedAutoEncoderViT": {"in_channels": 1, "img_size": 64, "patch_size": 16, "num_layers": 3, "decoder_num_layers": 2},
+    "VoxelMorphUNet": {
+        **_VOLUME,
+        "in_channels": 2,
+        "unet_out_channels": 4,
+        "channels": (4, 8) * 3,
+        "final_conv_channels": (4, 4),
+    },
+    "MaskedAutoEncoderViT": {
+        "in_channels": 1,
+        "img_size": 64,
+        "patch_size": 16,
+        "num_layers": 3,
+        "decoder_num_layers": 2,
+    },
     "PatchDiscriminator": {**_VOLUME, "channels": 4},
     "VQVAE": {**_VOLUME, "out_channels": 1},
     "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
