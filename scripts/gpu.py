@@ -29,9 +29,7 @@ def _succeeds(title: str, arguments: list[str], seconds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="on the CPU, with a tiny model"
-    )
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a tiny model")
     rehearses = parser.parse_args().rehearse
     if not rehearses and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} finds no CUDA device. --rehearse runs what it can without one.")

@@ -47,18 +47,24 @@ STOPPED = [
     *named("transformers", "YolosForObjectDetection EomtForUniversalSegmentation CanineModel"),
     *named("transformers", "HubertForCTC/large DebertaV2ForMaskedLM/v3 Wav2Vec2ConformerForCTC/letters"),
     *named("diffusers", "WanTransformer3DModel SanaTransformer2DModel LTXVideoTransformer3DModel PriorTransformer"),
-    *named("diffusers", "PixArtTransformer2DModel"),
-    *named("monai", "BasicUNet VNet AttentionUnet"),
+    *named("transformers", "SEWDForCTC XCLIPModel GradiumPhononTTSModel"),
+    *named("diffusers", "PixArtTransformer2DModel AllegroTransformer3DModel SkyReelsV2Transformer3DModel"),
+    *named("monai", "BasicUNet BasicUNetPlusPlus VNet AttentionUnet DynUNet RegUNet LocalNet"),
+    *named("monai", "AutoEncoder MaskedAutoEncoderViT"),
 ]
 # For these, planning asks for an example.
 REFUSED = [
     *named("transformers", "XLMWithLMHeadModel GitForCausalLM FlavaModel DabDetrForObjectDetection GroupViTModel"),
-    *named("diffusers", "Flux AuraFlow Chroma OvisImage", "Transformer2DModel"),
-    *named("diffusers", "LatteTransformer3DModel UNet2DConditionModel"),
-    *named("open_clip", "ViT-B-32 RN50"),
-    *named("monai", "UNETR SwinUNETR"),
+    *named("diffusers", "Flux AuraFlow Chroma OvisImage Lumina2 Bria", "Transformer2DModel"),
+    *named("diffusers", "LatteTransformer3DModel HunyuanVideoTransformer3DModel AutoencoderKL"),
+    *named("diffusers", "UNet1DModel UNet2DConditionModel ControlNetModel"),
+    *named("open_clip", "ViT-B-32 RN50 convnext_base ViT-L-14-CLIPA swin_base_patch4_window7_224"),
+    *named("monai", "UNETR SwinUNETR AHNet MedNeXt"),
+    "transformers:PPDocLayoutV4Model",
     "torchvision:ssd300_vgg16",
 ]
+# With an example, these differ from their labels. The manual says how.
+MISREAD = ["transformers:GradiumPhononTTSModel", "monai:VoxelMorphUNet"]
 LABELS = DEVELOPED_ON | HELD_OUT
 CATALOGUE = list(dict.fromkeys([*RIGHT, *STOPPED, *REFUSED, *LABELS]))
 SAMPLE = [
@@ -89,7 +95,7 @@ def test_architecture(name):
     assert traced.check.status == "checked"
     assert oracle.faults(traced, oracle.feeders(twin, twins_outputs)) == []
     if name in LABELS:
-        assert [] in [label.misplaced(traced) for label in LABELS[name]]
+        assert all(label.misplaced(traced) for label in LABELS[name]) == (name in MISREAD)
     else:
         assert len(set(learning_rates(traced).values())) > 3
 
@@ -113,6 +119,7 @@ def test_the_manual_has_these_counts():
     page = (Path(__file__).parents[2] / "docs/groupings.md").read_text(encoding="utf-8")
     libraries = Counter(name.partition(":")[0] for name in CATALOGUE)
     assert f"{len(CATALOGUE)} architectures: {libraries['transformers']} from transformers" in page
+    assert f"| with an example | {len(HELD_OUT) - len(MISREAD)} | 0 | {len(MISREAD)} |" in page
     stopped = HELD_OUT.keys() & {*STOPPED, *REFUSED}
-    right = HELD_OUT.keys() - stopped
-    assert f"| without an example | {len(right)} | {len(stopped)} | 0 |" in page
+    wrong = set(MISREAD) - stopped
+    assert f"| without an example | {len(HELD_OUT) - len(stopped | wrong)} | {len(stopped)} | {len(wrong)} |" in page

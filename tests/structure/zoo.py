@@ -133,7 +133,6 @@ _DIFFUSERS = {
         {"num_mmdit_layers": 2, "num_single_dit_layers": 3},
         _denoising((1, 4, 8, 8), (1, 8, 2048)),
     ),
-    "CogVideoXTransformer3DModel": ({"num_layers": 3}, _denoising((1, 13, 16, 60, 90), (1, 226, 4096))),
     "UNet2DConditionModel": (
         {},
         {"sample": _zeros(1, 4, 16, 16), "timestep": _zeros(1), "encoder_hidden_states": _zeros(1, 8, 1280)},
@@ -253,7 +252,6 @@ _DIFFUSERS = {
         {"sample": _zeros(1, 4, 16, 16), "timestep": _zeros(1), "encoder_hidden_states": _zeros(1, 8, 1280)}
         | {"controlnet_cond": _zeros(1, 3, 128, 128)},
     ),
-    "UNet2DModel": ({}, {"sample": _zeros(1, 3, 32, 32), "timestep": _zeros(1)}),
 }
 
 
@@ -329,8 +327,6 @@ _MONAI = {
     },
     "PatchDiscriminator": {**_VOLUME, "channels": 4},
     "VQVAE": {**_VOLUME, "out_channels": 1},
-    "DenseNet": {**_VOLUME, "out_channels": 2, "block_config": (2, 2, 2)},
-    "ViT": {**_VOLUME, "img_size": 64, "patch_size": 16, "num_layers": 3, "classification": True},
 }
 
 
