@@ -29,6 +29,7 @@ GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.ra
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _MAPPINGS = (dict, WeakKeyDictionary)
 _ABSENT = object()
+_MEMOIZED = type(functools.cache(len))
 
 Undo = Callable[[], object]
 
@@ -146,7 +147,7 @@ def _contents(value: Any, follows: Callable[[Any], bool]) -> Iterable[Any] | Non
         return value
     if isinstance(value, Tensor):
         return [vars(value)]
-    if isinstance(value, (numpy.ndarray, WeakSet, *GENERATORS)):
+    if isinstance(value, (numpy.ndarray, WeakSet, _MEMOIZED, *GENERATORS)):
         return ()
     if isinstance(value, CellType):
         return [_in_cell(value)]
@@ -160,7 +161,8 @@ def _contents(value: Any, follows: Callable[[Any], bool]) -> Iterable[Any] | Non
         return [*value.__bases__, *_class_attributes(value).values()]
     if isinstance(value, FunctionType):
         function = inspect.unwrap(value)
-        return [getattr(function, "__closure__", None), *_globals_of(value).values()]
+        caches = [cell for cell in value.__closure__ or () if isinstance(_in_cell(cell), _MEMOIZED)]  # a decorator's
+        return [getattr(function, "__closure__", None), *caches, *_globals_of(value).values()]
     if isinstance(value, DistributedDataParallel | torch.jit.ScriptModule):
         # Their attributes mirror state outside Python, such as DDP's reducer.
         return [*value.children(), *value.parameters(recurse=False), *value.buffers(recurse=False)]
@@ -204,7 +206,15 @@ def _remember(value: Any, needs_copy: Callable[[Any], bool]) -> Undo | None:
         return functools.partial(setattr, value, "cell_contents", value.cell_contents)
     if type(value) is numpy.ndarray and value.flags.writeable and needs_copy(value):
         return functools.partial(numpy.copyto, value, value.copy())
+    if isinstance(value, _MEMOIZED):
+        return functools.partial(_clear_if_grown, value, value.cache_info().misses)
     return _remember_generator(value)
+
+
+def _clear_if_grown(cache: Any, misses: int) -> None:
+    """A new entry may lack a gradient, or lie on the meta device. `functools` can only drop all entries."""
+    if cache.cache_info().misses != misses:
+        cache.cache_clear()
 
 
 def _remember_generator(value: Any) -> Undo | None:

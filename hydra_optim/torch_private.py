@@ -1,5 +1,6 @@
 """torch's private names. This is the one module that uses them, so a new torch can break only this file."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -177,10 +178,11 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
 
 
-def returns_new_tensor(operator: Any) -> bool:
-    """Whether an ATen operator has one result, which is no view, and changes none of its arguments."""
+@functools.cache
+def returns_new_tensors(operator: Any) -> bool:
+    """Whether none of an ATen operator's results is a view, and it changes none of its arguments."""
     schema = operator._schema
-    return not schema.is_mutable and len(schema.returns) == 1 and schema.returns[0].alias_info is None
+    return not schema.is_mutable and all(result.alias_info is None for result in schema.returns)
 
 
 def shut_down_workers(loader_iterator: Any) -> None:

@@ -15,7 +15,7 @@ from hydra_optim.random_state import restoring_random_state
 from hydra_optim.structure.first_pass import stop_watching
 from hydra_optim.structure.flow import Flow, Recorder, tensors_in
 from hydra_optim.structure.tree import Tree
-from hydra_optim.torch_private import TorchDispatchMode, returns_new_tensor, tree_map_only, written_arguments
+from hydra_optim.torch_private import TorchDispatchMode, returns_new_tensors, tree_map_only, written_arguments
 
 _MAX_QUOTED_CHARACTERS = 200  # of a model's error, which a plan shows in a one-line note
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -144,7 +144,7 @@ class _MetaRunner:
 
     def __init__(self) -> None:
         self.needed_values = False  # an operation needed real values, so a failure isn't the example's fault
-        self._results: dict[Any, Tensor] = {}
+        self._results: dict[Any, Any] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         on_meta = [tensor.is_meta for tensor in inputs]
@@ -154,11 +154,11 @@ class _MetaRunner:
             args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
         if "device" in kwargs:  # such as `.to(input_ids.device)`
             kwargs = {**kwargs, "device": torch.device("meta")}
-        if torch.Tag.data_dependent_output in func.tags and args[0].dtype is torch.bool:
+        if inputs[0].dtype is torch.bool and torch.Tag.data_dependent_output in func.tags:
             self.needed_values = True
             return False  # for `if mask.all():` and the like. Either branch is a path that the data can take
         try:
-            return self._run_cached(func, args, kwargs) if returns_new_tensor(func) else func(*args, **kwargs)
+            return self._run_cached(func, args, kwargs) if returns_new_tensors(func) else func(*args, **kwargs)
         except Exception as error:
             self.needed_values |= isinstance(error, NotImplementedError) or not _NEEDS_VALUES.isdisjoint(func.tags)
             raise
@@ -166,18 +166,21 @@ class _MetaRunner:
     def _run_cached(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Reuse the shape of an equal call: torch infers most shapes slowly, in Python, and blocks repeat them."""
         key = func, _signature(args), _signature(list(kwargs.items()))
-        if key not in self._results:
-            result = func(*args, **kwargs)
-            if type(result) is not Tensor or not result.is_meta or result.layout is not torch.strided:
-                return result
-            self._results[key] = result
-        known = self._results[key]
-        return torch.empty_strided(known.shape, known.stride(), dtype=known.dtype, device="meta")
+        known = self._results.get(key)
+        if known is not None:
+            return tuple(map(_copy_of_shape, known)) if isinstance(known, tuple) else _copy_of_shape(known)
+        result = func(*args, **kwargs)
+        results = result if isinstance(result, tuple) else (result,)
+        if all(type(tensor) is Tensor and tensor.is_meta and tensor.layout is torch.strided for tensor in results):
+            self._results[key] = tree_map_only(Tensor, _copy_of_shape, result)  # the model may reshape its own
+        return result
+
+
+def _copy_of_shape(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_signature, value))
-    return type(value), value
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else (type(value), value)

@@ -1,6 +1,7 @@
 """After `plan`, `build` and `find_lr`, a model behaves as a twin that they never touched."""
 
 import copy
+import functools
 import random
 import weakref
 from collections import deque
@@ -14,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
+from transformers.pytorch_utils import compile_compatible_method_lru_cache
 
 import hydra_optim
 from hydra_optim import ConfigError
@@ -164,3 +166,19 @@ def test_fsdp2_keeps_the_hooks_of_its_first_pass(call, is_gathered, one_rank):
 def test_unwrapping(one_rank):
     model = models.Model("module", module=models.linear())
     assert unwrapped(torch.compile(nn.parallel.DistributedDataParallel(torch.compile(model)))) is model
+
+
+@pytest.mark.parametrize("memoize", [functools.cache, compile_compatible_method_lru_cache()])
+def test_a_memoized_method_keeps_nothing_from_the_example(memoize):
+    class Memoizing(models.Model):
+        @memoize
+        def offset(self):
+            return 2 * self.fc.bias
+
+        def forward(self, tokens):
+            return super().forward(tokens) + self.offset()
+
+    model = Memoizing("embed blocks", embed=models.table(), blocks=models.blocks(), fc=models.linear())
+    hydra_optim.plan(config("grouping=layer_decay"), model, example_inputs=models.TOKENS)
+    model(models.TOKENS).sum().backward()
+    assert model.fc.bias.grad.tolist() == [12] * models.WIDTH

@@ -352,7 +352,8 @@ class _Logging(_MetaRunner):
         self._log, self._results = log, self.known_results
 
     def run(self, func, args, kwargs, inputs):
-        self._log.append((func, [tensor.shape for tensor in inputs]))
+        if any(tensor.requires_grad for tensor in inputs):  # constants may come from a cache that twins share
+            self._log.append((func, [tensor.shape for tensor in inputs]))
         return super().run(func, args, kwargs, inputs)
 
 
