@@ -24,13 +24,13 @@ def number_by_layers(tree: Tree, root: Part, clues: NameClues) -> Numbering | No
     levels: dict[Location, int] = {}
     ordered = sorted(root.layers, key=clues.position)
     for at, part in enumerate(ordered):
-        layer = part if part.matrices else _layer_before(part, ordered[:at], clues)
+        matrix = part if part.matrices else _layer_before(part, ordered[:at], clues)
         for location in tree.under(part):
-            if layer is None:
+            if matrix is None:
                 levels[location] = STEM_LEVEL
-            elif layer in depths:
-                offset = _height(layer) - 1 if layer is not part else _index_in_stack(location)
-                levels[location] = top - depths[layer] + offset
+            elif matrix in depths:
+                offset = _height(matrix) - 1 if matrix is not part else _index_in_stack(location)
+                levels[location] = top - depths[matrix] + offset
     for part in layers[0].lineage:
         if root.holds(part) and not part.is_layer:
             levels.update({location: STEM_LEVEL for location in part.own if _is_input_token(location, layers, clues)})

@@ -51,7 +51,7 @@ def _corrected_by_flow(guessed: dict[NamedParameter, str], clues: FlowClues) -> 
     flow = clues.flow
     has_matrix = [step.is_linear_map and not all(map(_is_fixed_sum, step.parameters)) for step in flow.steps]
     matrix_before, matrix_after = flow.upstream(has_matrix), flow.downstream(has_matrix, with_gradient=True)
-    between, inputs, outputs = set(), set(), set()
+    between, inputs, outputs = (set[NamedParameter]() for _ in range(3))
     for at, step in enumerate(flow.steps):
         if not has_matrix[at]:
             continue

@@ -201,12 +201,12 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, str]:
 
 def class_names(module: nn.Module) -> frozenset[str]:
     """The names of the module's class and of all its base classes."""
-    return _names_of_bases(type(module))
+    return _names_of_classes(type(module).__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_of_bases(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
+def _names_of_classes(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(cls.__name__ for cls in classes)
 
 
 @functools.lru_cache(maxsize=1024)
