@@ -20,6 +20,11 @@ def add_mark(owner: Any, mark: Mark) -> None:
     vars(owner).setdefault(_ATTRIBUTE, {})[type(mark)] = mark
 
 
+def marked(owners: list[Any]) -> list[Any]:
+    """Those of `owners` that have any mark. Nearly all of a model's modules and parameters have none."""
+    return [owner for owner in owners if _ATTRIBUTE in owner.__dict__]
+
+
 def mark_on(owner: Any, kind: type[M]) -> M | None:
     return vars(owner).get(_ATTRIBUTE, {}).get(kind)
 

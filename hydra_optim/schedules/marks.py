@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hydra_optim.errors import ConfigError
-from hydra_optim.footprint import add_mark, mark_on, undo
+from hydra_optim.footprint import add_mark, mark_on, marked, undo
 from hydra_optim.upgrades import schedulers as upgrades
 
 
@@ -120,7 +120,7 @@ def without_earlier_stages(model: nn.Module, *, keep_changes: bool) -> Iterator[
 
 def _take_marks(holders: list[Any]) -> list[tuple[Any, Any]]:
     """Undo the marks on these modules and parameters, and return each with its holder."""
-    marks = [(holder, mark) for holder in holders for kind in _KINDS if (mark := mark_on(holder, kind))]
+    marks = [(holder, mark) for holder in marked(holders) for kind in _KINDS if (mark := mark_on(holder, kind))]
     for holder, mark in marks:
         undo(holder, type(mark))
     return marks
