@@ -21,6 +21,7 @@ from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
 from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
+from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.optimizers.groups import NOTE
 from hydra_optim.schedules.plateau import PlateauScheduler
@@ -107,7 +108,9 @@ def build_for_module(
         reporter = _PlateauReporter(scheduler, monitor)
         hooks.update(on_validation_end=reporter.after_validation, on_train_epoch_end=reporter.after_epoch)
     if optimizer.keeps_average:
-        hooks["on_load_checkpoint"] = functools.partial(_load_average_for_evaluation, optimizer)
+        hooks["on_load_checkpoint"] = functools.partial(_load_beside_weights, optimizer)
+        # Most strategies have loaded the model before they ask for an optimizer.
+        _load_beside_weights(optimizer, trainer, module, trainer._checkpoint_connector._loaded_checkpoint)
     if hooks:  # it goes first, so that a checkpoint saved after the same validation has the report in it
         trainer.callbacks.insert(0, package.callbacks.LambdaCallback(**hooks))
     timing = {"interval": "step"}
@@ -168,10 +171,12 @@ def _adopt_on_loading(optimizer: Any, scheduler: Any, old: torch.optim.Optimizer
     hook = optimizer.register_load_state_dict_pre_hook(convert)
 
 
-def _load_average_for_evaluation(optimizer: Any, trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
-    """`trainer.validate(ckpt_path=...)` loads only weights, and `averaged()` would still give the last average."""
+def _load_beside_weights(optimizer: Any, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    """What an optimizer with a weight average needs from a checkpoint, and Lightning doesn't load."""
     states = checkpoint.get("optimizer_states")
-    if trainer.state.fn != "fit" and states and optimizer in trainer.optimizers:
+    if trainer.state.fn == "fit":  # if `run.fit` wrote it, its model is the average
+        AveragedModel(module, []).load_weights(checkpoint.get(TRAINED_WEIGHTS, {}))
+    elif states and optimizer in trainer.optimizers:  # or `averaged()` would still give the last average
         optimizer.load_state_dict(states[trainer.optimizers.index(optimizer)])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hydra_optim.errors import ConfigError
 from hydra_optim.random_state import RandomState
 
 
@@ -36,7 +37,8 @@ class EpochOrder:
     def state_dict(self) -> dict[str, Any]:
         now = self._draws()
         at_start = self._at_start if self.batches_done else now
-        return {"batches_done": self.batches_done, "at_start": at_start, "now": now, "ranks": self._trainer.world_size}
+        sizes = {"ranks": self._trainer.world_size, "batches": self._trainer.num_training_batches}
+        return {"batches_done": self.batches_done, "at_start": at_start, "now": now, **sizes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
@@ -44,6 +46,11 @@ class EpochOrder:
     def go_on(self) -> None:
         """Start the epoch as it was started before, and pass the batches that are done."""
         saved, trainer = self._saved, self._trainer
+        if saved["batches_done"] and saved["batches"] != trainer.num_training_batches:
+            raise ConfigError(
+                f"The checkpoint is from the middle of an epoch of {saved['batches']} batches, and an epoch now has "
+                f"{trainer.num_training_batches}. Keep the data, the batch size and the devices until that one ends."
+            )
         if saved["ranks"] != trainer.world_size:  # one rank's random state on all would make their dropout alike
             return
         self._first_epoch = trainer.current_epoch

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hydra_optim.errors import ConfigError
+from hydra_optim.errors import ConfigError, given_twice
 from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
@@ -29,8 +29,10 @@ def fit(loop: "FrameworkLoop", trainer: Any, model: Any, *data: Any, ckpt_path: 
     package = package_of(model)
     _refuse_what_a_run_cannot_follow(package, trainer)
     zero.refuse_second_optimizer(trainer)
+    for watcher in _watchers_of(loop.metric, trainer):
+        loop.check_mode(watcher.mode, f"{type(watcher).__name__}(mode={watcher.mode!r})")
     for saver in trainer.checkpoint_callbacks:
-        if getattr(saver, "dirpath", "") is None:  # Lightning's default is a new folder at every launch
+        if _has_default_folder(saver, trainer):  # which is new at every launch, or else shared by a sweep's jobs
             saver.dirpath = str(loop.folder)
 
     reporter = _LightningReporter(loop, package, trainer, model)
@@ -71,6 +73,19 @@ def _config_is_ignored(module: Any) -> ConfigError:
     )
 
 
+def _watchers_of(metric: str, trainer: Any) -> list[Any]:
+    callbacks = [*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks]
+    return [callback for callback in callbacks if getattr(callback, "monitor", None) == metric]
+
+
+def _has_default_folder(saver: Any, trainer: Any) -> bool:
+    folder = getattr(saver, "dirpath", "")
+    if not folder or trainer.state.status == "initializing":
+        return folder is None
+    # An earlier `validate`, or the Tuner, has filled the default in.
+    return Path(folder).resolve() == Path(trainer.log_dir or trainer.default_root_dir, "checkpoints").resolve()
+
+
 def _configures_itself(module: Any) -> bool:
     return type(module).configure_optimizers is not package_of(module).LightningModule.configure_optimizers
 
@@ -81,6 +96,11 @@ def _refuse_what_a_run_cannot_follow(package: ModuleType, trainer: Any) -> None:
         raise ConfigError("With ddp_spawn, ddp_fork or XLA, training runs outside the job. Use strategy='ddp'.")
     if isinstance(strategy.checkpoint_io, package.plugins.AsyncCheckpointIO):
         raise ConfigError("With AsyncCheckpointIO, the run can't know when a checkpoint is whole. Remove that plugin.")
+    for callback in trainer.callbacks:
+        if isinstance(callback, package.callbacks.LearningRateFinder):
+            raise ConfigError(given_twice("The callback LearningRateFinder", "optimizer.lr"))
+        if isinstance(callback, package.callbacks.BatchSizeFinder):
+            raise ConfigError("BatchSizeFinder would change the run's length after the schedule is built. Remove it.")
 
 
 class _LightningReporter:
@@ -160,6 +180,7 @@ class _LightningReporter:
             epoch=trainer.current_epoch,
             total_steps=total_steps,
             epochs=trainer.max_epochs if counts_epochs else None,
+            ranks_by_best=any(stopper.monitor == self._loop.metric for stopper in trainer.early_stopping_callbacks),
         )
         self._updates = self._loop.updates
         if self._loop.has_ended:
@@ -186,10 +207,17 @@ class _LightningReporter:
         logs_loss = trainer.log_every_n_steps and self._updates % trainer.log_every_n_steps == 0
         if logs_loss and isinstance(outputs, dict) and "loss" in outputs and self._loop.metric != "loss":
             self._loop.log({"loss": outputs["loss"] * trainer.accumulate_grad_batches}, self._epoch())
-        if trainer.global_step == trainer.max_steps:
-            trainer.should_stop = True  # so Lightning validates the last weights, even in the middle of an epoch
+        is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step == trainer.max_steps or (is_last_epoch and trainer.is_last_batch):
+            self._validate_last_weights()
         if not self._epoch_is_ending() and not self._validates_next(index):
             self._decide(self._epoch(), save=self._just_written is not None)
+
+    def _validate_last_weights(self) -> None:
+        """Lightning validates when it is told to stop, whatever the interval, but only in an epoch that has any."""
+        self._stop()
+        if self._trainer.check_val_every_n_epoch:
+            self._trainer.check_val_every_n_epoch = 1
 
     def _validates_next(self, index: int) -> bool:
         """A run that resumed from here would skip that validation."""

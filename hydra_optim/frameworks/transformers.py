@@ -1,10 +1,11 @@
 """transformers' `Trainer`: building when it asks for an optimizer."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
@@ -12,6 +13,7 @@ from hydra_optim.api import Builder, Config
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
 from hydra_optim.frameworks import zero
+from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.torch_private import tree_map_only
@@ -30,6 +32,7 @@ _OUR_KEYS = {
     "warmup_steps": "schedule.warmup",
     "warmup_ratio": "schedule.warmup",
 }
+_RATES = ("learning_rate", "weight_decay")
 
 
 def configure_trainer(cfg: Config, trainer: Any, *, example_inputs: Any = None) -> None:
@@ -52,7 +55,14 @@ def configure_trainer(cfg: Config, trainer: Any, *, example_inputs: Any = None) 
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"configure_trainer needs transformers' Trainer, but got a {type(trainer).__name__}.")
-    TrainerOptimizer(Options.read(cfg), trainer, example_inputs, metric_for_best_model(trainer.args) or "eval_loss")
+    options, metric = Options.read(cfg), metric_for_best_model(trainer.args) or "eval_loss"
+    mode = "max" if trainer.args.greater_is_better else "min"
+    if options.schedule.option == "plateau" and options.schedule.mode != mode:
+        raise ConfigError(
+            f"schedule=plateau watches {metric}, whose best the trainer takes to be its {mode}. Set "
+            f"schedule.mode={mode}, or the trainer's metric_for_best_model and greater_is_better."
+        )
+    TrainerOptimizer(options, trainer, example_inputs, metric)
 
 
 def metric_for_best_model(arguments: Any) -> str | None:
@@ -77,22 +87,25 @@ class TrainerOptimizer(TrainerCallback):
         self._options, self._trainer, self._example_inputs = options, trainer, example_inputs
         self._plateau_metric = plateau_metric
         self._total_steps = 0
+        self._steps_per_epoch: int | None = None
         self.optimizer: Any = None
         self.scheduler: Any = None
         trainer.create_optimizer, trainer.create_scheduler = self._create_optimizer, self._create_scheduler
+        self._trainers_load_optimizer = trainer._load_optimizer_and_scheduler
+        trainer._load_optimizer_and_scheduler = self._load_optimizer  # no callback is told which checkpoint resumes
         trainer.add_callback(self)
 
     def _create_optimizer(self, model: Any = None) -> Any:
         trainer = self._trainer
         model = trainer.model if model is None else model
         loader = trainer.get_train_dataloader()
-        self._total_steps, steps_per_epoch = _lengths(trainer.args, loader)
+        self._total_steps, self._steps_per_epoch = _lengths(trainer.args, loader)
         batch_size = trainer.get_total_train_batch_size(trainer.args)
         if self._example_inputs is None:
             builder = plan_on_first_batch(self._options, model, loader, lambda batch: _run(model, batch), batch_size)
         else:
             builder = Builder(self._options, model, self._example_inputs, batch_size)
-        self.optimizer, self.scheduler = builder.build(model, self._total_steps, steps_per_epoch)
+        self.optimizer, self.scheduler = builder.build(model, self._total_steps, self._steps_per_epoch)
         zero.check_fits_zero(trainer, self.optimizer, self.scheduler)
         trainer.optimizer = self.optimizer
         return self.optimizer
@@ -107,6 +120,19 @@ class TrainerOptimizer(TrainerCallback):
             )
         self._trainer.lr_scheduler = self.scheduler
         return self.scheduler
+
+    def _load_optimizer(self, checkpoint: str | None) -> None:
+        state, per_epoch = self._trainer.state, self._steps_per_epoch
+        if state.global_step and per_epoch and abs(state.epoch * per_epoch - state.global_step) >= 1:
+            before = round(state.global_step / state.epoch)
+            raise ConfigError(
+                f"An epoch now has {per_epoch} updates, and the checkpoint's had {before}, so the trainer would go on "
+                "from the wrong place. Keep the data, and the product of batch size, accumulation and devices, as "
+                "they were."
+            )
+        self._trainers_load_optimizer(checkpoint)
+        if checkpoint and (path := Path(checkpoint, f"{TRAINED_WEIGHTS}.pt")).is_file():
+            AveragedModel(self._trainer.model, []).load_weights(torch.load(path, weights_only=True))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.optimizer.follow_ddp(self._trainer.model_wrapped)  # the trainer wraps its model after making the optimizer
@@ -126,6 +152,8 @@ class TrainerOptimizer(TrainerCallback):
 def _refuse_second_optimizer(trainer: Any) -> None:
     if "create_optimizer" in vars(trainer):
         raise ConfigError("This trainer is configured already. Call either configure_trainer or run.fit, and once.")
+    if trainer.optimizer and trainer.state.global_step:
+        raise ConfigError("This trainer has already trained with an optimizer of its own. Remove that trainer.train().")
     if trainer.optimizer or trainer.lr_scheduler or trainer.optimizer_cls_and_kwargs:
         raise ConfigError(given_twice("The trainer's argument optimizers, or optimizer_cls_and_kwargs,", "optimizer"))
     for method in ("create_optimizer", "create_scheduler"):
@@ -134,21 +162,34 @@ def _refuse_second_optimizer(trainer: Any) -> None:
 
 
 def _refuse_settings_given_twice(options: Options, arguments: Any) -> None:
-    """A field counts as given if it isn't at its class's default. One that agrees with the config does no harm."""
+    """One that agrees with the config does no harm."""
     replaced = dict(_OUR_KEYS)
     if options.clip.option != "none" and arguments.max_grad_norm:
         replaced["max_grad_norm"] = "clip"
-    agreeing = {
+    beta1, beta2, *_ = getattr(options.optimizer, "betas", None) or (None, None)
+    ours = {
         "learning_rate": options.optimizer.lr,
         "weight_decay": options.optimizer.weight_decay,
+        "adam_beta1": beta1,
+        "adam_beta2": beta2,
+        "adam_epsilon": getattr(options.optimizer, "eps", None),
         "max_grad_norm": options.clip.max_norm if options.clip.option == "global_norm" else None,
     }
-    for field in dataclasses.fields(arguments):
-        value = getattr(arguments, field.name, None)
-        is_unset = not value and (not field.default or field.default is dataclasses.MISSING)
-        if field.name in replaced and not is_unset and value not in (field.default, agreeing.get(field.name)):
-            theirs = f"{type(arguments).__name__}({field.name}={getattr(value, 'value', value)!r})"
-            raise ConfigError(given_twice(theirs, replaced[field.name]))
+    given = {name: getattr(arguments, name) for name in replaced if _was_given(arguments, name)}
+    if twice := {name: value for name, value in given.items() if value != ours.get(name)}:
+        theirs = ", ".join(f"{name}={getattr(value, 'value', value)!r}" for name, value in twice.items())
+        our_keys = ", ".join(dict.fromkeys(replaced[name] for name in twice))
+        raise ConfigError(given_twice(f"{type(arguments).__name__}({theirs})", our_keys))
+
+
+def _was_given(arguments: Any, name: str) -> bool:
+    """Whether a field differs from its defaults. TRL's classes have their own, and copy the fields of their base's."""
+    fields = [vars(kind).get("__dataclass_fields__", {}).get(name) for kind in type(arguments).__mro__]
+    defaults = [field.default for field in fields if field is not None]
+    value = getattr(arguments, name, None)
+    if isinstance(value, float) and name in _RATES:  # a typed 5e-5 equals the default, but is another object
+        return not any(value is default for default in defaults)
+    return bool(value) and value not in defaults
 
 
 def _lengths(arguments: Any, loader: Any) -> tuple[int, int | None]:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
 
-from hydra_optim.errors import ConfigError
+from hydra_optim.errors import ConfigError, given_twice
 from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
 from hydra_optim.frameworks.transformers import TrainerOptimizer, configure_trainer, metric_for_best_model
@@ -29,6 +29,8 @@ def fit(loop: "FrameworkLoop", trainer: Any, resume_from_checkpoint: Any = None,
         loop.refuse_halving("Set eval_strategy in its arguments.")
     if loop.metric.startswith("eval_") and trainer.eval_dataset is None:
         raise ConfigError(f"The metric is {loop.metric}, and the trainer has no eval_dataset. Give it one.")
+    if metric_for_best_model(args) == loop.metric:
+        loop.check_mode("max" if args.greater_is_better else "min", f"greater_is_better={args.greater_is_better}")
     built = TrainerOptimizer(loop.options, trainer, None, plateau_metric=loop.metric)
     _follow_seed(args, loop.configured_seed)
     if resume_from_checkpoint is True:  # the run knows its own latest checkpoint
@@ -40,7 +42,7 @@ def fit(loop: "FrameworkLoop", trainer: Any, resume_from_checkpoint: Any = None,
     result = None
     with ExitStack() as stack:
         stack.callback(trainer.remove_callback, reporter)
-        stack.enter_context(replaced(args, output_dir=str(loop.folder)))
+        stack.enter_context(replaced(args, output_dir=str(loop.folder), restore_callback_states_from_checkpoint=False))
         stack.enter_context(replaced(trainer, evaluate=reporter.evaluate, save_model=reporter.save_model))
         with suppress(_AlreadyTrained):
             result = trainer.train(resume_from_checkpoint=start_from and str(start_from), **arguments)
@@ -56,9 +58,20 @@ def fit_alone(cfg: Any, trainer: Any, *args: Any, **arguments: Any) -> Any:
 def _follow_seed(args: Any, seed: int | None) -> None:
     """The trainer reseeds with its default, which would give all the seeds of a sweep one order of batches."""
     default = next(field.default for field in dataclasses.fields(args) if field.name == "seed")
-    if seed is not None and args.seed == default and seed != default:
-        args.seed = seed % 2**32
-        transformers.set_seed(args.seed)
+    if seed is None or args.seed == seed % 2**32:
+        return
+    if args.seed != default:
+        raise ConfigError(given_twice(f"{type(args).__name__}(seed={args.seed})", "seed"))
+    args.seed = seed % 2**32
+    transformers.set_seed(args.seed)
+
+
+def _restore_callbacks(trainer: Any) -> None:
+    """Give early stopping its count back. The trainer's own way would also undo edits, and reorder the callbacks."""
+    for callback in trainer.callback_handler.callbacks:
+        saved = trainer.state.stateful_callbacks.get(type(callback).__name__)
+        if isinstance(saved, dict):
+            vars(callback).update(saved.get("attributes", {}))
 
 
 class _TrainerReporter(transformers.TrainerCallback):
@@ -82,14 +95,17 @@ class _TrainerReporter(transformers.TrainerCallback):
         self._average = AveragedModel(self._trainer.model, [self._built.optimizer])
         if self._average and args.load_best_model_at_end and self._trainer.is_fsdp_enabled:
             raise ConfigError("Under FSDP, load_best_model_at_end would not load the weight average. Switch it off.")
-        if self._start_from and (path := Path(self._start_from, f"{TRAINED_WEIGHTS}.pt")).is_file():
-            self._average.load_weights(torch.load(path, weights_only=True))
+        if self._loop.resume_from:
+            _restore_callbacks(self._trainer)
         if not args.auto_find_batch_size or self._start_from:  # or the length isn't known until an update has fitted
             self._start(args, state, state.global_step)
         if self._loop.has_ended:
             raise _AlreadyTrained
 
     def _start(self, args: Any, state: Any, updates: int) -> None:
+        callbacks = self._trainer.callback_handler.callbacks
+        stops_early = any(isinstance(callback, transformers.EarlyStoppingCallback) for callback in callbacks)
+        watches_metric = metric_for_best_model(args) == self._loop.metric
         has_whole_epochs = args.max_steps <= 0 and float(args.num_train_epochs).is_integer()
         self._loop.start(
             [self._built.optimizer],
@@ -97,7 +113,7 @@ class _TrainerReporter(transformers.TrainerCallback):
             epoch=state.epoch if updates else 0,
             total_steps=state.max_steps,
             epochs=int(args.num_train_epochs) if has_whole_epochs and args.eval_strategy != "steps" else None,
-            ranks_by_best=args.load_best_model_at_end and metric_for_best_model(args) == self._loop.metric,
+            ranks_by_best=watches_metric and (args.load_best_model_at_end or stops_early),
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -125,7 +141,8 @@ class _TrainerReporter(transformers.TrainerCallback):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_evaluating:  # once for each of several datasets
             return self._trainers_evaluate(*args, **kwargs)
-        is_scheduled = self._trainer.control.should_evaluate  # and not asked for by a callback
+        is_on_other_data = bool(args) or kwargs.get("eval_dataset") is not None  # as a callback may ask for
+        is_scheduled = self._trainer.control.should_evaluate and not is_on_other_data
         with self._average.averaged(), replaced(self, _is_evaluating=True):
             metrics = self._trainers_evaluate(*args, **kwargs)
         if is_scheduled:

@@ -112,6 +112,15 @@ class FrameworkLoop:
             )
         return options
 
+    def check_mode(self, mode: str, setting: str) -> None:
+        """A `setting` of the framework's takes the metric's best to be its `mode`."""
+        ours = self._session.job.app.mode
+        if mode != ours:
+            raise ConfigError(
+                f"The trainer has {setting}, so it takes the best {self.metric} to be its {mode}, but hydra_optim.main "
+                f"has mode={ours!r}. Correct one of them."
+            )
+
     @property
     def has_started(self) -> bool:
         return self._progress.started
@@ -162,7 +171,7 @@ class FrameworkLoop:
         """Call this once the framework has loaded its checkpoint, which has brought it to `updates` and `epoch`.
 
         With `epochs` the run counts those, and so pauses only at their ends. `ranks_by_best` says that the framework
-        ends with the best weights.
+        stops early by the metric, or ends with the best weights.
         """
         session, progress = self._session, self._progress
         in_use = [inner_optimizer(optimizer) for optimizer in optimizers]

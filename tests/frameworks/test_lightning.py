@@ -8,7 +8,7 @@ import pytest
 import pytorch_lightning
 import torch
 from hydra.utils import instantiate
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -135,7 +135,7 @@ def test_the_users_checkpoints_hold_the_average_and_are_written_once():
             assert validated[0]["eval_loss"] == pytest.approx(rows(run.folder)[row]["eval_loss"])
 
     with mock.patch.object(lightning.Trainer, "save_checkpoint", counting):
-        launch(function, "optimizer.ema_decay=0.5", "hydra.run.dir=run")
+        launch(function, "optimizer.ema_decay=0.5", "hydra.run.dir=run", mode="max")
     assert written == [6, 12, 18]
 
 
@@ -241,3 +241,60 @@ def test_fit_outside_a_run_builds_ours_and_refuses_the_modules_own():
     assert sorted({group["initial_lr"] for group in trainer.optimizers[0].param_groups}) == [0.0025, 0.005, 0.01, 0.02]
     with pytest.raises(hydra_optim.ConfigError, match=r"HandBuilt\.configure_optimizers makes an optimizer of its own"):
         hydra_optim.fit(config(*OURS), make_lightning(1), HandBuilt(Net()), *loaders())
+
+
+@pytest.mark.parametrize("keys", [{"check_val_every_n_epoch": 2}, {"val_check_interval": 4, "min_epochs": 3}], ids=str)
+def test_the_result_is_that_of_the_last_weights(keys):
+    nets = []
+    launch(under_lightning(nets, **keys), "hydra.run.dir=run")
+    assert (
+        result(Path("run"))["eval_loss"] == pytest.approx(val_loss(nets[0])) and rows(Path("run"))[-1]["update"] == 18
+    )
+
+
+def test_a_run_that_stops_early_is_ranked_by_its_best():
+    launch(
+        under_lightning(callbacks=[EarlyStopping("eval_loss", patience=1, mode="max")]), "hydra.run.dir=run", mode="max"
+    )
+    first, second = (row["eval_loss"] for row in rows(Path("run")) if "eval_loss" in row)
+    assert result(Path("run"))["eval_loss"] == first > second
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (LearningRateFinder(), "LearningRateFinder and the config's optimizer.lr"),
+        (ModelCheckpoint(monitor="eval_loss", mode="max"), "ModelCheckpoint(mode='max'), so it takes the best"),
+    ],
+)
+def test_callbacks_that_contradict_the_run_are_named_before_training(callback, message):
+    assert message in launch(under_lightning(events={0: "kill"}, callbacks=[callback]), "hydra.run.dir=run", status=1)
+
+
+def test_checkpoints_go_to_the_job_though_a_validation_came_first():
+    def function(cfg, run):
+        trainer, module = make_lightning(1), Module(Net())
+        trainer.validate(module, loaders()[1], verbose=False)
+        run.fit(trainer, module, *loaders())
+
+    launch(function, "hydra.run.dir=run")
+    assert len(list(Path("run/checkpoints").glob("*.ckpt"))) == 1 and not Path("checkpoints").exists()
+
+
+def test_a_checkpoint_with_an_average_resumes_without_a_run():
+    def function(cfg, run):
+        saver = ModelCheckpoint(filename="{epoch}", save_top_k=-1)
+        run.fit(make_lightning(callbacks=[saver]), Module(unbroken), DataLoader(TRAIN, BATCH), loaders()[1])
+
+    unbroken, resumed, trainer, average = Net(dropout=0), Net(dropout=0), make_lightning(), "optimizer.ema_decay=0.5"
+    launch(function, average, "hydra.run.dir=run")
+    path = "run/checkpoints/epoch=1.ckpt"
+    hydra_optim.fit(config(*OURS, average), trainer, Module(resumed), DataLoader(TRAIN, BATCH), ckpt_path=path)
+    with trainer.optimizers[0].averaged():
+        assert_same_weights(resumed, unbroken, **EXACT)
+
+
+def test_another_batch_size_is_refused_in_the_middle_of_an_epoch():
+    launch(under_lightning(events={2: "sigterm"}), "hydra.run.dir=run", status=143)
+    halved = under_lightning(data=lambda: (DataLoader(TRAIN, 2), loaders()[1]))
+    assert "epoch of 6 batches, and an epoch now has 11" in launch(halved, "hydra.run.dir=run", status=1)

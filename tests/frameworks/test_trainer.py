@@ -99,7 +99,7 @@ def test_the_users_checkpoint_settings_hold_and_each_checkpoint_is_written_once(
         original(trainer, *arguments, **more)
 
     with mock.patch.object(transformers.Trainer, "_save_checkpoint", counting):
-        launch(under_trainer(**keys), "hydra.run.dir=run")
+        launch(under_trainer(**keys), "hydra.run.dir=run", mode="max")  # so only the first evaluation is a best
     assert seen == written
     assert sorted(int(path.name.partition("-")[2]) for path in Path("run/checkpoints").glob("checkpoint-*")) == left
 
@@ -165,6 +165,8 @@ class OwnOptimizer(transformers.Trainer):
     ("overrides", "keys", "message"),
     [
         ([], {"learning_rate": 3e-4}, r"TrainingArguments\(learning_rate=0.0003\) and the config's optimizer.lr"),
+        ([], {"learning_rate": 5e-5, "weight_decay": 0.0}, r"=5e-05, weight_decay=0.0\) and .*lr, optimizer.weight_"),
+        (["schedule=plateau", "schedule.mode=max"], {}, "watches eval_loss.*Set schedule.mode=min"),
         ([], {"warmup_steps": 0.1}, "warmup_steps=0.1.*schedule.warmup"),
         ([], {"lr_scheduler_type": "cosine"}, "lr_scheduler_type='cosine'"),
         (["clip=global_norm"], {"max_grad_norm": 0.3}, r"max_grad_norm=0.3\) and the config's clip"),
@@ -179,7 +181,7 @@ def test_mistakes_are_named_before_training(overrides, keys, message):
 
 
 def test_a_setting_that_agrees_with_the_config_is_no_mistake():
-    trainer = make_trainer(Net(), 1, learning_rate=1e-3, max_grad_norm=2, logging_steps=1)
+    trainer = make_trainer(Net(), 1, learning_rate=1e-3, adam_beta1=0.9, max_grad_norm=2, logging_steps=1)
     hydra_optim.configure_trainer(config("clip=global_norm", "clip.max_norm=2"), trainer)
     trainer.train()
     assert trainer.state.log_history[0]["learning_rate"] == 1e-3
@@ -189,3 +191,60 @@ def test_halving_a_trainer_that_never_evaluates_is_refused_before_training():
     function = under_trainer(events={0: "kill"}, eval_strategy="no")
     said = launch(function, "-m", "hydra/sweeper=halving", "optimizer.lr=1,2", "hydra.sweep.dir=sweep", status=1)
     assert "halving can't be used: the trainer never evaluates" in said
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"seed": 123}, "TrainingArguments(seed=123) and the config's seed"),
+        ({"metric_for_best_model": "loss", "greater_is_better": True}, "greater_is_better=True, so it takes the best"),
+    ],
+)
+def test_arguments_that_contradict_the_run_are_named_before_training(keys, message):
+    assert message in launch(under_trainer(events={0: "kill"}, **keys), "hydra.run.dir=run", status=1)
+
+
+def test_early_stopping_keeps_its_count_across_a_kill_and_ranks_by_the_best():
+    events = {14: "kill"}
+
+    def function(cfg, run):
+        keys = {"metric_for_best_model": "loss", "greater_is_better": True}  # the loss falls, so the first is the best
+        run.fit(make_trainer(Net(), 9, events=events, callbacks=[transformers.EarlyStoppingCallback(2)], **keys))
+
+    assert launch(function, "hydra.run.dir=run", mode="max") is None
+    launch(function, "hydra.run.dir=run", mode="max")
+    losses = [row["eval_loss"] for row in rows(Path("run")) if "eval_loss" in row]
+    assert len(losses) == 3 and result(Path("run"))["eval_loss"] == losses[0]
+
+
+def test_a_callback_may_evaluate_other_data():
+    class OnTrainingData(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            before = copy.deepcopy(control)
+            self.trainer.evaluate(TRAIN, metric_key_prefix="train")
+            return before
+
+    def function(cfg, run):
+        callback = OnTrainingData()
+        callback.trainer = make_trainer(Net(), 2, callbacks=[callback])
+        run.fit(callback.trainer)
+
+    launch(function, "hydra.run.dir=run")
+    assert [row["update"] for row in rows(Path("run")) if "eval_loss" in row] == [6, 12]
+
+
+def test_a_checkpoint_with_an_average_resumes_without_a_run_but_not_with_another_batch():
+    nets, average = [], "optimizer.ema_decay=0.5"
+    launch(under_trainer(nets, save_strategy="epoch"), average, "hydra.run.dir=run")
+
+    def resume(**keys):
+        trainer = make_trainer(Net(), **keys)
+        hydra_optim.configure_trainer(config(*OURS, average), trainer)
+        trainer.train("run/checkpoints/checkpoint-12")
+        return trainer
+
+    trainer = resume()
+    with trainer.optimizer.optimizer.averaged():
+        assert_same_weights(trainer.model, nets[0], **EXACT)
+    with pytest.raises(ConfigError, match="An epoch now has 11 updates, and the checkpoint's had 6"):
+        resume(per_device_train_batch_size=2)
