@@ -68,7 +68,7 @@ def follow(function: Callable[..., Any], job: Job, handed_down: HandedDownJob) -
 
 
 def _start_session(job: Job, stack: ExitStack) -> Session:
-    stack.enter_context(_warnings_in_log())
+    stack.enter_context(_warnings_in_log(job))
     session = Session(job, join_ranks(), stack)
     if not session.ranks.first:
         _log_only_errors(stack)
@@ -86,7 +86,7 @@ def _explain(function: Callable[..., Any], session: Session, stack: ExitStack) -
 
 
 @contextmanager
-def _warnings_in_log() -> Iterator[None]:
+def _warnings_in_log(job: Job) -> Iterator[None]:
     """Our warnings as plain lines of the log, each once a job. Filters that the user has set still hold."""
     seen: set[str] = set()
 
@@ -96,7 +96,7 @@ def _warnings_in_log() -> Iterator[None]:
             original(message, category, *args, **kwargs)
         elif str(message) not in seen:
             seen.add(str(message))
-            log.warning("Warning: %s", message)
+            log.warning("Warning: %s", identity.without_environment(str(message), job.written))
 
     with warnings.catch_warnings():
         original, warnings.showwarning = warnings.showwarning, show

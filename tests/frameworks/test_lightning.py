@@ -130,9 +130,9 @@ def test_the_users_checkpoints_hold_the_average_and_are_written_once():
         saver = ModelCheckpoint(monitor="eval_loss", mode="max")  # so that its best isn't the last
         run.fit(trainer := make_lightning(callbacks=[saver]), module := Module(Net()), *loaders())
         assert Path(saver.best_model_path).parent == run.folder / "checkpoints"
-        for path, row in ((saver.best_model_path, 0), (run.best_checkpoint, -1)):
+        for path in (saver.best_model_path, run.best_checkpoint):
             validated = trainer.validate(module, loaders()[1], ckpt_path=path, verbose=False)
-            assert validated[0]["eval_loss"] == pytest.approx(rows(run.folder)[row]["eval_loss"])
+            assert validated[0]["eval_loss"] == pytest.approx(rows(run.folder)[0]["eval_loss"])
 
     with mock.patch.object(lightning.Trainer, "save_checkpoint", counting):
         launch(function, "optimizer.ema_decay=0.5", "hydra.run.dir=run", mode="max")

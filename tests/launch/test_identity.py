@@ -3,11 +3,13 @@
 import hashlib
 import random
 import shutil
+import warnings
 
 import pytest
 from omegaconf import OmegaConf
 
 from hydra_optim.config import compat, identity
+from hydra_optim.errors import ConfigWarning
 from tests.commands import ROOT, call, checkpoint, result
 from tests.launch.support import conf_with, launch
 
@@ -139,6 +141,7 @@ def test_a_seed_that_follows_the_jobs_number_cannot_change_unseen(tmp_path):
 
 def test_an_error_that_quotes_the_token_is_stored_and_shown_without_it(tmp_path, monkeypatch):
     def function(cfg):
+        warnings.warn(f"{cfg.logger.url} is slow", ConfigWarning, stacklevel=1)
         raise ConnectionError(f"{cfg.logger.url} doesn't answer")
 
     monkeypatch.setenv("API_TOKEN", FIRST)
