@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"by default {', '.join(usual)}; only by name: {', '.join(slow)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="for the optimizer's step; by default all there are")
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--folder", help="keep the sweeps of `halving` here, so that it can go on after a break")
+    parser.add_argument("--folder", help="keep the sweeps of `halving` and `grids` here, to go on after a break")
     parser.add_argument("--against", metavar="FOLDER", help="another checkout, whose step takes turns with this one's")
     args = parser.parse_args()
     if args.against and not os.path.isdir(os.path.join(args.against, "hydra_optim")):

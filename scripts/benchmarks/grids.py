@@ -46,11 +46,11 @@ def _record(command: list[str], folder: Path, lowest_lr: float, seed_key: str) -
     return _sweep(command, folder, *setting, f"{seed_key}=1,2")
 
 
-def _first_layers_of_minilm(folder: Path) -> Path:
+def _first_layer_of_minilm(folder: Path) -> Path:
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    AutoModel.from_pretrained(name, num_hidden_layers=2).save_pretrained(folder)
+    AutoModel.from_pretrained(name, num_hidden_layers=1).save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     return folder
 
@@ -58,12 +58,12 @@ def _first_layers_of_minilm(folder: Path) -> Path:
 def grids(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(args.folder or scratch)
-        text = [str(_SCRIPTS / "examples/text_classifier.py"), f"encoder={_first_layers_of_minilm(folder / 'minilm')}"]
-        text += ["epochs=9", "per_class=80", "grouping.freeze=['*.word_embeddings.*']"]
+        text = [str(_SCRIPTS / "examples/text_classifier.py"), f"encoder={_first_layer_of_minilm(folder / 'minilm')}"]
+        text += ["epochs=5", "per_class=80", "grouping.freeze=['*.word_embeddings.*']"]
         tasks = {
             "vit_mini": ([*_TRAINER, "--config-name=vit_digits"], 1e-4, "train.seed"),
             "dinov2": ([*_TRAINER, "--config-name=dinov2_digits", "+model.num_hidden_layers=3"], 1.25e-5, "train.seed"),
-            "text": (text, 2.5e-5, "seed"),
+            "text": (text, 1e-4, "seed"),
         }
         lines = []
         for name, (command, lowest_lr, seed_key) in tasks.items():
