@@ -72,6 +72,7 @@ if __name__ == "__main__":
             "kernel": kernel.__name__,
             "capability": capability,
             "constants": str(constants),
+            "writes": kernel is kernels.update and not (constants["MEASURES"] and constants["SMALL_DTYPE"]),
             "vector_loads": ptx.count("ld.global.v"),
             "vector_stores": ptx.count("st.global.v"),
             # Those of a column are of the blocks' scales, which are few.

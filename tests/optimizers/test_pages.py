@@ -31,3 +31,11 @@ def test_resuming_and_adopting(tmp_path, monkeypatch):
         made = manual.run("optimizer-state.md", *names)
         assert made["optimizer"].state[made["model"].weight]["step"] == 1
         assert made["scheduler"].last_epoch == position
+
+
+def test_small_state(capsys):
+    made = manual.run("step.md", "small_state")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Optimizer state: ")
+    made["model"](torch.ones(256, dtype=torch.bfloat16)).sum().backward()
+    made["optimizer"].step()
+    assert made["optimizer"].state[made["model"][1].weight]["exp_avg/codes"].dtype == torch.int8

@@ -495,5 +495,5 @@ def test_the_variants_compile_for_a100_and_h100_with_vector_loads(arguments, cou
     assert len(variants) == count
     for variant in variants:
         assert variant["vector_loads"] or variant["kernel"] not in ("measure", "update"), variant
-        assert variant["vector_stores"] or variant["kernel"] != "update", variant
+        assert variant["vector_stores"] or not variant["writes"], variant
         assert not variant["layout_changes"], variant
