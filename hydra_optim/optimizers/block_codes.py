@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers.rounding import round_to_whole_
+from hydra_optim.optimizers.noise import round_to_whole_
 
 BLOCK = 128
 SMALLEST_SCALE = 1e-30  # so that dividing by a scale can't overflow

@@ -182,7 +182,7 @@ def _round(values, DTYPE: tl.constexpr):
 
 @jit
 def round_to_bf16(values, bits):
-    """As `rounding.round_to_bf16_`."""
+    """As `noise.round_to_bf16_`."""
     rounded = (values.to(tl.int32, bitcast=True) + ((bits >> 16) & 0xFFFF)) & -0x10000
     return tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
 

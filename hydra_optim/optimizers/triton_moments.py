@@ -6,7 +6,7 @@
 of int8 stands for the codes of `block_codes.py`, which has the same arithmetic with torch's operations.
 """
 
-from hydra_optim.optimizers import block_codes, rounding
+from hydra_optim.optimizers import block_codes, noise
 from hydra_optim.optimizers.triton_kernels import (
     FIRST_STATE,
     INFINITY,
@@ -22,8 +22,8 @@ from hydra_optim.optimizers.triton_kernels import (
 )
 
 _SMALLEST_SCALE = tl.constexpr(block_codes.SMALLEST_SCALE)
-_NEXT_BITS = tl.constexpr(rounding.NEXT_BITS)
-_TO_DITHER = tl.constexpr(rounding.TO_DITHER)
+_NEXT_BITS = tl.constexpr(noise.NEXT_BITS)
+_TO_DITHER = tl.constexpr(noise.TO_DITHER)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this rounds a small number, and leaves it in the sum's lowest bits
 
 

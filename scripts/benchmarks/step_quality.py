@@ -3,13 +3,13 @@
 import argparse
 import copy
 import os
+import pkgutil
 import statistics
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from examples.language_model import LanguageModel
 from torch import Tensor, nn
 
 import hydra_optim
@@ -70,13 +70,14 @@ def _compare(title: str, run: Callable[[int, torch.dtype, dict[str, Any]], Score
 
 
 def quality_language(args: argparse.Namespace) -> None:
+    make_model = pkgutil.resolve_name("examples.language_model:LanguageModel")
     text = torch.tensor(list("".join(topics.values()).encode()))
     windows = text.unfold(0, 33, 32)
     train, val = windows[512:], windows[:512]
 
     def run(seed: int, dtype: torch.dtype, keys: dict[str, Any]) -> Scores:
         torch.manual_seed(seed)
-        model = LanguageModel(width=64, depth=2, context=32).to(dtype).eval()  # which turns dropout off
+        model = make_model(width=64, depth=2, context=32).to(dtype).eval()  # which turns dropout off
         _train(model, keys, 3e-3, 400, (model(train[batch]) for batch in _batches(len(train), 8, seed)))
         with torch.no_grad():
             return {"loss": model.float()(val).item()}

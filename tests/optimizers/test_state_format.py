@@ -12,8 +12,8 @@ import hydra_optim
 from hydra_optim import ConfigError
 from hydra_optim.optimizers import block_codes, options
 from hydra_optim.optimizers.backends import tiles
+from hydra_optim.optimizers.noise import RandomBits, round_to_bf16_
 from hydra_optim.optimizers.optimizer import Optimizer
-from hydra_optim.optimizers.rounding import RandomBits, round_to_bf16_
 from hydra_optim.optimizers.state_format import MEAN, SQUARE
 from tests.helpers import EXACT, Holder, advance, assert_same_weights, give_gradients
 from tests.optimizers.support import (

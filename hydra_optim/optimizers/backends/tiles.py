@@ -13,8 +13,8 @@ from hydra_optim.optimizers import block_codes, layout
 from hydra_optim.optimizers.algorithms.base import BuiltIn
 from hydra_optim.optimizers.backends.base import Backend, Gradients
 from hydra_optim.optimizers.batch import Batch, GradientScaling
+from hydra_optim.optimizers.noise import NEXT_BITS, RandomBits, round_to_bf16_
 from hydra_optim.optimizers.norms import total_norm
-from hydra_optim.optimizers.rounding import NEXT_BITS, RandomBits, round_to_bf16_
 from hydra_optim.optimizers.state import CODES, SCALES
 from hydra_optim.optimizers.table import TableEntry
 

@@ -22,9 +22,9 @@ from hydra_optim.optimizers.backends.base import Backend, Gradients, GradientTra
 from hydra_optim.optimizers.batch import GradientScaling
 from hydra_optim.optimizers.clip import Norm, Value
 from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.noise import Noise
 from hydra_optim.optimizers.norms import reduce_over_ranks
 from hydra_optim.optimizers.penalty import L1, L2
-from hydra_optim.optimizers.rounding import Noise
 from hydra_optim.optimizers.state import AVERAGE, CODES, MASTER, SCALES
 from hydra_optim.optimizers.state_format import StateFormat
 from hydra_optim.optimizers.table import ParameterTable, TableEntry

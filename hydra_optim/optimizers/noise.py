@@ -1,4 +1,4 @@
-"""Rounding without bias, for changes that are smaller than a number's last digit, and which rounding to nearest drops.
+"""The noise for rounding without bias, which keeps changes that are smaller than a number's last digit.
 
 The random bits are a function of the step and of an element's position in the model. So replicas and resumed runs
 draw the same, and no generator is touched. The back ends do too, for contiguous parameters and for those in 8 bits.
