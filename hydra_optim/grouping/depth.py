@@ -1,15 +1,13 @@
 """Where layer decay gets its levels: from the user's list or the model's structure."""
 
-import glob
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.grouping.conventions import CONVENTIONS, fitting_option
 from hydra_optim.grouping.levels import Levels, combine, number_trunks
-from hydra_optim.grouping.patterns import Selector
+from hydra_optim.grouping.new_weights import note_doubts
+from hydra_optim.grouping.patterns import Selector, as_pattern
 from hydra_optim.structure.placement import Numbering
 from hydra_optim.structure.tree import Location, NamedParameter, Part, Tree
 from hydra_optim.structure.view import ModelView
@@ -47,6 +45,8 @@ class LevelSource:
             if not (found := number_trunks(view, root, CONVENTIONS[self.option], frozen)):
                 raise self._no_blocks(f"{root} ({root.kind})")
             numberings += found
+        if not self.backbone and not self.layers:  # either says what is pretrained
+            note_doubts(view.tree, numberings)
         return numberings
 
     def line_for(self, tree: Tree, numberings: list[Numbering]) -> str:
@@ -124,7 +124,7 @@ def _layers_override(tree: Tree, levels: Levels) -> str:
     """`grouping.layers=...` with the same learning rates as `levels`, quoted for a shell."""
     by_depth: list[list[str]] = [[] for _ in range(max(level.depth for level in levels.values()) + 1)]
     for path, depth in _fewest_paths(tree, tree.root, levels):
-        by_depth[depth].append(_as_pattern(path))
+        by_depth[depth].append(as_pattern(path))
     items = [paths[0] if len(paths) == 1 else f"[{','.join(paths)}]" for paths in reversed(by_depth[1:])]
     return f"'grouping.layers=[{','.join(items)}]'"
 
@@ -139,9 +139,3 @@ def _fewest_paths(tree: Tree, part: Part, levels: Levels) -> Iterator[tuple[str,
         yield location.name, levels[location.parameter].depth
     for child in part.children:
         yield from _fewest_paths(tree, child, levels)
-
-
-def _as_pattern(path: str) -> str:
-    """`path` for an override: in quotes if Hydra would read it as something else, such as `0.1` or `null`."""
-    is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", path, re.IGNORECASE | re.ASCII)
-    return path if is_plain else json.dumps(glob.escape(path), ensure_ascii=False)

@@ -12,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from hydra_optim.errors import ConfigError, some, warn
 from hydra_optim.grouping.contradictions import Contradiction, LevelClaim, find_contradictions
 from hydra_optim.grouping.depth import LevelSource
-from hydra_optim.grouping.levels import combine
+from hydra_optim.grouping.levels import Levels, combine
+from hydra_optim.grouping.new_weights import backbone_override
 from hydra_optim.grouping.patterns import Selector
 from hydra_optim.grouping.plan import PlanCheck, PlanEntry
 from hydra_optim.structure.blocks import FlowClues
@@ -20,7 +21,7 @@ from hydra_optim.structure.first_pass import FirstPass
 from hydra_optim.structure.flow import Flow
 from hydra_optim.structure.placement import BY_MATCHER, BY_NAMES, STEM_LEVEL, Numbering
 from hydra_optim.structure.tracer import Untraceable, first_line, trace
-from hydra_optim.structure.tree import NamedParameter, Tree
+from hydra_optim.structure.tree import NamedParameter, Part, Tree
 from hydra_optim.structure.view import ModelView
 
 _MAX_SENTENCES = 3  # in the message about a contradiction
@@ -55,7 +56,12 @@ class LevelCheck(PlanCheck):
         assert flow is not None
         is_from_flow = origin == EXAMPLE and not self._source.layers
         numberings = [] if is_from_flow else self._read(view)
-        problem = self._describe(find_contradictions(flow, self._claims(numberings)))
+        traced = combine(self._tree, numberings, ()) if numberings else {}
+        if doubts := [level.doubt for at, level in traced.items() if level.doubt and self._entries[at].uses_level]:
+            self.status, self.detail = "unchecked", f"{origin} shows blocks that may be new or pretrained"
+            self._object(doubts[0])
+            return
+        problem = self._describe(find_contradictions(flow, self._claims(traced)))
         is_whole = self._covers_trunks(flow)
         if self._source.layers and view.flow_clues:  # the user may well leave blocks in the head
             problem = problem or self._describe_stacked_towers(view.flow_clues, numberings)
@@ -119,20 +125,20 @@ class LevelCheck(PlanCheck):
         except ConfigError:  # the model has no blocks, so only its user can number it
             return []
 
-    def _claims(self, numberings: list[Numbering]) -> dict[NamedParameter, LevelClaim]:
-        """The levels to check. What `grouping.backbone` leaves out, or a recipe places, is skipped."""
+    def _claims(self, traced: Levels) -> dict[NamedParameter, LevelClaim]:
+        """The levels to check. What is new, outside `grouping.backbone` or set by a recipe or a rule is skipped."""
         tree = self._tree
         numbered = [parameter for root in self._source.roots(self._select) for parameter in tree.parameters_of(root)]
         # `grouping.layers` doesn't say which of its levels are one trunk, so the flow has to.
-        traced = combine(tree, numberings, ()) if numberings and self._source.layers else {}
+        trunks = traced if self._source.layers else {}
         claims = {}
         for parameter in numbered:
             entry = self._entries[parameter]
             level = entry.level
             is_new = level and not level.depth and traced.get(parameter, level).by_convention
-            if level and not level.by_convention and not is_new:
+            if level and not level.by_convention and not is_new and not entry.ignores_level:
                 claims[parameter] = LevelClaim(
-                    trunk=traced.get(parameter, level).trunk if level.depth else None,
+                    trunk=trunks.get(parameter, level).trunk if level.depth else None,
                     depth=level.depth,
                     is_stem=level.level == STEM_LEVEL,
                     is_frozen=bool(entry.frozen),
@@ -164,7 +170,7 @@ class LevelCheck(PlanCheck):
     def _describe_differences(self, flow: Flow, numberings: list[Numbering]) -> str:
         """A sentence, if the flow gives other levels to parameters that it met, and that train."""
         if not numberings:
-            uses_levels = any(entry.place.depth and not entry.frozen for entry in self._entries.values())
+            uses_levels = any(entry.place.depth and entry.uses_level for entry in self._entries.values())
             return "the flow shows no blocks that follow each other" if uses_levels else ""
         tree = self._tree
         traced = combine(tree, numberings, ())
@@ -174,7 +180,7 @@ class LevelCheck(PlanCheck):
         misplaced = defaultdict(list)
         for parameter in flow.uses:
             entry, right = self._entries[parameter], traced[parameter]
-            if entry.frozen or (blocks_are_frozen and not entry.place.depth):  # the second is a new input layer
+            if not entry.uses_level or (blocks_are_frozen and not entry.place.depth):  # or a new input layer
                 continue
             is_beside_blocks = bool(blocks) and parameter not in in_blocks  # it may go with either neighbour
             if abs(entry.place.depth - right.depth) > is_beside_blocks:
@@ -203,7 +209,27 @@ class LevelCheck(PlanCheck):
         if not numberings:
             return f"List grouping.layers in the order in which they run. {_IF_MEANT}"
         example = "" if self._source.layers else "Or pass example_inputs, and the data flow decides. "
-        return f"To follow the data flow, add:\n  {self._source.line_for(view.tree, numberings)}\n{example}{_IF_MEANT}"
+        line = self._source.line_for(view.tree, numberings)
+        return f"To follow the data flow, add:\n  {line}\n{self._backbone_fix(numberings)}{example}{_IF_MEANT}"
+
+    def _backbone_fix(self, numberings: list[Numbering]) -> str:
+        """A sentence, if the flow only adds a stem or another trunk, outside the modules that hold the plan's."""
+        if self._source.layers or self._source.backbone:
+            return ""
+        holders: dict[str, Part] = {}  # by trunk
+        for parameter, entry in self._entries.items():
+            if entry.level and entry.level.depth:
+                owner = parameter.locations[0].owner
+                so_far = holders.get(entry.level.trunk, owner)
+                holders[entry.level.trunk] = next(part for part in so_far.lineage if part.holds(owner))
+        inside = {parameter for part in holders.values() for parameter in self._tree.parameters_of(part)}
+        traced = combine(self._tree, numberings, ())
+        added = {at for at, level in traced.items() if level.depth and not self._entries[at].place.depth}
+        trunks = {traced[at].trunk for at in inside if traced[at].depth}
+        has_adapters = any(traced[at].trunk in trunks and traced[at].level != STEM_LEVEL for at in added)
+        if not inside or not added or added & inside or has_adapters:
+            return ""
+        return f"If all outside {some(holders.values())} is new, set {backbone_override(list(holders.values()))}. "
 
 
 def _below_head(depth: int) -> str:

@@ -20,6 +20,7 @@ class Level:
     source: str  # what gave the level, such as `data flow` or `grouping.layers`
     trunk: str = ""  # named only where the model has several
     by_convention: bool = False  # as a published recipe has it, or because it is new; whatever the data flow says
+    doubt: str = ""  # the error to raise, if this level is to be used
 
     @property
     def depth(self) -> int:
@@ -56,6 +57,8 @@ def combine(tree: Tree, numberings: list[Numbering], frozen: Collection[NamedPar
         found.update({location: by_number[level] for location, level in numbering.levels.items()})
         for location, source in numbering.by_convention.items():
             found[location] = replace(found.get(location, head), source=source, by_convention=True)
+        for location, doubt in numbering.doubts.items():
+            found[location] = replace(found[location], doubt=doubt)
 
     def lowest(parameter: NamedParameter) -> Level:
         return max((found.get(location, head) for location in parameter.locations), key=lambda level: level.depth)

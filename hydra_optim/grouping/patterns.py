@@ -3,6 +3,8 @@
 import copy
 import fnmatch
 import functools
+import glob
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -125,3 +127,9 @@ def _pieces_and_pairs(name: str) -> set[str]:
     """`a`, `b`, `c`, `a.b` and `b.c`, for `a.b.c`."""
     pieces = name.split(".")
     return {*pieces, *map(".".join, pairwise(pieces))}
+
+
+def as_pattern(path: str) -> str:
+    """`path` for an override: in quotes if Hydra would read it as something else, such as `0.1` or `null`."""
+    is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*", path, re.IGNORECASE | re.ASCII)
+    return path if is_plain else json.dumps(glob.escape(path), ensure_ascii=False)

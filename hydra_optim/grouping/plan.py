@@ -46,6 +46,7 @@ class PlanEntry:
     options: dict[str, Any] = field(default_factory=dict)
     group_settings: dict[str, Any] = field(default_factory=dict)  # of `PerGroupKeys`, and from `unfreeze_every`
     reasons: tuple[str, ...] = ()
+    ignores_level: bool = False  # a rule gives its learning rate, and its level decides nothing else
 
     @property
     def name(self) -> str:
@@ -58,6 +59,10 @@ class PlanEntry:
     @property
     def level(self) -> Level | None:
         return self.place.level
+
+    @property
+    def uses_level(self) -> bool:
+        return not self.frozen and not self.ignores_level
 
     @property
     def timing(self) -> Timing:

@@ -58,6 +58,7 @@ def make_plan(
             options=options,
             group_settings=group_settings,
             reasons=(first_reason, *decay_reasons, *later_reasons, *rule_reasons),
+            ignores_level=bool(setting(parameter, matched, "lr")) and not keys.unfreeze_every,
         )
         entries.append(entry)
     if keys.unfreeze_every:

@@ -93,6 +93,9 @@ class DepthScaling(LrScaling):
         return ["All that trains is at one level, so layer decay gives it one learning rate."]
 
     def check(self, view: ModelView, entries: list[PlanEntry]) -> PlanCheck:
+        for entry in entries:
+            if entry.uses_level and entry.level and entry.level.doubt:
+                raise ConfigError(entry.level.doubt)
         if self.verify == "off":
             return PlanCheck("unchecked", "grouping.verify is off")
         check = LevelCheck(view.tree, entries, self.source, raises=self.verify == "error")

@@ -32,6 +32,7 @@ class Numbering:
     source: str  # what gave the levels, as a plan shows it
     trunk: Trunk | None = None  # None if the levels were given, or the network has no blocks
     by_convention: dict[Location, str] = field(default_factory=dict)  # not placed as the data flows, but by this
+    doubts: dict[Location, str] = field(default_factory=dict)  # the error to raise, if the level is to be used
 
     @property
     def stem(self) -> list[Location]:
