@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_optim.config.yaml_files import MAX_BYTES, check_file
 from hydra_optim.errors import ConfigError
+from hydra_optim.migration.section import OPTIMIZER_WORDS
 
 _BASE_KEYS = ("_BASE_", "BASE")  # detectron2's and Swin's
 _PICKLE_SUFFIX = ".bin"  # of the training_args.bin that transformers' Trainer saves
@@ -24,6 +26,13 @@ class _Code:
 
     def __repr__(self) -> str:
         return "<Python code, which isn't run>"
+
+
+class _Attribute:
+    """Stands for an object's attribute that is none of its fields: only the user's code reads it, so no reader may."""
+
+    def __repr__(self) -> str:
+        return "<an attribute that is no field, and that Trainer doesn't read>"
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,12 +73,25 @@ def _keys_of(source: Any) -> dict[str, Any]:
         keys = vars(source)
     elif hasattr(source, "to_dict") and not isinstance(source, type):
         keys = source.to_dict()
+        if isinstance(keys, Mapping):
+            keys = {**_attributes_of(source), **keys}
     if not isinstance(keys, Mapping):
         raise ConfigError(
             f"A {type(source).__name__} can't be imported. Give a file's path, a dict, a TrainingArguments or "
             "mmengine's Config."
         )
     return {key: value.value if isinstance(value, Enum) else value for key, value in keys.items()}
+
+
+def _attributes_of(source: Any) -> dict[str, _Attribute]:
+    """The object's and its classes' that speak of the optimizer and are switched on. `to_dict` has only fields."""
+    values = ChainMap(getattr(source, "__dict__", {}), *(dict(vars(cls)) for cls in type(source).__mro__))
+    return {
+        name: _Attribute()
+        for name, value in values.items()
+        if OPTIMIZER_WORDS.search(name.lower()) and not name.startswith("_")
+        if value is not None and value is not False and not hasattr(value, "__get__")  # a method or a property
+    }
 
 
 def _run_with_mmengine(path: Path) -> Any:
@@ -169,9 +191,12 @@ def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """A copy with each `KEY=VALUE` set and each `~KEY` dropped, and the keys that it has gained."""
-    added = []
+def key_of(override: str) -> str:
+    return str(override).partition("=")[0].strip().removeprefix("~")
+
+
+def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A copy with each `KEY=VALUE` set and each `~KEY` dropped."""
     for override in overrides:
         key, equals, text = (part.strip() for part in str(override).partition("="))
         drops = key.startswith("~")
@@ -190,9 +215,7 @@ def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> tuple
             del holder[index]
             continue
         holder[index] = _parse_value(text, override)
-        if is_new:
-            added.append(key)
-    return document, added
+    return document
 
 
 def _index_in(holder: Any, name: str, override: str) -> Any:

@@ -1,21 +1,24 @@
 """From another project's config to a config of ours."""
 
+import contextlib
 import logging
 import math
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
 from hydra_optim.config import checks
-from hydra_optim.errors import ConfigError, ConfigWarning, suggest
-from hydra_optim.migration.document import apply_overrides, read_document
+from hydra_optim.errors import ConfigError, ConfigWarning
+from hydra_optim.migration import effects
+from hydra_optim.migration.document import apply_overrides, key_of, read_document
 from hydra_optim.migration.formats import FORMATS, Format, choose_format
-from hydra_optim.migration.recipe import Launch, Recipe
-from hydra_optim.migration.section import Section
+from hydra_optim.migration.recipe import Launch, Recipe, as_override
+from hydra_optim.migration.section import Section, UnknownKeys, as_literal
 from hydra_optim.registration import compose
 from hydra_optim.schedules.clock import Clock
 from hydra_optim.schedules.timeline import Timeline
@@ -46,7 +49,7 @@ def import_config(
             its learning rates by it.
         machines: SlowFast's `NUM_SHARDS`, if the old run's command line set it.
         overrides: Values from a fork's code or from the old command line, in the file's own keys, such as
-            `["SOLVER.BASE_LR=0.1"]`. `~KEY` drops a key.
+            `["SOLVER.BASE_LR=0.1"]`. `~KEY` drops a key. One that has no effect is an error.
         assume_defaults: Fill missing keys from the format's own project, though the file looks like a fork's.
         trust_code: Let mmengine run a `.py` config, or unpickle a `training_args.bin`.
 
@@ -95,26 +98,23 @@ def read_recipe(
         checks.checked("batch_size", batch_size, count),
         checks.checked("machines", machines, count),
         folder=Path(source).parent if isinstance(source, str | os.PathLike) else None,
-        overridden=tuple(str(override).partition("=")[0].strip() for override in overrides),
     )
     assume_defaults = checks.checked("assume_defaults", assume_defaults, checks.flag)
     document = read_document(source, trust_code=checks.checked("trust_code", trust_code, checks.flag))
     try:
-        document, added_keys = apply_overrides(document, overrides)
-        file = Section(document)
-        format = choose_format(file, format)
-        recipe = FORMATS[format].read(file, launch)
-        _refuse_unused(added_keys, file)
-        file.refuse_suspicious(FORMATS[format].own_keys())
-        recipe.format, recipe.assumed = format, file.assumed
+        format = choose_format(Section(apply_overrides(document, overrides)), format)
+        reader = _Reader(document, format, launch)
+        file, recipe = reader.read_checking_overrides(overrides)
         if recipe.assumed and not assume_defaults:
             _refuse_doubtful_defaults(FORMATS[format], file, recipe)
+        recipe.choices()  # raises for a value that can't be written
     except ConfigError as error:
         raise ConfigError(f"{_name_of(source)}: {error}") from None
     try:
         _try_out(recipe)
     except ConfigError as error:
-        raise ConfigError(f"{_name_of(source)} gives a config that can't be built: {error}") from None
+        origins = effects.describe_origins(str(error), file, overrides, recipe, reader.read)
+        raise ConfigError(f"{_name_of(source)} gives a config that can't be built: {error} {origins}".strip()) from None
 
     if launch.batch_size not in (None, recipe.batch_size):
         recipe.notes.append(
@@ -130,12 +130,56 @@ def _name_of(source: Any) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
 
 
-def _refuse_unused(added_keys: list[str], file: Section) -> None:
-    """Refuse an override of a key that is neither in the file nor read, as a typing mistake leaves."""
-    for key in added_keys:
-        if key not in file.consulted:
-            hint = suggest(key, [*file.assumed] or sorted(file.consulted))
-            raise ConfigError(f"The override of {key} has no effect on the optimizer: leave it out. {hint}")
+@dataclass
+class _Reader:
+    """One file in one format, which can be read with any overrides."""
+
+    document: dict[str, Any]
+    format: str
+    launch: Launch
+
+    def read(self, overrides: Sequence[str]) -> Recipe:
+        return self._read(Section(apply_overrides(self.document, overrides)), overrides)
+
+    def read_checking_overrides(self, overrides: Sequence[str]) -> tuple[Section, Recipe]:
+        """An override must be read, change the result, or repeat the value that holds without it."""
+        file = Section(apply_overrides(self.document, overrides))
+        keys = [key_of(override) for override in overrides]
+        try:
+            recipe = self._read(file, overrides)
+        except UnknownKeys as error:
+            unknown = tuple(f"{key}." for key in error.keys)
+            added = [key for key in keys if f"{key}.".startswith(unknown) and not Section(self.document).has(key)]
+            raise (effects.without_effect(added[0], file) if added else error) from None
+        for key in keys:
+            others = [override for override in overrides if key_of(override) != key]
+            if key in file.used or effects.differs(recipe, self.read, others) or self._repeats(key, file):
+                continue
+            if self._doubts(overrides) or not self._doubts(others):  # it may drop what marked the file as a fork's
+                raise effects.without_effect(key, file)
+        return file, recipe
+
+    def _doubts(self, overrides: Sequence[str]) -> list[str]:
+        file, format = Section(apply_overrides(self.document, overrides)), FORMATS[self.format]
+        return format.doubts(file, format.project_ids) if self._read(file, overrides).assumed else []
+
+    def _read(self, file: Section, overrides: Sequence[str]) -> Recipe:
+        format = FORMATS[self.format]
+        recipe = format.read(file, replace(self.launch, overridden=tuple(map(key_of, overrides))))
+        recipe.format, recipe.assumed = self.format, file.assumed
+        file.refuse_suspicious(format.own_keys())
+        if format.project_ids:  # mmengine's sections hold the arguments of any class, and its Runner has no forks
+            file.refuse_suspicious_inside(format.own_keys())
+        return recipe
+
+    def _repeats(self, key: str, file: Section) -> bool:
+        """Whether the override has the file's own value, or the one that was listed as assumed."""
+        original = Section(self.document)
+        with contextlib.suppress(ConfigError):
+            FORMATS[self.format].read(original, self.launch)
+        values = original.assumed.get(key, original.peek(key)), file.peek(key)
+        is_known = key in original.assumed or original.has(key)
+        return is_known and len({as_override(as_literal(value)) for value in values}) == 1
 
 
 def _refuse_doubtful_defaults(format: Format, file: Section, recipe: Recipe) -> None:

@@ -76,12 +76,12 @@ class Recipe:
 
     def describe_assumed(self) -> str:
         """The assumed defaults, as overrides."""
-        return " ".join(f"{key}={_as_override(value)}" for key, value in self.assumed.items())
+        return " ".join(f"{key}={as_override(value)}" for key, value in self.assumed.items())
 
 
-def _as_override(value: Any) -> str:
+def as_override(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_as_override, value))}]"
+        return f"[{','.join(map(as_override, value))}]"
     return str(value)
 
 

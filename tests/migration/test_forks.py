@@ -119,7 +119,7 @@ def test_overrides_set_and_drop_keys_in_a_copy(wrap):
         (["SOLVER.BASE_LR=0,1"], "must be a finite number"),
         (["SOLVER.BASE_LR.X=1"], "a single value"),
         (["~SOLVER.LRS"], "doesn't have"),
-        (["SOLVER.WARMUP_EPOCH=1"], "Did you mean WARMUP_EPOCHS"),
+        (["SOLVER.WARMUP_EPOCH=1"], "Did you mean SOLVER.WARMUP_EPOCHS"),
         (["TRAIN.BATCHSIZE=1"], "no effect.*TRAIN.BATCH_SIZE"),
         ("SOLVER.BASE_LR=1", "must be a list"),
     ],

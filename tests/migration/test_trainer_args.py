@@ -102,6 +102,36 @@ def test_a_file_equals_the_arguments_that_it_stands_for(tmp_path):
     assert config_of(read_recipe(tmp_path / "training_args.bin", trust_code=True)) == config
 
 
+def test_the_sanitized_dict_equals_the_arguments(tmp_path):
+    keys = {"warmup_steps": 5, "optim": "sgd", **schedule("cosine_with_min_lr", min_lr=1e-6)}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **keys)
+    assert_equals_trainer(arguments.to_sanitized_dict() | {"head_lr": "None"}, arguments)
+
+
+def test_an_attribute_that_is_no_field_is_refused_if_it_speaks_of_the_optimizer(tmp_path):
+    class Arguments(transformers.TrainingArguments):
+        layer_decay = 0.9
+
+        def get_head_lr(self):
+            return self.head_lr
+
+    arguments = Arguments(tmp_path, use_cpu=True)
+    arguments.head_lr, arguments.vision_lr, arguments.author = 1e-3, None, "me"
+    with pytest.raises(ConfigError, match=r": layer_decay, head_lr may affect"):
+        read_recipe(arguments)
+    assert read_recipe(arguments, overrides=["~head_lr", "~layer_decay"]).optimizer.keys["lr"] == 5e-5
+    arguments.loraplus_lr_ratio = 16  # LLaMA-Factory's key, which this Trainer wouldn't read
+    with pytest.raises(ConfigError, match=r"loraplus_lr_ratio=.*no field"):
+        read_recipe(arguments)
+
+
+def test_what_llama_factory_freezes_is_noted():
+    keys = {"stage": "sft", "num_train_epochs": 1, "freeze_vision_tower": True}
+    (note,) = read_recipe(keys | {"finetuning_type": "freeze"}).notes
+    assert "finetuning_type=freeze, freeze_vision_tower" in note and "grouping.freeze" in note
+    assert not read_recipe(keys | {"finetuning_type": "lora", "freeze_vision_tower": False}).notes
+
+
 def test_lora_plus_speeds_up_the_second_matrices():
     keys = {"stage": "sft", "num_train_epochs": 1, "lr_scheduler_type": "constant", "loraplus_lr_ratio": 16}
     layers = Holder(lora_A=nn.Linear(2, 2), lora_B=nn.Linear(2, 2), lora_embedding_B=nn.Linear(2, 2, bias=False))
@@ -126,6 +156,7 @@ def test_deepspeeds_file_is_found_from_the_repositorys_root(tmp_path):
     ("keys", "message"),
     [
         ({"optim": "adafactor"}, "optim='adafactor' can't be imported"),
+        ({"optim": "adamw_hf"}, "nearest.*optim=adamw_torch"),
         ({"use_galore": True}, "use_galore"),
         ({"optim": "sgd", "optim_args": "momentun=1"}, "optim_args.momentun"),
         ({"vision_lr": 1e-5}, "vision_lr may affect"),

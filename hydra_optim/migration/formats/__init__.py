@@ -29,7 +29,13 @@ class Format:
     doubts: Callable[[Section, tuple[str, ...]], list[str]] = projects.signs_of_a_fork
 
     def own_keys(self) -> set[str]:
-        return {key for name in self.project_ids for key in projects.project(name).keys[projects.TOP]}
+        """The paths of the keys that its projects have."""
+        return {
+            key if section == projects.TOP else f"{section}.{key}"
+            for name in self.project_ids
+            for section, keys in projects.project(name).keys.items()
+            for key in keys
+        }
 
 
 FORMATS = {

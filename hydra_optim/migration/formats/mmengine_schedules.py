@@ -61,6 +61,12 @@ def read(file: Section, recipe: Recipe, accumulation: int) -> Choice:
     if warmup and warmup.interval != schedule.keys.get("interval", "step"):
         keys["warmup_interval"] = warmup.interval
     schedule.keys = {**keys, **schedule.keys}
+    if warmup and schedule.option == "wsd" and warmup.unit != curves[0].unit:
+        recipe.notes.append(
+            f"The warm-up must be over ({warmup.section.quote('end')}, in {warmup.unit}s) before the curve begins "
+            f"({curves[0].section.quote('begin')}, in {curves[0].unit}s), and the file doesn't tell how long an epoch "
+            "is. If they overlap, build refuses schedule.decay as too long."
+        )
     for section in sections:
         section.ignore("verbose")
         section.refuse_unread()

@@ -3,8 +3,9 @@
 #
 # models: the keys that name a model, with the project's own values. A file must have one of these keys.
 # extends: the project whose models and keys it has too.
-# keys: those at the top level, and those of its sections. Nothing deeper is checked, nor a section that isn't listed.
-#       The optimizer's sections aren't, since their readers refuse any key that they don't know.
+# keys: those at the top level, and those of its sections. The optimizer's sections aren't listed, since their readers
+#       refuse any key that they don't know. Elsewhere only a key that speaks of the optimizer is checked: "*" has the
+#       project's own.
 
 swin:
   name: Swin
@@ -33,6 +34,7 @@ detectron2:
     DATASETS: PRECOMPUTED_PROPOSAL_TOPK_TEST PRECOMPUTED_PROPOSAL_TOPK_TRAIN PROPOSAL_FILES_TEST PROPOSAL_FILES_TRAIN
       TEST TRAIN
     GLOBAL: HACK
+    "*": FREEZE_AT SMOOTH_L1_BETA SMOOTH_L1_LOSS_BETA
     INPUT: CROP FORMAT MASK_FORMAT MAX_SIZE_TEST MAX_SIZE_TRAIN MIN_SIZE_TEST MIN_SIZE_TRAIN MIN_SIZE_TRAIN_SAMPLING
       RANDOM_FLIP
     MODEL: ANCHOR_GENERATOR BACKBONE DEVICE FPN KEYPOINT_ON LOAD_PROPOSALS MASK_ON META_ARCHITECTURE PANOPTIC_FPN
@@ -48,6 +50,7 @@ grit:
     MODEL.BACKBONE.NAME: build_vit_fpn_backbone build_vit_fpn_backbone_huge build_vit_fpn_backbone_large
   keys:
     top: DATALOADER FIND_UNUSED_PARAM INPUT MODEL TEXT_DECODER USE_ACT_CHECKPOINT
+    "*": HM_FOCAL_BETA
     DATALOADER: DATASET_BS DATASET_INPUT_SCALE DATASET_INPUT_SIZE DATASET_MAX_SIZES DATASET_MIN_SIZES DATASET_RATIO
     INPUT: CUSTOM_AUG SCALE_RANGE TEST_INPUT_TYPE TEST_SIZE TRAIN_SIZE
     MODEL: BEAM_SIZE CENTERNET TEST_TASK TRAIN_TASK VIT_LAYERS
@@ -62,6 +65,7 @@ detic:
   keys:
     top: DATALOADER EVAL_AP_FIX EVAL_CAT_SPEC_AR EVAL_PRED_AR EVAL_PROPOSAL_AR FIND_UNUSED_PARAM FP16 GEN_PSEDO_LABELS
       INPUT IS_DEBUG MODEL QUICK_DEBUG SAVE_DEBUG_PATH WITH_IMAGE_LABELS
+    "*": HM_FOCAL_BETA
     DATALOADER: DATASET_ANN DATASET_BS DATASET_INPUT_SCALE DATASET_INPUT_SIZE DATASET_MAX_SIZES DATASET_MIN_SIZES
       DATASET_RATIO MULTI_DATASET_GROUPING TARFILE_PATH TAR_INDEX_DIR USE_DIFF_BS_SIZE USE_RFS USE_TAR_DATASET
     INPUT: CUSTOM_AUG SCALE_RANGE TEST_INPUT_TYPE TEST_SIZE TRAIN_SIZE
@@ -78,6 +82,7 @@ slowfast:
     top: AUG AVA BENCHMARK BN CONTRASTIVE DATA DATA_LOADER DEMO DETECTION DIST_BACKEND LOG_MODEL_INFO LOG_PERIOD MASK
       MIXUP MODEL MULTIGRID MVIT NONLOCAL NUM_GPUS NUM_SHARDS OUTPUT_DIR PREFETCH RESNET RNG_SEED SHARD_ID SLOWFAST SOLVER TASK
       TENSORBOARD TEST TRAIN VIS_MASK X3D
+    "*": CLIP_VIS_SIZE
     AUG: AA_TYPE COLOR_JITTER ENABLE GEN_MASK_LOADER INTERPOLATION MASK_FRAMES MASK_RATIO MASK_TUBE MASK_WINDOW_SIZE
       MAX_MASK_PATCHES_PER_BLOCK NUM_SAMPLE RE_COUNT RE_MODE RE_PROB RE_SPLIT
     AVA: ANNOTATION_DIR BGR DETECTION_SCORE_THRESH EXCLUSION_FILE FRAME_DIR FRAME_LIST_DIR FULL_TEST_ON_VAL
@@ -166,6 +171,7 @@ paddlevideo:
     top: DALI_LOADER DATASET GRADIENT_ACCUMULATION INFERENCE METRIC MIX MODEL MULTIGRID OPTIMIZER PIPELINE PRECISEBN
       epochs inference_model_dir log_interval log_level model_name quant_output_dir resume_from save_interval use_xpu
       val_interval
+    "*": beta clip_len epsilon freeze_params_list
 
 timm:
   name: timm
@@ -200,9 +206,10 @@ transformers:
       adam_epsilon auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16 bf16_full_eval data_seed
       dataloader_drop_last dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers
       dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers
-      ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout debug deepspeed disable_tqdm do_eval
-      do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start
-      eval_steps eval_strategy eval_use_gather_object evaluation_strategy fp16 fp16_full_eval fp16_opt_level fsdp
+      ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout debug deepspeed default_optim
+      disable_tqdm do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_delay
+      eval_do_concat_batches eval_on_start eval_steps eval_strategy eval_use_gather_object evaluation_strategy fp16
+      fp16_full_eval fp16_opt_level fsdp
       fsdp_config fsdp_transformer_layer_cls_to_wrap full_determinism generation_config generation_max_length
       generation_num_beams gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs
       greater_is_better group_by_length half_precision_backend hub_always_push hub_model_id hub_private_repo
@@ -217,6 +224,7 @@ transformers:
       save_total_limit seed skip_memory_metrics sortish_sampler tf32 torch_compile torch_compile_backend
       torch_compile_mode torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id
       train_sampling_strategy use_cache use_cpu use_liger_kernel warmup_ratio warmup_steps weight_decay
+    "*": adjust_scheduler exponential_decay_length_penalty
 
 trl:
   name: TRL

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hydra_optim.config import checks
+from hydra_optim.errors import some
 from hydra_optim.migration.document import load
 from hydra_optim.migration.formats import choices, projects
 from hydra_optim.migration.recipe import Choice, Launch, Recipe
-from hydra_optim.migration.section import REQUIRED, Section, whole
+from hydra_optim.migration.section import REQUIRED, Section, as_literal, whole
 
 _ADAMW = (
     *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
@@ -23,6 +24,7 @@ _OTHER_OPTIMIZERS = (
     *("adafactor", "use_galore", "use_apollo", "use_badam", "use_adam_mini", "use_muon"),
     *("use_mca", "use_megatron_bridge"),
 )
+_FREEZING_SWITCHES = ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model")
 
 # What `Trainer.get_decay_parameter_names` leaves out.
 _EXEMPTIONS: dict[str, dict[str, Any]] = {
@@ -70,19 +72,41 @@ def read(file: Section, launch: Launch) -> Recipe:
     max_norm = file.get("max_grad_norm", 1.0, checks.optional(checks.REAL)) or 0
     recipe.clip = choices.global_clip(max(max_norm, 0))
     _check_deepspeed(file, launch, max_norm)
-    file.ignore(*(key for key in file.unread() if file.peek(key) is None or file.peek(key) is False))  # switched off
+    _note_frozen_parts(file, recipe)
+    file.ignore(*(key for key in file.unread() if _value(file, key) is None or _value(file, key) is False))  # off
     return recipe
+
+
+def _value(file: Section, key: str) -> Any:
+    """`to_sanitized_dict` writes None, lists and dicts as text."""
+    return as_literal(file.peek(key))
+
+
+def _note_frozen_parts(file: Section, recipe: Recipe) -> None:
+    keys = ["finetuning_type=freeze"] if file.peek("finetuning_type") == "freeze" else []
+    keys += [key for key in _FREEZING_SWITCHES if file.peek(key)]
+    if keys:
+        recipe.notes.append(
+            f"LLaMA-Factory applies {some(keys)} when it loads the model, and what it freezes stays frozen. With a "
+            "model loaded in another way, set grouping.freeze."
+        )
 
 
 def _optimizer(file: Section, recipe: Recipe) -> Choice:
     for key in _OTHER_OPTIMIZERS:
         if file.given(key, checks.flag):
             file.refuse(key, "replaces Trainer's optimizer with one that can't be imported.")
+    if str(file.peek("optim")).lower() == "adamw_hf":
+        file.refuse(
+            "optim",
+            "is transformers' former AdamW, which adds eps before the bias correction and decays after the update. "
+            "For the nearest, torch's, give the override (--set) optim=adamw_torch.",
+        )
     name = file.choice("optim", "adamw_torch", *_ADAMW, *_ADAMW_IN_8_BITS, *_LION, "sgd", "rmsprop")
     shared = {"lr": file.number("learning_rate", 5e-5), "weight_decay": file.number("weight_decay", 0.0)}
     if name in ("sgd", "rmsprop"):
         return Choice(name, **shared, **{"momentum": 0.0, **_optim_args(file)})
-    if file.peek("optim_args"):
+    if _value(file, "optim_args"):
         recipe.notes.append(f"Trainer gives {name} none of optim_args: left out.")
     betas = [file.number("adam_beta1", 0.9), file.number("adam_beta2", 0.999)]
     if name in _LION:
@@ -96,7 +120,7 @@ def _optimizer(file: Section, recipe: Recipe) -> Choice:
 
 def _optim_args(file: Section) -> dict[str, Any]:
     """`momentum=0.9, nesterov=true` as keys of ours, which have torch's names."""
-    pairs = [pair.partition("=") for pair in str(file.peek("optim_args") or "").replace(" ", "").split(",") if pair]
+    pairs = [pair.partition("=") for pair in str(_value(file, "optim_args") or "").replace(" ", "").split(",") if pair]
     given = Section({key: value for key, _, value in pairs}, "optim_args.", file)
     is_sgd = str(file.peek("optim")).lower() == "sgd"
     numbers, flag = (("momentum", "dampening"), "nesterov") if is_sgd else (("momentum", "alpha", "eps"), "centered")
@@ -122,7 +146,7 @@ def _lora_plus(file: Section) -> dict[str, dict[str, Any]]:
 
 def _check_deepspeed(file: Section, launch: Launch, max_norm: float) -> None:
     """DeepSpeed's own config wins over the arguments."""
-    config = file.peek("deepspeed")
+    config = file.given("deepspeed", lambda value: value)
     if not config:
         return
     drop = "give the override (--set) deepspeed=None"
@@ -163,7 +187,7 @@ def _schedule(file: Section, recipe: Recipe) -> Choice:
         schedule = curves[name](kwargs, recipe, _warmup(file, recipe))
     else:
         schedule = Choice("constant") if name == "constant" else _plateau(kwargs)
-        if file.peek("warmup_steps") or file.peek("warmup_ratio"):
+        if _value(file, "warmup_steps") or _value(file, "warmup_ratio"):
             recipe.notes.append(f"Trainer gives lr_scheduler_type={name} no warm-up: left out.")
     kwargs.refuse_unread()
     return schedule
@@ -171,11 +195,11 @@ def _schedule(file: Section, recipe: Recipe) -> Choice:
 
 def _warmup(file: Section, recipe: Recipe) -> dict[str, Any]:
     """`warmup_steps` wins over the older `warmup_ratio`. Below 1 it is a share too."""
-    share = file.given("warmup_ratio", checks.UNIT)
-    length = file.given("warmup_steps", checks.NON_NEGATIVE) if share is not None else file.number("warmup_steps", 0)
+    has_ratio = _value(file, "warmup_ratio") is not None
+    length = file.given("warmup_steps", checks.NON_NEGATIVE) if has_ratio else file.number("warmup_steps", 0)
     if length and length >= 1:
         return {"warmup": int(length), "warmup_factor": 0.0}
-    share = length or share
+    share = length or file.given("warmup_ratio", checks.UNIT)
     if not share:
         return {}
     return {"warmup": "100%" if share == 1 else share, "warmup_factor": 0.0, "warmup_rounding": "up"}
