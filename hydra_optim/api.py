@@ -1,7 +1,7 @@
 """From a config to objects: the one place that joins the five config groups."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -150,7 +150,8 @@ class Builder:
 
         What the config freezes is frozen, norm statistics included, but only inside the `with` block.
         """
-        with without_earlier_stages(model, keep_changes=False):
+        with without_earlier_stages(model, keep_changes=False), ExitStack() as stack:
+            stack.callback(current_run.reset, current_run.set(None))  # a trial is no part of the run
             optimizer = self._build_optimizer(apply_plan(self.plan, model, watch=False), model)
             start_stages(model, optimizer, None, freeze_norm_stats=self.plan.freeze_norm_stats)
             yield optimizer

@@ -77,7 +77,8 @@ def _start_session(job: Job, stack: ExitStack) -> Session:
 
 def _explain(function: Callable[..., Any], session: Session, stack: ExitStack) -> None:
     def refuse_to_train(*_: Any) -> None:
-        raise explanation.nothing_was_built()
+        if api.current_run.get() is session:  # and not inside `find_lr`
+            raise explanation.nothing_was_built()
 
     stack.enter_context(register_optimizer_step_pre_hook(refuse_to_train))
     with suppress(explanation.Explained):

@@ -48,7 +48,7 @@ def other_than(digests: Digests, state: dict[str, Any]) -> list[str]:
 
 
 def differ_in_words(keys: list[str]) -> str:
-    return f"The model has other values for {len(keys)} of them, or none ({some(keys, 2)})."
+    return f"The model has other values for {len(keys)} of them, another dtype, or none ({some(keys, 2)})."
 
 
 def _has_bytes(value: Any) -> bool:

@@ -1,6 +1,8 @@
 import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from omegaconf import OmegaConf
 
@@ -80,7 +82,7 @@ def test_wrong_types_and_keys_fail_when_composed(override, message):
         ("optimizer=sgd schedule.final_weight_decay=0.4", "which is 0"),
         ("optimizer=adafactor schedule=cyclic schedule.cycle_momentum=true", "momentum or betas"),
         ("grouping.freeze=*", "Every parameter is frozen"),
-        ("grouping=swin_layer_decay", "found no repeated blocks"),
+        ("grouping=swin_layer_decay", "needs a Swin"),
         ("clip=global_norm clip.max_norm=0", "max_norm=0.* above 0"),
     ],
 )
@@ -139,7 +141,9 @@ def test_a_factory_reports_a_key_that_bypassed_the_schema():
         compat.instantiate(hydra_optim.compose(["+optimizer.wieght_decay=1"]).optimizer)(net().parameters())
 
 
-def test_compose_leaves_a_running_app_as_it_was(tmp_path):
+def test_compose_leaves_a_running_app_as_it_was(tmp_path, monkeypatch):
+    Plugins.instance()
+    monkeypatch.delitem(Singleton._instances, Plugins)  # other tests' apps have registered our groups
     (tmp_path / "mine.yaml").write_text("optimizer: adam\n")
     version = {key: value for key, value in compat.main_arguments().items() if key == "version_base"}
     hydra_optim.compose()

@@ -176,6 +176,6 @@ def test_find_lr_suggests_a_learning_rate_that_trains(tmp_path):
 
 
 def test_find_lr_writes_its_curve_and_starts_no_run(tmp_path):
-    said = call("train", "--find-lr", *SMALL, f"hydra.run.dir={tmp_path}").out
+    said = train(tmp_path, "--find-lr", *SMALL).out
     assert 1e-4 < json.loads((tmp_path / "find_lr.json").read_text())["suggestion"] < 1
     assert "find_lr.png" in said and not (tmp_path / "result.json").exists()
