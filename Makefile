@@ -59,7 +59,7 @@ $(VENV)/.train $(VENV)/.dev: pyproject.toml constraints.txt
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
 NEXT_HYDRA := .venv-hydra-1.4
-LIBRARY_TESTS := -q -n 2 hydra_optim/api.py hydra_optim/registration.py tests/config tests/grouping \
+LIBRARY_TESTS := -q -n 2 -m "not zoo" hydra_optim/api.py hydra_optim/registration.py tests/config tests/grouping \
 	tests/migration tests/optimizers tests/schedules tests/stages tests/test_own_app.py \
 	tests/runs/test_runs.py tests/sweeps tests/launch tests/upgrades
 
@@ -71,7 +71,7 @@ matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 
 $(OLDEST)/.ready: pyproject.toml
 	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install -q -e ".[joblib,submitit]" torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
+	$(OLDEST)/bin/python -m pip install -q -e ".[joblib,submitit,optuna]" torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
 		hydra-core==1.3.8 omegaconf==2.3.1 accelerate lightning schedulefree pytest pytest-timeout pytest-xdist
 	touch $@
 

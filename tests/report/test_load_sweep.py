@@ -78,7 +78,6 @@ def test_it_loads_no_torch_and_fits_pandas(two):
         "print(jobs.groupby('model').error.min().to_dict(), curves.shape, ranking.shape, sweep.best.rank)\n"
         "assert 'torch' not in sys.modules"
     )
-    pytest.importorskip("pandas")
     assert python("-c", script, *two).stdout == "{'big': 0.2, 'small': 0.3} (10, 8) (4, 8) 1\n"
 
 

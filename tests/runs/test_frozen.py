@@ -1,6 +1,7 @@
 """Checkpoints without their frozen weights."""
 
 import hashlib
+import importlib
 import struct
 
 import pytest
@@ -68,7 +69,9 @@ def test_a_run_resumes_on_the_same_frozen_weights_and_on_no_others(tmp_path):
 
     before = contents(folder)
     said = once(folder, *FROZEN, function=app(seed=1), status=1).err
-    assert "lacks 6 frozen weights" in said and "other values for 4 of them, or none (base.weight" in said
+    assert (
+        "lacks 6 frozen weights" in said and "other values for 4 of them, another dtype, or none (base.weight" in said
+    )
     assert contents(folder) == before
     once(folder, *FROZEN, function=app(models=models))
     assert_same_run(folder, tmp_path / "unbroken")
@@ -143,8 +146,8 @@ def test_a_quantised_base_resumes(package, tmp_path, monkeypatch):
     def quantised(seed):
         torch.manual_seed(seed)
         if package == "bitsandbytes":
-            return pytest.importorskip(package).nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
-        quantization, base = pytest.importorskip("torchao.quantization"), nn.Linear(64, 64, bias=False)
+            return importlib.import_module(package).nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
+        quantization, base = importlib.import_module("torchao.quantization"), nn.Linear(64, 64, bias=False)
         quantization.quantize_(base, quantization.Int8WeightOnlyConfig())
         return base
 
