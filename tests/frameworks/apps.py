@@ -24,11 +24,13 @@ class Killed(BaseException):
 class Net(nn.Module):
     """The blocks are declared against the order in which they run, so only the data flow gives their levels."""
 
-    def __init__(self, dropout=0.1):
+    def __init__(self, dropout=0.1, width=6):
         super().__init__()
-        self.head = nn.Linear(6, 1)
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)) for _ in range(2))
-        self.stem, self.dropout = nn.Linear(3, 6), nn.Dropout(dropout)
+        self.head = nn.Linear(width, 1)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width)) for _ in range(2)
+        )
+        self.stem, self.dropout = nn.Linear(3, width), nn.Dropout(dropout)
 
     def forward(self, x, labels):
         hidden = self.stem(x)

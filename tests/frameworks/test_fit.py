@@ -46,6 +46,19 @@ def test_a_run_that_is_stopped_and_killed_ends_as_the_unbroken_one(app, override
     assert "is finished" in launch(function, *overrides, "hydra.run.dir=run")
 
 
+@pytest.mark.zoo
+def test_state_in_8_bits_resumes_exactly(app, monkeypatch):
+    monkeypatch.setattr("tests.frameworks.apps.Net", lambda: Net(width=64))
+    nets = []
+    launch(app(nets), "optimizer.state_bits=8", "hydra.run.dir=unbroken")
+    function = app(nets, events={8: "kill"})
+    for _ in range(2):
+        launch(function, "optimizer.state_bits=8", "hydra.run.dir=run")
+    assert_same_weights(*nets, **EXACT)
+    launch(app(nets), "hydra.run.dir=fp32")
+    assert not torch.equal(nets[0].head.weight, nets[2].head.weight)
+
+
 def test_an_app_that_fails_after_training_gets_its_model_back_untrained_further(app):
     nets = []
 
