@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import hashlib
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra_optim.config import compat
 from hydra_optim.runs.app import Flags
+from hydra_optim.runs.source import digest_of_code
 from hydra_optim.sweeps.result import is_hydras_own
 
 _HELP = """
@@ -29,8 +28,8 @@ class CommandLine:
     top: int | None = None
 
     @classmethod
-    def read(cls, source: Path) -> "CommandLine":
-        """`source` is the file that defines the app's function."""
+    def read(cls, source: Path, config_path: str | None) -> "CommandLine":
+        """`source` is the file that defines the app's function, and `config_path` is relative to it."""
         ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         ours.add_argument("--explain", action="store_true")
         ours.add_argument("--resume", action="store_true")
@@ -39,7 +38,8 @@ class CommandLine:
         given, rest = ours.parse_known_args()
         script = sys.argv[0]
         program = ("python", script) if script.endswith(".py") else (Path(script).name,)
-        flags = Flags(program, _digest_of_code(source), given.explain, given.resume, given.keep_checkpoints)
+        code = digest_of_code(source, config_path)
+        flags = Flags(program, code, given.explain, given.resume, given.keep_checkpoints)
         return cls(flags, rest, compat.get_args_parser().parse_intermixed_args(rest), given.top)
 
     @property
@@ -86,15 +86,3 @@ def _count(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least {least}")
     return int(text)
-
-
-def _digest_of_code(source: Path) -> str:
-    """It changes with the Python files beside `source`, and with those in the packages there."""
-    digest = hashlib.sha256()
-    folders = [source.parent]
-    for folder in folders:
-        folders += sorted(path.parent for path in folder.glob("*/__init__.py") if not path.parent.is_symlink())
-        for path in sorted(folder.glob("*.py")):
-            with suppress(OSError):  # such as an editor's dangling link
-                digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]

@@ -95,7 +95,7 @@ def main(
 
 def _launch(function: Callable[..., Any], app: App, config_path: str | None, whitelist: Sequence[str]) -> None:
     source = Path(inspect.getfile(inspect.unwrap(function)))
-    line = CommandLine.read(source)
+    line = CommandLine.read(source, config_path)
     environment.adopt_slurm_tasks()
     registration.register_for_main()
     for sweeper in (HalvingSweeper, SearchSweeper, TopSweeper):

@@ -36,7 +36,7 @@ def test_the_same_command_continues_and_then_does_nothing(half_done, unbroken):
 
 def test_a_run_resumes_quietly_after_its_source_was_edited(half_done):
     first = result(half_done)["code"]
-    with mock.patch("hydra_optim.runs.command_line._digest_of_code", return_value="edited"):
+    with mock.patch("hydra_optim.runs.command_line.digest_of_code", return_value="edited"):
         assert "Warning" not in once(half_done).out
     assert result(half_done)["code"] == checkpoint(half_done)["code"] == [*first, "edited"]
 
