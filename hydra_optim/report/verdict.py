@@ -8,7 +8,7 @@ from hydra_optim.errors import some
 from hydra_optim.sweeps.folder import has_checkpoints, path_below, run_folders
 from hydra_optim.sweeps.known_keys import is_at_bound
 from hydra_optim.sweeps.ranking import Ranking, Setting, Sweep
-from hydra_optim.sweeps.result import TEST_PREFIX, Result
+from hydra_optim.sweeps.result import TEST_PREFIX, Result, key_of
 from hydra_optim.sweeps.space import Span
 from hydra_optim.sweeps.values import is_number, show_number, show_value
 
@@ -24,8 +24,8 @@ def progress(sweep: Sweep) -> str:
 
 
 def cautions(sweep: Sweep) -> list[str]:
-    """What makes the jobs of a folder less comparable than their names suggest."""
-    lines = []
+    """What may yet change the ranking, or makes the jobs of a folder less comparable than their names suggest."""
+    lines = sweep.why_unsettled()
     if sweep.differences.edited:
         lines.append(
             f"The jobs also differ in {some(sweep.differences.edited, 8)}, which no override set. "
@@ -122,6 +122,8 @@ def _edge_warnings(ranking: Ranking, best: Setting) -> list[str]:
         if not is_number(value):
             continue
         tried = [setting.values[key] for setting in with_outcome if is_number(setting.values[key])]
+        if len(set(tried)) < 3 and not _was_swept(ranking, key):  # one other value, as from --top, makes no range
+            continue
         span = (ranking.space or {}).get(key, Span(value, value)).widened(min(tried), max(tried))
         if (edge := span.edge_at(value)) is None:
             continue
@@ -132,6 +134,12 @@ def _edge_warnings(ranking: Ranking, best: Setting) -> list[str]:
                 f"{key}={show_value(value)} is {where} the {side} edge of the range: the optimum may lie beyond it."
             )
     return lines
+
+
+def _was_swept(ranking: Ranking, key: str) -> bool:
+    if ranking.space is not None:
+        return key in ranking.space
+    return all(key in map(key_of, job.overrides) for job in ranking.jobs)
 
 
 def _doubts_about_lead(ranking: Ranking, best: Setting) -> list[str]:
@@ -185,7 +193,7 @@ def _savings(ranking: Ranking) -> list[str]:
     """What halving or pruning saved. A job that ended for another reason would have ended there without them too."""
     if not ranking.stopped:
         return []
-    is_cut_short = any(job.status in ("running", "interrupted", "killed") for job in ranking.jobs)
+    is_cut_short = any(job.is_unfinished for job in ranking.jobs)
     is_search = ranking.space is not None
     if not is_search and (is_cut_short or not ranking.ranked):
         return ["Halving hasn't finished: a setting that is listed as stopped may still go on."]

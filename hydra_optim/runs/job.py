@@ -151,7 +151,7 @@ class Job:
 
     def how_to_resume(self) -> str:
         if self.sweep:
-            return f"run the same sweep again, with hydra.sweep.dir={shlex.quote(as_override(self.sweep))}"
+            return f"run the same command again, with hydra.sweep.dir={shlex.quote(as_override(self.sweep))}"
         program = list(self.flags.program)
         if environment.is_slurm_task():
             program = ["srun", f"--ntasks={environment.world_size()}", *program]

@@ -25,7 +25,7 @@ from hydra_optim.runs.job import CALLBACK_KEY, HandedDownJob, as_override
 from hydra_optim.runs.task import AppCrashed, StartedRankTask, Task
 from hydra_optim.sweeps import setup
 from hydra_optim.sweeps.experiment import saved_choices
-from hydra_optim.sweeps.folder import job_folders
+from hydra_optim.sweeps.folder import job_folders, times_of_results
 from hydra_optim.sweeps.halving import CannotHalve, HalvingSweeper
 from hydra_optim.sweeps.result import Objective
 from hydra_optim.sweeps.search import SearchSweeper, store_samplers
@@ -132,7 +132,7 @@ def _launch(function: Callable[..., Any], app: App, config_path: str | None, whi
 def _for_leaders(line: CommandLine, count: int, task: Task) -> CommandLine:
     """The line that runs `--top`. The ranks must agree on the leaders, though other launches may change the ranking."""
     goal = Objective(task.app.metric, task.app.mode == "min", task.app.tie_break)
-    choose = functools.partial(Leaders.choose, count, line.overrides, goal, task.app.ignored_keys)
+    choose = functools.partial(Leaders.choose, task.flags.program, count, line.overrides, goal, task.app.ignored_keys)
     TopSweeper.leaders = leaders = task.on_first_rank(choose)
     return line.as_sweep(leaders.hydra_flags, leaders.first_overrides)
 
@@ -193,7 +193,8 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
     except Exception as error:
         sweepers_error = error
     finally:
-        failures = [reason for folder in setup.Setup.sweep_folders for reason in _end_sweep(folder, task)]
+        has_raised = sweepers_error is not None
+        failures = [reason for folder in setup.Setup.sweep_folders for reason in _end_sweep(folder, task, has_raised)]
     if failures and not isinstance(sweepers_error, CannotHalve):
         others = f"\n{len(failures) - 1} more job(s) failed." if len(failures) > 1 else ""
         raise RunError(failures[0] + others) from sweepers_error
@@ -201,10 +202,12 @@ def _ending_sweeps(task: Task) -> Iterator[None]:
         raise sweepers_error
 
 
-def _end_sweep(folder: Path, task: Task) -> list[str]:
-    """Print the ranking. Returns the reason of each job that failed."""
-    if environment.rank() == 0 and not task.flags.explain and job_folders(folder):
+def _end_sweep(folder: Path, task: Task, has_raised: bool) -> list[str]:
+    """Print the ranking, unless the launch was refused before any job. Returns the reason of each job that failed."""
+    failures = task.take_failures(folder)
+    was_refused = has_raised and not failures and times_of_results(folder) == setup.Setup.sweep_folders[folder]
+    if environment.rank() == 0 and not task.flags.explain and not was_refused and job_folders(folder):
         from hydra_optim.report.summary import summarise
 
         print(f"\n{summarise(folder)}", flush=True)
-    return task.take_failures(folder)
+    return failures

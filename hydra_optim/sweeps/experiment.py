@@ -35,6 +35,8 @@ def save_experiment(sweep: Sweep, path: Path) -> list[str]:
             "Give a path such as conf/experiment/best.yaml."
         )
     job = sweep.best.main_job
+    if reasons := sweep.why_unsettled():
+        raise ConfigError("\n".join([f"{path} isn't written, since another setting may yet win.", *reasons]))
     if job.choices.get(folder.name) == path.stem:
         raise ConfigError(f"The best setting builds on {folder.name}={path.stem}, so choose another name than {path}.")
     content = OmegaConf.to_yaml(_experiment(job, sweep.differences.edited, folder))

@@ -16,6 +16,9 @@ from hydra_optim.upgrades import sweeps
 
 _RECORD, _RECORD_VERSION = "sweep.json", 2
 _MARK = ".job"
+_SUPERSEDED = ".superseded"
+# It is there while a `--top` has jobs left. Those change the ranking, so the same command would choose other settings.
+UNFINISHED_TOP = "top.json"
 _CHECKPOINTS = (checkpoint_files.LAST, checkpoint_files.BEST, checkpoint_files.FRAMEWORK)
 
 
@@ -34,10 +37,10 @@ def note_first_launch(sweep: Path, fixed: dict[str, str], swept: list[str]) -> N
 
 
 def run_folders(folder: Path) -> list[Path]:
-    """Every run in or below `folder`, whoever started it. A link counts, but isn't searched."""
+    """Every run in or below `folder`, whoever started it, but superseded ones. A link counts, but isn't searched."""
     runs = []
     for parent, children, names in os.walk(folder):
-        if files.RESULT in names or files.LOCK in names:
+        if (files.RESULT in names or files.LOCK in names) and _SUPERSEDED not in names:
             runs.append(Path(parent))
         links = [Path(parent, child) for child in children if os.path.islink(os.path.join(parent, child))]
         runs += [link for link in links if is_marked(folder, link)]
@@ -53,6 +56,37 @@ def job_folders(sweep: Path) -> list[Path]:
     with suppress(RunError):  # the marks don't depend on a damaged record
         unmarked_jobs = sweeps.unmarked_jobs(read_first_launch(sweep) or {}, sweep, runs)
     return [run for run in runs if run in unmarked_jobs or is_marked(sweep, run)]
+
+
+def times_of_results(sweep: Path) -> dict[Path, int]:
+    """When each job last wrote its result."""
+    times = {}
+    for folder in job_folders(sweep):
+        with suppress(OSError):
+            times[folder] = (folder / files.RESULT).stat().st_mtime_ns
+    return times
+
+
+def unfinished_top(sweep: Path) -> list[str] | None:
+    """The command of a `--top` that has jobs left, or None. It is empty if its record is damaged."""
+    try:
+        record = files.read_json(sweep / UNFINISHED_TOP)
+    except (RunError, ConfigError, OSError):
+        return []
+    if record is None:
+        return None
+    return list(map(str, record["command"])) if isinstance(record.get("command"), list) else []
+
+
+def supersede(folder: Path) -> None:
+    """Leave a job that has ended with no answer out of every ranking, until it is launched again. Its files stay."""
+    if folder.is_dir() and Result.read(folder).status in ("failed", "killed", "interrupted"):
+        (folder / _SUPERSEDED).touch()
+
+
+def reinstate(folder: Path) -> None:
+    if (folder / _SUPERSEDED).exists():
+        (folder / _SUPERSEDED).unlink(missing_ok=True)
 
 
 def mark(sweep: Path, folder: Path) -> None:

@@ -193,6 +193,7 @@ class Race:
             raise error
         if len(jobs) == 1:
             self._lost.add(jobs[0])
+            found[jobs[0]].note_as_lost("It was killed while it ran alone, and so lost. Launch again to resume it.")
             self.killed.append(jobs[0].subdir)
             return {}
         results = {job: result for job, result in found.items() if _has_paused_or_finished(result, rung)}

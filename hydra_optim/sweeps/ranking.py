@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydra_optim import files
-from hydra_optim.errors import ConfigError, suggest
+from hydra_optim.errors import ConfigError, some, suggest
 from hydra_optim.sweeps import folder as sweep_folder
 from hydra_optim.sweeps.differences import find_differences, split
 from hydra_optim.sweeps.result import Objective, Result, Score
@@ -23,7 +24,7 @@ class Standing(NamedTuple):
     """Sorts settings with the best first. Equal standings are a tie."""
 
     share_left: float  # of the run, at the rung where the setting was judged
-    seeds_lost: float  # the share that diverged, failed or was killed. A mean without those would flatter
+    seeds_lost: float  # the share that diverged, failed or lost in halving by a kill. A mean without those flatters
     seeds_behind: float  # the share that halving stopped earlier
     badness: float  # of the metric's mean
     tie_break: float
@@ -211,6 +212,24 @@ class Sweep:
         if not self.ranking.ranked:
             raise ConfigError(f"No job in {self.folder} has finished with a result, so there is no best setting.")
         return self.ranking.ranked[0]
+
+    def why_unsettled(self) -> list[str]:
+        """A line for each reason that another setting may yet win, with the way to settle it."""
+        lines, unexplained = [], [job for job in self.jobs if job.goal and job.is_unfinished]
+        for folder in self.folders:
+            if (command := sweep_folder.unfinished_top(folder)) is not None:
+                unexplained = [job for job in unexplained if not job.folder.is_relative_to(folder)]
+                lines.append(
+                    f"The ranking isn't settled: a --top has jobs left. To give it up, delete "
+                    f"{folder / sweep_folder.UNFINISHED_TOP}. To finish it, unless it still runs: "
+                    f"{shlex.join(command) or 'repeat its command.'}"
+                )
+        if unexplained:
+            lines.append(
+                f"The ranking isn't settled, since these jobs are unfinished: {some(map(self.name_of, unexplained))}. "
+                "Unless it still runs, repeat the command that launched them. To give one up, move its folder away."
+            )
+        return lines
 
     def name_of(self, job: Result) -> str:
         return sweep_folder.path_below(self.folder, job.folder)

@@ -124,6 +124,8 @@ class Result:
         self.final = self._final_score() if self.status == "finished" else None
         self.rungs = self._rung_scores()
         self.reason: str = record.get("reason") or ""
+        if self.status == "killed" and not self.reason:
+            self.reason = "It ended without recording why. The command that launched it resumes it."
         if self.status == "finished" and self.final is None:
             self.reason = f"It has no finite value of {record['metric']}, so it isn't ranked."
 
@@ -135,8 +137,7 @@ class Result:
         except (RunError, ConfigError, OSError) as error:
             return cls(folder, {"status": "unreadable", "reason": str(error)})
         if record["status"] == "running" and not locks.is_held(folder / files.LOCK):
-            reason = "It ended without recording why. Run the sweep again to resume it."
-            record = {**record, "status": "killed", "reason": reason}
+            record = {**record, "status": "killed"}
         return cls(folder, record)
 
     @classmethod
@@ -149,9 +150,18 @@ class Result:
         return cls(folder, {"status": "running", "config": stored, **facts})
 
     @property
+    def is_unfinished(self) -> bool:
+        """Whether it runs, or was cut short from outside. A kill says nothing of a job, unless `note_as_lost` has."""
+        return self.status in ("running", "interrupted") or (self.status == "killed" and not self.record.get("reason"))
+
+    @property
     def is_lost(self) -> bool:
         """Whether it has ended with no result."""
-        return self.final is None and self.status not in ("running", "interrupted", "stopped")
+        return self.final is None and self.status != "stopped" and not self.is_unfinished
+
+    def note_as_lost(self, reason: str) -> None:
+        """Record that this killed job counts against its setting. It resumes as any killed job does."""
+        files.write_json(self.folder / files.RESULT, {**self.record, "status": "running", "reason": reason})
 
     @property
     def seed(self) -> Any:

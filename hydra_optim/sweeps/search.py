@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
+from hydra.errors import ConfigCompositionException
 from hydra.plugins.sweeper import Sweeper
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_optim.config import checks, compat, identity
+from hydra_optim.config.messages import describe
 from hydra_optim.errors import ConfigError, RunError, suggest
 from hydra_optim.sweeps.halving import Rungs, checked_rungs_and_keep
 from hydra_optim.sweeps.ranking import END
+from hydra_optim.sweeps.result import key_of, seed_keys
+from hydra_optim.sweeps.space import write_space
 
 if TYPE_CHECKING:
     from hydra_optim.sweeps.trials import Search, Trials
@@ -72,13 +76,15 @@ class SearchSweeper(Sweeper):
         search = self._read_search(keys, arguments)
         points = search.sampler.sample_points()
         samples = [search.overrides_for(point) for point in points]
-        configs = [self._context.config_loader.load_sweep_config(self._config, sample) for sample in samples]
+        untyped = [key for key in map(key_of, keys["params"]) if key not in map(key_of, arguments)]
+        configs = [self._compose(sample, untyped) for sample in samples]
         if flags.explain:
             self._launcher(self._task, self._context).launch(samples[:1], initial_job_idx=0)
             return
 
         def join() -> None:
             Trials(search).join(self._digests(configs[0]), allows_other_config=flags.resume)
+            write_space(search.folder, self._config.hydra)
 
         self._task.on_first_rank(join)
         shares = () if keys["prune"] is False else tuple(keys["rungs"])
@@ -104,6 +110,7 @@ class SearchSweeper(Sweeper):
         parsed = OverridesParser.create(config_loader=self._context.config_loader).parse_overrides(texts)
         last = {override.get_key_element().lstrip("+~"): override for override in parsed}
         swept = {key: override for key, override in last.items() if override.is_sweep_override()}
+        self._refuse_swept_seed(swept)
         space = {override.get_key_element(): distribution_of(override) for override in swept.values()}
         fixed = [
             str(override.input_line)
@@ -128,6 +135,29 @@ class SearchSweeper(Sweeper):
             study_name=keys["study_name"] or "search",
             deletes_losers=self._task.flags.keep_checkpoints is not None,
         )
+
+    def _refuse_swept_seed(self, swept: dict[str, Any]) -> None:
+        written: Any = OmegaConf.to_container(self._config)
+        for key in seed_keys(self._task.app.seed_key, identity.flatten(written)):
+            if key in swept:
+                raise ConfigError(
+                    f"A search would draw one seed for each trial from {swept[key].input_line}, and so favour lucky "
+                    f"seeds. Search with one seed, and then give the leaders more: --top 3 {key}=0,1,2"
+                )
+
+    def _compose(self, overrides: list[str], untyped: list[str]) -> DictConfig:
+        """`untyped` are the keys that only `hydra.sweeper.params` names, which the user may never have seen."""
+        load = functools.partial(self._context.config_loader.load_sweep_config, self._config)
+        try:
+            config: DictConfig = load(list(overrides))
+        except ConfigCompositionException as error:
+            load([text for text in overrides if key_of(text) not in untyped])  # raises if the fault is in the rest
+            raise ConfigError(
+                f"{describe(error)}\nThe search draws {' and '.join(untyped)} from its default space, "
+                "hydra.sweeper.params. Add '~hydra.sweeper.params' to drop that, and give your own ranges, such as "
+                "'optimizer.lr=tag(log,interval(1e-4,1e-2))'. To search the layer decay, add grouping=layer_decay."
+            ) from error
+        return config
 
     def _digests(self, config: DictConfig) -> dict[str, str]:
         """What identifies the search's config, by key. A study may be in a shared database, so it gets no value."""

@@ -38,7 +38,8 @@ class Setup(Callback):
     A launcher pickles it with each job, so `on_job_start` and `on_job_end` may run on another machine.
     """
 
-    sweep_folders: ClassVar[list[Path]] = []  # for the launch to report on, however the sweep ends
+    # For the launch to report on, however the sweep ends. Each has its `times_of_results` from before any job.
+    sweep_folders: ClassVar[dict[Path, dict[Path, int]]] = {}
 
     def __init__(
         self, mode: str = "max", seed_key: str = "", explain: bool = False, keep_checkpoints: int | None = None
@@ -58,7 +59,7 @@ class Setup(Callback):
         self._seeds = _swept_values(config.hydra, seed_keys(self._seed_key, identity.flatten(written)))
         sweep = _sweep_of(config)
         if sweep not in self.sweep_folders:
-            self.sweep_folders.append(sweep)
+            self.sweep_folders[sweep] = sweep_folder.times_of_results(sweep)
         given = _overrides_by_key(config)
         fixed = _fixed_values(given)
         sweep_folder.note_first_launch(sweep, fixed, swept=sorted(given.keys() - fixed))
@@ -81,6 +82,7 @@ class Setup(Callback):
             return
         restore_job_number(config)
         folder = Path(config.hydra.runtime.output_dir)
+        sweep_folder.reinstate(folder)
         if not (folder / files.RESULT).exists():  # a run that is already there may turn out to be someone else's
             sweep_folder.mark(_sweep_of(config), folder)
 

@@ -50,6 +50,10 @@ def note_space(sweep: Path, hydra: DictConfig) -> None:
     """Store the space that a launch's Hydra config gives, if its sweeper is a search: ours, or Hydra's own plugin."""
     if "n_trials" not in hydra.sweeper or (read_space([sweep]) is not None and job_folders(sweep)):
         return  # a later launch with another space may be about to be refused
+    write_space(sweep, hydra)
+
+
+def write_space(sweep: Path, hydra: DictConfig) -> None:
     from_config = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     typed: Any = OmegaConf.to_container(hydra.overrides.task)
     space = {}

@@ -22,6 +22,7 @@ from hydra_optim.config import compat
 from hydra_optim.errors import ConfigError, RunError
 
 JOURNAL = "study.jsonl"
+_FIRST_TRIAL = "hydra_optim_first_trial"  # an attribute of the study
 Distributions = dict[str, BaseDistribution]  # by the key as it is typed, with any `+`
 
 # A sampler may keep to the points that it knows. Random draws then find a new one, unless there is none left.
@@ -182,9 +183,24 @@ class Study:
     def trials(self) -> list[FrozenTrial]:
         return self.optuna.get_trials(deepcopy=False)
 
+    @property
+    def first_number(self) -> int:
+        """The trials before this one were drawn from a space that has been given up."""
+        return int(self.optuna.user_attrs.get(_FIRST_TRIAL, 0))
+
+    def current_trials(self) -> list[FrozenTrial]:
+        return self.trials[self.first_number :]
+
+    def start_again(self) -> None:
+        """Give up all trials so far, of which none has a value or a worker."""
+        for trial in self.trials:
+            if trial.state == TrialState.RUNNING:
+                self.optuna.tell(trial.number, state=TrialState.FAIL)
+        self.optuna.set_user_attr(_FIRST_TRIAL, len(self.trials))
+
     def latest_trials(self) -> list[FrozenTrial]:
         """One for each point, in the order of drawing. A point whose trial failed may have had another."""
-        return list({json.dumps(trial.params, sort_keys=True): trial for trial in self.trials}.values())
+        return list({json.dumps(trial.params, sort_keys=True): trial for trial in self.current_trials()}.values())
 
     def add(self, drawn: FrozenTrial) -> Trial:
         """The caller keeps other workers from adding one at the same time."""

@@ -19,14 +19,12 @@ from hydra_optim.config import identity
 from hydra_optim.config.compat import BasicSweeper
 from hydra_optim.errors import ConfigError, some
 from hydra_optim.sweeps.differences import changed_keys, is_same_job
-from hydra_optim.sweeps.folder import read_first_launch
+from hydra_optim.sweeps.folder import UNFINISHED_TOP, read_first_launch
 from hydra_optim.sweeps.ranking import Ranking, Setting, Sweep
 from hydra_optim.sweeps.result import Objective, Result, is_hydras_own, key_of
 
 log = logging.getLogger("hydra_optim")
 
-# It is there while a launch has jobs left. Those change the ranking, so the same command would choose other settings.
-_UNFINISHED = "top.json"
 _FOLDER_KEY = "hydra.sweep.dir"
 
 
@@ -41,15 +39,17 @@ class Leaders:
     record: dict[str, Any]  # for top.json
 
     @classmethod
-    def choose(cls, count: int, overrides: list[str], goal: Objective, ignored_keys: Sequence[str]) -> "Leaders":
-        """`overrides` are all that were typed, and `goal` and `ignored_keys` are the app's."""
+    def choose(
+        cls, program: Sequence[str], count: int, overrides: list[str], goal: Objective, ignored_keys: Sequence[str]
+    ) -> "Leaders":
+        """`overrides` are all that were typed, and `program`, `goal` and `ignored_keys` are the app's."""
         parsed = {text: _parse(text) for text in overrides if "glob(" not in text}
         sweep = _read_sweep(_sweep_folder(list(parsed.values())))
         ranking = _ranking_for(sweep, goal)
         given = [text for text in overrides if not is_hydras_own(text)]
         request = [count, *sorted(text for text in given if not identity.is_under(key_of(text), ignored_keys))]
 
-        record = files.read_json(sweep.folder / _UNFINISHED) or {}
+        record = files.read_json(sweep.folder / UNFINISHED_TOP) or {}
         by_name = {sweep.name_of(job): setting for setting in ranking.settings for job in setting.jobs}
         if record.get("request") == request and by_name.keys() >= set(record.get("jobs") or [""]):
             settings = [by_name[name] for name in record["jobs"]]
@@ -61,7 +61,11 @@ class Leaders:
         if not settings:
             raise ConfigError(f"--top has nothing to choose from: no job in {sweep.folder} has a result yet.")
         names = [sweep.name_of(setting.main_job) for setting in settings]
-        record = {"version": files.VERSION, "request": request, "jobs": names, "first_number": len(sweep.jobs)}
+        # The sweeper's keys do nothing here, and its storage may have a password.
+        typed = [text for text in overrides if not key_of(text).startswith("hydra.sweeper.")]
+        command = [*program, "-m", "--top", str(count), *typed]
+        record = {"version": files.VERSION, "request": request, "command": command, "jobs": names}
+        record["first_number"] = len(sweep.jobs)
         return cls(sweep.folder, settings, given, ignored_keys, record)
 
     @property
@@ -167,7 +171,7 @@ class TopSweeper(Sweeper):
             for job in leaders.jobs_to_repeat(setting)
             for overrides in self._repeats_of(job, setting)
         ]
-        unfinished = leaders.folder / _UNFINISHED
+        unfinished = leaders.folder / UNFINISHED_TOP
         keeps_record = environment.rank() == 0 and not self._config.hydra.callbacks.hydra_optim.explain
         if keeps_record:
             files.write_json(unfinished, leaders.record)

@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from hydra_optim import files, locks
 from hydra_optim.errors import ConfigError, Diverged, RunError, some
-from hydra_optim.sweeps.folder import delete_checkpoints
+from hydra_optim.sweeps.folder import delete_checkpoints, job_folders, path_below, reinstate, supersede
 from hydra_optim.sweeps.ranking import END
 from hydra_optim.sweeps.result import Result
 from hydra_optim.sweeps.study import Sampler, Study, describe_space, open_storage
@@ -76,19 +76,42 @@ class Trials:
         purpose = {"space": space, "metric": search.metric, "config": config}
         with locks.holding(self._study_lock):
             stored = study.user_attrs.get(_PURPOSE, purpose)
-            has_values = any(trial.values or trial.intermediate_values for trial in self._study.trials)
+            is_binding = any(map(self._has_or_may_get_a_value, self._study.trials))
             if [direction.name.lower() for direction in study.directions] != [search.direction]:
                 raise self._another_search(f"doesn't {search.direction} its metric")
-            if keys := _differing(stored["space"], space):
-                raise self._another_search(f"has another search space, for {some(keys)}")
-            if has_values and stored["metric"] != search.metric:
+            if is_binding:
+                self._check_space()
+            if is_binding and stored["metric"] != search.metric:
                 raise self._another_search(f"has the metric {stored['metric']}, and not {search.metric}")
-            if has_values and not allows_other_config and (keys := _differing(stored["config"], config)):
-                raise self._another_search(f"has other values of {some(keys)}", "add --resume to go on regardless, ")
+            if is_binding and not allows_other_config and (keys := _differing(stored["config"], config)):
+                difference = f"has other values of {some(keys)}{self._show_values(keys, stored['config'])}"
+                raise self._another_search(difference, "add --resume to go on regardless, ")
+            if stored["space"] != space:
+                self._study.start_again()
             if study.user_attrs.get(_PURPOSE) != purpose:
                 study.set_user_attr(_PURPOSE, purpose)
         failed = [trial.number for trial in self._study.latest_trials() if trial.state == TrialState.FAIL]
         search.to_retry = frozenset(failed)
+
+    def _has_or_may_get_a_value(self, trial: FrozenTrial) -> bool:
+        if trial.values or trial.intermediate_values:
+            return True
+        lock = self._lock_of(trial)  # another folder's trial has none here
+        return trial.state == TrialState.RUNNING and (not lock.exists() or locks.is_held(lock))
+
+    def _check_space(self) -> None:
+        space = describe_space(self._search.sampler.space)
+        stored = self._study.optuna.user_attrs.get(_PURPOSE, {}).get("space", space)
+        if keys := _differing(stored, space):
+            raise self._another_search(f"has another search space, for {some(keys)}")
+
+    def _show_values(self, keys: list[str], digests: dict[str, str]) -> str:
+        """The study has only digests, so the values come from the jobs in this folder."""
+        values = {key: None for key in keys if key not in digests}
+        for job in map(Result.read, job_folders(self._search.folder)):
+            values |= {key: job.written.get(key) for key in keys if digest(job.written.get(key)) == digests.get(key)}
+        shown = [f"{key}={json.dumps(values[key])}" for key in keys if key in values]
+        return f" (it has {some(shown)})" if shown else ""
 
     def _another_search(self, difference: str, other_fix: str = "") -> ConfigError:
         place, key = f"in {self._search.folder}", "hydra.sweep.dir"
@@ -127,6 +150,7 @@ class Trials:
     def take(self, only_abandoned: bool) -> Assignment | None:
         """An abandoned trial, or else one that failed in an earlier launch, or else a new one. None ends the worker."""
         with locks.holding(self._study_lock):
+            self._check_space()  # another launch may have changed it while this worker waited to start
             if not self._take_abandoned():
                 drawn = None if only_abandoned else self._next_point()
                 if drawn is None:
@@ -134,7 +158,8 @@ class Trials:
                 self._lock = locks.acquire(self._lock_of(drawn))
                 self._trial = self._study.add(drawn)
         trial = self._trial
-        number = [other.params for other in self._study.latest_trials()].index(trial.params)
+        points = [other.params for other in self._study.latest_trials()]
+        number = self._study.first_number + points.index(trial.params)
         return Assignment(number, self._search.overrides_for(trial.params), trial.user_attrs.get("pruned_at", END))
 
     def _take_abandoned(self) -> bool:
@@ -154,7 +179,9 @@ class Trials:
         for trial in latest:
             if trial.number in search.to_retry:
                 return trial
-        return search.sampler.draw(self._study.trials, search.direction) if len(latest) < search.n_trials else None
+        if len(latest) >= search.n_trials:
+            return None
+        return search.sampler.draw(self._study.current_trials(), search.direction)
 
     def _unfinished(self) -> list[FrozenTrial]:
         """Those of this folder. A database may also have other folders' trials, whose checkpoints are there."""
@@ -169,6 +196,10 @@ class Trials:
         self._folder, trial = folder, self._trial
         starts, job = trial.user_attrs.get("starts", 0), Result.read(folder)
         trial.set_user_attr("starts", starts + 1)
+        with locks.holding(self._study_lock):
+            folders = [*trial.user_attrs.get("folders", []), path_below(self._search.folder, folder)]
+            trial.set_user_attr("folders", folders)
+            reinstate(folder)
         if not starts or job.status != "killed":
             return
         kills = [*trial.user_attrs.get("killed_after", []), int(job.updates or 0)]
@@ -198,6 +229,17 @@ class Trials:
             study.tell(self._trial, state=TrialState.PRUNED)
             if self._search.deletes_losers:
                 delete_checkpoints(self._search.folder, Result.read(self._folder))
+        self._supersede_earlier_jobs()
+
+    def _supersede_earlier_jobs(self) -> None:
+        """Another config gives a point another folder, and another space drops it. Nothing resumes its old job."""
+        with locks.holding(self._study_lock):
+            used = {name for trial in self._study.trials for name in trial.user_attrs.get("folders", [])}
+            in_use = {
+                name for trial in self._study.latest_trials() for name in trial.user_attrs.get("folders", [])[-1:]
+            }
+            for name in used - in_use:
+                supersede(self._search.folder / name)
 
     def release(self) -> None:
         self._lock.release()

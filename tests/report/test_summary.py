@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from hydra_optim import ConfigError
 from hydra_optim.report.summary import summarise
 from hydra_optim.sweeps.ranking import Sweep
+from hydra_optim.sweeps.result import Result
 from hydra_optim.sweeps.space import note_space
 from tests.commands import ROOT, python
 from tests.helpers import config
@@ -259,7 +260,7 @@ def test_no_damage_to_a_key_of_a_result_costs_the_report(damage, tmp_path):
             assert f"unreadable. {path} is damaged: it has no {key}." in said
 
 
-@pytest.mark.parametrize("status", ["diverged", "failed", "running"])  # with no lock, the last was killed
+@pytest.mark.parametrize("status", ["diverged", "failed"])
 def test_a_setting_that_lost_seeds_follows_the_complete_ones(status, tmp_path):
     for x, scores in {"a": [0.1, None, None], "b": [0.2, 0.2, None], "c": [0.9] * 3, "d": [0.8] * 3}.items():
         for seed, score in enumerate(scores):
@@ -271,6 +272,28 @@ def test_a_setting_that_lost_seeds_follows_the_complete_ones(status, tmp_path):
 def test_a_seed_that_is_still_running_costs_no_rank(tmp_path):
     with FileLock(write_job(tmp_path, None, {"x": "a"}, 1, status="running") / ".lock"):
         assert "Best: x=a" in report(tmp_path, {"a": [0.1], "b": [0.5, 0.5]})
+
+
+@pytest.mark.parametrize("status", ["interrupted", "running"])  # with no lock, the last was killed
+def test_a_seed_that_was_cut_short_costs_no_rank_and_leaves_the_winner_open(status, tmp_path):
+    folder, saved = tmp_path / "sweep", tmp_path / "best.yaml"
+    write_job(folder, None, {"x": "a"}, 1, status=status)
+    said = report(folder, {"a": [0.1], "b": [0.5, 0.5]})
+    assert "Best: x=a" in said and "isn't settled, since these jobs are unfinished: x=a,seed=1." in said
+    with pytest.raises(ConfigError, match="may yet win"):
+        summarise(folder, save_best=saved)
+    assert not saved.exists()
+
+
+def test_a_seed_that_halving_counted_as_lost_costs_the_rank(tmp_path):
+    Result.read(write_job(tmp_path, None, {"x": "a"}, 1, status="running")).note_as_lost("It lost.")
+    said = report(tmp_path, {"a": [0.1], "b": [0.5, 0.5]})
+    assert "Best: x=b" in said and "x=a,seed=1: killed. It lost." in said and "settled" not in said
+
+
+def test_one_other_value_for_the_leaders_is_no_range(tmp_path):
+    write_job(tmp_path, 0.1, {"x": "a", "epochs": 9})
+    assert "edge of" not in report(tmp_path, {"a": [0.2], "b": [0.5]}, config={"epochs": 6})
 
 
 def test_a_setting_whose_further_seeds_halving_stopped_is_not_the_best(tmp_path):

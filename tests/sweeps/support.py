@@ -11,6 +11,10 @@ from tests.runs import apps
 CONF = Path(__file__).with_name("conf")
 
 
+class Kill(BaseException):
+    """Leaves a job as SIGKILL does: nothing records it."""
+
+
 def scripted(values):
     """An app with checkpoints, whose metric is `values(cfg, epoch)`."""
 

@@ -12,6 +12,7 @@ from hydra_optim import files
 from hydra_optim.errors import Diverged
 from hydra_optim.sweeps.halving import CannotHalve, GridJob, Race
 from hydra_optim.sweeps.ranking import Sweep
+from hydra_optim.sweeps.result import Result
 from tests.report.sweeps import at_rung
 
 pytestmark = pytest.mark.quick
@@ -150,7 +151,7 @@ def test_the_runner_up_replaces_the_last_survivor(tmp_path):
 
 def test_a_killed_job_loses_and_the_one_that_died_with_it_does_not(tmp_path):
     launcher = Launcher(tmp_path, {"a": [[KILL, 0, 0]], "b": [[1, 1, 1]], "c": [[2, 2, 2]], "d": [[3, 3, 3]]})
-    assert launcher.race().killed == ["a0"]
+    assert launcher.race().killed == ["a0"] and Result.read(tmp_path / "a0").is_lost
     assert launcher.ranking() == ["b", "c", "d", "a"] and launcher.reached(1.0) == {"b"}
 
 

@@ -8,18 +8,16 @@ import pytest
 import torch
 import yaml
 
+from hydra_optim import load_sweep
+from hydra_optim.sweeps.space import Span, read_space
 from hydra_optim.sweeps.study import JOURNAL, open_storage
 from tests.commands import checkpoint, contents, result
 from tests.runs import apps
-from tests.sweeps.support import ends, scripted, sweep, with_checkpoints
+from tests.sweeps.support import Kill, ends, scripted, sweep, with_checkpoints
 
 SEARCH = "hydra/sweeper=search", "~hydra.sweeper.params", "hydra.sweeper.rungs=[0.5]"
 LINE = "x=interval(0,1)"
 zoo = pytest.mark.zoo
-
-
-class Kill(BaseException):
-    """Leaves a job as SIGKILL does: nothing records it."""
 
 
 def loss_is_x(cfg, epoch):
@@ -135,6 +133,54 @@ def test_a_search_that_only_failed_may_be_corrected(tmp_path):
     assert list(ends(tmp_path).values()) == [("finished", 2)]
 
 
+def listed(folder):
+    return sorted((job["x"], job["status"]) for job in load_sweep(folder).jobs)
+
+
+@zoo
+def test_the_jobs_that_a_corrected_config_replaces_are_no_longer_listed(tmp_path):
+    def function(cfg):
+        return {"lines": cfg.x}[cfg.data.name]
+
+    search(tmp_path, "x=1,2", "data.name=lnies", function=function, status=1)
+    search(tmp_path, "x=1,2", "data.name=liens", function=function, status=1)
+    search(tmp_path, "x=1,2", "data.name=lnies", function=function, status=1)
+    assert [job["data.name"] for job in load_sweep(tmp_path).jobs] == ["lnies", "lnies"]
+    said = search(tmp_path, "x=1,2", "data.name=lines", function=function).out
+    assert listed(tmp_path) == [(1, "finished"), (2, "finished")] and len(ends(tmp_path)) == 6
+    assert "failed" not in said and "aren't ranked" not in said
+
+
+@zoo
+@pytest.mark.parametrize(("words", "x"), [(["x=choice(1)", "epochs=4", "--resume"], 1), (["x=choice(5)"], 5)])
+def test_a_killed_job_that_another_config_or_space_replaces_is_no_longer_listed(words, x, tmp_path):
+    def killed(cfg, epoch):
+        raise Kill
+
+    with pytest.raises(Kill):
+        search(tmp_path, "x=choice(1)", function=scripted(killed))
+    assert "settled" not in search(tmp_path, *words).out and listed(tmp_path) == [(x, "finished")]
+
+
+@zoo
+def test_the_space_may_be_corrected_until_a_trial_has_a_value(tmp_path):
+    def function(cfg):
+        return [5, 6, 7][cfg.x]
+
+    search(tmp_path, "x=8,9", trials=2, function=function, status=1)
+    search(tmp_path, "x=1,2", trials=2, function=function)
+    assert listed(tmp_path) == [(1, "finished"), (2, "finished")] and read_space([tmp_path]) == {"x": Span(1, 2)}
+    assert "another search space" in search(tmp_path, "x=0,1", function=function, status=1).err
+
+
+@zoo
+def test_a_default_space_that_does_not_fit_is_named(tmp_path):
+    said = apps.sweep(tmp_path, "hydra/sweeper=search", status=1).err
+    assert "grouping.layer_decay is not a key here" in said and "'~hydra.sweeper.params'" in said
+    said = apps.sweep(tmp_path, "hydra/sweeper=search", "grouping=layer_decay", "epohcs=1,2", status=1).err
+    assert "epohcs" in said and "default space" not in said
+
+
 @zoo
 @pytest.mark.parametrize(
     ("words", "last_epoch"),
@@ -210,8 +256,10 @@ def work_in(folder):
         (["x=interval(0,2)"], {}, "has another search space, for x."),
         ([LINE], {"metric": "other"}, "has the metric val_loss, and not other."),
         ([LINE], {"mode": "max"}, "doesn't maximize its metric."),
-        pytest.param([LINE, "epochs=3"], {}, "has other values of epochs.", marks=zoo),
+        pytest.param([LINE, "epochs=3"], {}, "has other values of epochs (it has epochs=2).", marks=zoo),
         pytest.param([LINE, "+more=1,2"], {}, "has another search space, for more.", marks=zoo),
+        ([LINE, "seed=0,1,2"], {}, "--top 3 seed=0,1,2"),
+        pytest.param([LINE, "seed=range(3)"], {"seed": "train.seed"}, "--top 3 seed=0,1,2", marks=zoo),
         pytest.param([LINE, "y=1,2"], {}, "Could not override 'y'", marks=zoo),
         pytest.param(["x=1"], {}, "There is nothing to search.", marks=zoo),
         pytest.param([LINE, "hydra.sweeper.n_jobs=0"], {}, "hydra.sweeper.n_jobs=0", marks=zoo),
@@ -223,8 +271,9 @@ def work_in(folder):
 )
 def test_a_wrong_launch_is_refused_and_changes_nothing(words, keys, message, stored):
     before = work_in(stored)
-    said = search(stored, *words, status=1, **keys).err
-    assert message in said and "Traceback" not in said and work_in(stored) == before
+    said = search(stored, *words, status=1, **keys)
+    assert message in said.err and "Traceback" not in said.err and work_in(stored) == before
+    assert "Best:" not in said.out
 
 
 @zoo

@@ -1,6 +1,7 @@
 """`--top N`, from the command line."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from hydra_optim import load_sweep
 from tests.commands import ROOT, call, contents
 from tests.runs import apps
-from tests.sweeps.support import CONF, ends, scripted, sweep
+from tests.sweeps.support import CONF, Kill, ends, scripted, sweep
 
 LOSSES = {"lucky": [0.1, 0.9, 0.9], "good": [0.2, 0.2, 0.2], "fair": [0.3, 0.3, 0.3], "poor": [0.9, 0.9, 0.9]}
 GRID = "x=poor,lucky,fair,good"
@@ -42,6 +43,26 @@ def test_the_leaders_get_more_seeds_and_nothing_runs_twice(tmp_path):
     assert app.calls == [("good", 2)]
     app.launch(tmp_path, "--top=2", "seed=0,1,2")
     assert app.calls == [("fair", 1), ("fair", 2)] and len(load_sweep(tmp_path).jobs) == 10
+
+
+def test_a_killed_top_keeps_the_leader_and_names_the_command_that_settles_it(tmp_path):
+    folder, saved, kills = tmp_path / "sweep", tmp_path / "experiment/best.yaml", [Kill]
+
+    def function(cfg):
+        if cfg.seed and kills:
+            raise kills.pop()
+        return LOSSES[cfg.x][cfg.seed]
+
+    sweep(folder, "x=good,poor", function=function)
+    with pytest.raises(Kill):
+        sweep(folder, "--top", "2", "seed=0,1", function=function)
+    said = call("report", folder).out
+    command = f"python app.py -m --top 2 seed=0,1 hydra.sweep.dir={folder}"
+    assert "Best: x=good" in said and command in said
+    refused = call("report", folder, "--save-best", saved)
+    assert refused.status == 1 and command in refused.err and not saved.exists()
+    assert "settled" not in apps.launch(function, *shlex.split(command)[2:], conf=CONF).out
+    assert call("report", folder, "--save-best", saved).status == 0 and "x: good" in saved.read_text()
 
 
 @pytest.mark.zoo
