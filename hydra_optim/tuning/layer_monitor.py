@@ -68,7 +68,7 @@ class LayerMonitor:
             raise ConfigError(f"on_row must be a function, such as rows.append, but is a {type(on_row).__name__}.")
         self._every: int | None = checks.checked("every", every, checks.optional(checks.whole(1)))
         self._on_row = on_row
-        self._levels = {} if plan is None else _planned_levels(plan, optimizer)
+        self._levels = {} if plan is None or _holds_stand_ins(optimizer) else _planned_levels(plan, optimizer)
         self._updates = 0
         self._layers: dict[Layer, list[Tensor]] = {}
         self._measurement: Measurement | None = None
