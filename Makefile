@@ -61,7 +61,8 @@ OLDEST := .venv-oldest
 NEXT_HYDRA := .venv-hydra-1.4
 LIBRARY_TESTS := -q -n 2 -m "not zoo" hydra_optim/api.py hydra_optim/registration.py tests/config tests/grouping \
 	tests/migration tests/optimizers tests/schedules tests/stages tests/test_own_app.py \
-	tests/runs/test_runs.py tests/sweeps tests/launch tests/upgrades
+	tests/runs/test_runs.py tests/sweeps tests/launch tests/upgrades tests/structure/test_first_pass.py \
+	tests/frameworks/test_fit.py
 
 matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 	$(BIN)/pytest $(LIBRARY_TESTS)
@@ -71,8 +72,9 @@ matrix: $(VENV)/.dev $(OLDEST)/.ready $(NEXT_HYDRA)/.ready
 
 $(OLDEST)/.ready: pyproject.toml
 	test -x $(OLDEST)/bin/python || $(OLDEST_PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install -q -e ".[joblib,submitit,optuna]" torch==2.9.0 torchvision==0.24.0 timm==1.0.32 \
-		hydra-core==1.3.8 omegaconf==2.3.1 accelerate lightning schedulefree pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/python -m pip install -q -e ".[joblib,submitit,optuna,mmengine]" torch==2.9.0 torchvision==0.24.0 \
+		timm==1.0.32 hydra-core==1.3.8 omegaconf==2.3.1 accelerate bitsandbytes lightning pandas peft psutil schedulefree \
+		torchao==0.17.0 tensorboard torchdata transformers pytest pytest-timeout pytest-xdist
 	touch $@
 
 # Hydra 1.4 needs the plugins of its own version. All these are pure Python, so one copy serves both environments.

@@ -164,6 +164,11 @@ def repair_copied_optimizer(optimizer: torch.optim.Optimizer) -> None:
     optimizer._warned_capturable_if_run_uncaptured = True
 
 
+def is_exporting() -> bool:
+    """On torch 2.9, `torch.compiler.is_exporting` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether it is the result of `torch.compile(module)`, or `module.compile()` was called."""
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None

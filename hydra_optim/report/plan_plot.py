@@ -198,6 +198,7 @@ def _draw_peaks(axes: Axes, parts: list[ModelPart], colours: dict[str, Any]) -> 
         left, right = 0, 1.3 * max(all_peaks, default=1)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: tick_label(value)))
+    axes.set(xlim=(left, right), xlabel="learning rate")
 
     annotate = len(parts) <= _MOST_ANNOTATED_ROWS
     for row, part in enumerate(parts):
@@ -214,7 +215,6 @@ def _draw_peaks(axes: Axes, parts: list[ModelPart], colours: dict[str, Any]) -> 
 
     label_rows(axes, [part.label for part in parts])
     axes.grid(False, axis="y")
-    axes.set(xlim=(left, right), xlabel="learning rate")
     by_level = parts[0].level is not None
     axes.set_title("Peak learning rate by module" + (" (level)" if by_level else ""))
 

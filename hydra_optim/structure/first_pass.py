@@ -18,7 +18,7 @@ from hydra_optim import footprint
 from hydra_optim.modules import unwrapped
 from hydra_optim.structure.flow import Flow, Recorder, tensors_in
 from hydra_optim.structure.tree import Tree
-from hydra_optim.torch_private import is_compiled
+from hydra_optim.torch_private import is_compiled, is_exporting
 from hydra_optim.upgrades.old_classes import old_classes_in
 
 __getattr__ = old_classes_in(__name__)
@@ -151,7 +151,7 @@ class FirstPassHooks:
         if torch.compiler.is_compiling():
             # Keep only a call that can be the outermost. Inside checkpointing, the compiler allows no side effect.
             is_in_root = self._root is not None and self._root.kept_call is not None
-            if self._is_main and not is_in_root and not torch.compiler.is_exporting():
+            if self._is_main and not is_in_root and not is_exporting():
                 self.kept_call = args, kwargs
         elif self._first_pass is None:
             self.remove()
