@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from omegaconf import DictConfig
+
 from hydra_optim.config.node import Node, as_config_error
 from hydra_optim.config.option import SCHEMAS
 from hydra_optim.errors import ConfigError
@@ -47,10 +49,20 @@ def read_nodes(cfg: Mapping[Any, Any]) -> dict[str, Node]:
     for group in GROUPS:
         with as_config_error():
             value = cfg[group] if group in names else None
+        if value is None and group in names and isinstance(cfg, DictConfig):
+            raise ConfigError(_empty_group(group))
         if value is None:
             value = _node_if_absent(group, names)
         nodes[group] = Node.read(group, value)
     return nodes
+
+
+def _empty_group(group: str) -> str:
+    instead = f" To do without, choose {group}={_OPTION_IF_ABSENT[group]}." if group in _OPTION_IF_ABSENT else ""
+    return (
+        f"The config's '{group}' is null. In YAML, a line '{group}:' with nothing under it erases the option that was "
+        f"chosen. Remove that line.{instead}"
+    )
 
 
 def _node_if_absent(group: str, names: list[str]) -> dict[str, str]:

@@ -141,6 +141,19 @@ def test_a_factory_reports_a_key_that_bypassed_the_schema():
         compat.instantiate(hydra_optim.compose(["+optimizer.wieght_decay=1"]).optimizer)(net().parameters())
 
 
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_group_that_an_empty_yaml_key_has_erased_is_an_error(group):
+    chosen = hydra_optim.compose(["schedule=poly", "clip=global_norm"])
+    cfg = OmegaConf.merge(OmegaConf.to_container(chosen), OmegaConf.create(f"{group}:\n  # lr: 0.1\n"))
+    with pytest.raises(ConfigError, match=f"a line '{group}:' with nothing under it"):
+        hydra_optim.build(cfg, net(), total_steps=10)
+
+
+def test_a_group_that_python_code_leaves_at_none_does_nothing():
+    cfg = {"optimizer": hydra_optim.compose(["optimizer.lr=0.5"]).optimizer, "schedule": None}
+    assert hydra_optim.build(cfg, net(), total_steps=10)[1].lrs_at(9) == [0.5]
+
+
 def test_compose_leaves_a_running_app_as_it_was(tmp_path, monkeypatch):
     Plugins.instance()
     monkeypatch.delitem(Singleton._instances, Plugins)  # other tests' apps have registered our groups
