@@ -88,17 +88,19 @@ def refuse_unused_groups(config: dict[str, Any], group: str, target: str, argume
     params = arguments.get("params")
     is_grouped = isinstance(params, list | tuple) and any(isinstance(item, dict) for item in params)
     given = {"grouping": is_grouped, "clip": arguments.get("clip"), "penalty": arguments.get("penalty")}
-    unused_by_place = [
-        [name for name, is_given in given.items() if not is_given and _has_effect(name, place.get(name))]
-        for place in _mappings_in(config)
-        if isinstance(place.get("optimizer"), dict) and place["optimizer"].get("_target_") == target
-    ]
+    not_given = [name for name, is_given in given.items() if not is_given]
+    places = [place for place in _mappings_in(config) if _has_optimizer(place, target)]
+    unused_by_place = [[name for name in not_given if _has_effect(name, place.get(name))] for place in places]
     if unused_by_place and all(unused_by_place):  # with two optimizers of one kind, this may be either
         unused = unused_by_place[0]
         raise ConfigError(
             f"The app instantiates the optimizer alone, so the config's {' and '.join(unused)} would be ignored. Use "
             f"hydra_optim.build, configure_optimizers or run.fit; or set {' '.join(f'{name}=none' for name in unused)}."
         )
+
+
+def _has_optimizer(place: dict[str, Any], target: str) -> bool:
+    return isinstance(place.get("optimizer"), dict) and place["optimizer"].get("_target_") == target
 
 
 def _has_effect(group: str, node: Any) -> bool:

@@ -18,6 +18,16 @@ from hydra_optim.torch_private import RunningNormBase
 TRAINED_WEIGHTS = "trained_weights"  # their name in a checkpoint
 
 
+@torch.no_grad()
+def put_back_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Give a model that was loaded with the average its `TRAINED_WEIGHTS` again."""
+    model = unwrapped(model)
+    reshard(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if (saved := weights.get(without_wrappers(name))) is not None:
+            tensor.copy_(sharded_like(tensor, saved))
+
+
 class AveragedModel:
     def __init__(self, model: nn.Module, optimizers: Iterable[Any]):
         self._model = unwrapped(model)
@@ -41,13 +51,6 @@ class AveragedModel:
             if keep:
                 copies[name] = gathered.to("cpu", copy=True)
         return copies
-
-    @torch.no_grad()
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        reshard(self._model)
-        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
-            if (saved := weights.get(without_wrappers(name))) is not None:
-                tensor.copy_(sharded_like(tensor, saved))
 
     @torch.no_grad()
     def keep_average(self) -> None:

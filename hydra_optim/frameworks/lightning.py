@@ -21,7 +21,7 @@ from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
 from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
-from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
+from hydra_optim.frameworks.average import TRAINED_WEIGHTS, put_back_weights
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.optimizers.groups import NOTE
 from hydra_optim.schedules.plateau import PlateauScheduler
@@ -175,7 +175,7 @@ def _load_beside_weights(optimizer: Any, trainer: Any, module: Any, checkpoint: 
     """What an optimizer with a weight average needs from a checkpoint, and Lightning doesn't load."""
     states = checkpoint.get("optimizer_states")
     if trainer.state.fn == "fit":  # if `run.fit` wrote it, its model is the average
-        AveragedModel(module, []).load_weights(checkpoint.get(TRAINED_WEIGHTS, {}))
+        put_back_weights(module, checkpoint.get(TRAINED_WEIGHTS, {}))
     elif states and optimizer in trainer.optimizers:  # or `averaged()` would still give the last average
         optimizer.load_state_dict(states[trainer.optimizers.index(optimizer)])
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from hydra_optim.errors import ConfigError, given_twice
 from hydra_optim.frameworks import zero
 from hydra_optim.frameworks.attributes import replaced
-from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
+from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel, put_back_weights
 from hydra_optim.frameworks.lightning import build_for_module, configure_optimizers, lengths, package_of
 from hydra_optim.frameworks.lightning_epoch import EpochOrder, close_finished_epoch
 from hydra_optim.optimizers.optimizer import Optimizer
@@ -165,7 +165,7 @@ class _LightningReporter:
         trainer = self._trainer
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler)  # Lightning's own would exit unsaved, with status 0
-        self._average.load_weights(self._trained_weights)
+        put_back_weights(self._module, self._trained_weights)
         self._trained_weights = {}
         self._global_step = trainer.global_step
         total_steps = lengths(self._package, trainer)[0]

@@ -13,7 +13,7 @@ from hydra_optim.api import Builder, Config
 from hydra_optim.config.reader import Options
 from hydra_optim.errors import ConfigError, given_twice, suggest
 from hydra_optim.frameworks import zero
-from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
+from hydra_optim.frameworks.average import TRAINED_WEIGHTS, put_back_weights
 from hydra_optim.frameworks.first_batch import plan_on_first_batch
 from hydra_optim.schedules.plateau import PlateauScheduler
 from hydra_optim.torch_private import tree_map_only
@@ -56,13 +56,17 @@ def configure_trainer(cfg: Config, trainer: Any, *, example_inputs: Any = None) 
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"configure_trainer needs transformers' Trainer, but got a {type(trainer).__name__}.")
     options, metric = Options.read(cfg), metric_for_best_model(trainer.args) or "eval_loss"
-    mode = "max" if trainer.args.greater_is_better else "min"
+    mode = mode_for_best_model(trainer.args)
     if options.schedule.option == "plateau" and options.schedule.mode != mode:
         raise ConfigError(
             f"schedule=plateau watches {metric}, whose best the trainer takes to be its {mode}. Set "
             f"schedule.mode={mode}, or the trainer's metric_for_best_model and greater_is_better."
         )
     TrainerOptimizer(options, trainer, example_inputs, metric)
+
+
+def mode_for_best_model(arguments: Any) -> str:
+    return "max" if arguments.greater_is_better else "min"
 
 
 def metric_for_best_model(arguments: Any) -> str | None:
@@ -132,7 +136,7 @@ class TrainerOptimizer(TrainerCallback):
             )
         self._trainers_load_optimizer(checkpoint)
         if checkpoint and (path := Path(checkpoint, f"{TRAINED_WEIGHTS}.pt")).is_file():
-            AveragedModel(self._trainer.model, []).load_weights(torch.load(path, weights_only=True))
+            put_back_weights(self._trainer.model, torch.load(path, weights_only=True))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.optimizer.follow_ddp(self._trainer.model_wrapped)  # the trainer wraps its model after making the optimizer

@@ -13,7 +13,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
 from hydra_optim.errors import ConfigError, given_twice
 from hydra_optim.frameworks.attributes import replaced
 from hydra_optim.frameworks.average import TRAINED_WEIGHTS, AveragedModel
-from hydra_optim.frameworks.transformers import TrainerOptimizer, configure_trainer, metric_for_best_model
+from hydra_optim.frameworks.transformers import (
+    TrainerOptimizer,
+    configure_trainer,
+    metric_for_best_model,
+    mode_for_best_model,
+)
 
 if TYPE_CHECKING:
     from hydra_optim.runs.framework_loop import FrameworkLoop
@@ -30,7 +35,7 @@ def fit(loop: "FrameworkLoop", trainer: Any, resume_from_checkpoint: Any = None,
     if loop.metric.startswith("eval_") and trainer.eval_dataset is None:
         raise ConfigError(f"The metric is {loop.metric}, and the trainer has no eval_dataset. Give it one.")
     if metric_for_best_model(args) == loop.metric:
-        loop.check_mode("max" if args.greater_is_better else "min", f"greater_is_better={args.greater_is_better}")
+        loop.check_mode(mode_for_best_model(args), f"greater_is_better={args.greater_is_better}")
     built = TrainerOptimizer(loop.options, trainer, None, plateau_metric=loop.metric)
     _follow_seed(args, loop.configured_seed)
     if resume_from_checkpoint is True:  # the run knows its own latest checkpoint
@@ -106,14 +111,16 @@ class _TrainerReporter(transformers.TrainerCallback):
         callbacks = self._trainer.callback_handler.callbacks
         stops_early = any(isinstance(callback, transformers.EarlyStoppingCallback) for callback in callbacks)
         watches_metric = metric_for_best_model(args) == self._loop.metric
+        ranks_by_best = watches_metric and (args.load_best_model_at_end or stops_early)
         has_whole_epochs = args.max_steps <= 0 and float(args.num_train_epochs).is_integer()
+        counts_epochs = has_whole_epochs and args.eval_strategy != "steps"
         self._loop.start(
             [self._built.optimizer],
             updates=updates,
             epoch=state.epoch if updates else 0,
             total_steps=state.max_steps,
-            epochs=int(args.num_train_epochs) if has_whole_epochs and args.eval_strategy != "steps" else None,
-            ranks_by_best=watches_metric and (args.load_best_model_at_end or stops_early),
+            epochs=int(args.num_train_epochs) if counts_epochs else None,
+            ranks_by_best=ranks_by_best,
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

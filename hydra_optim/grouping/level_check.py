@@ -66,7 +66,7 @@ class LevelCheck(PlanCheck):
         if self._source.layers and view.flow_clues:  # the user may well leave blocks in the head
             problem = problem or self._describe_stacked_towers(view.flow_clues, numberings)
         elif is_whole and not is_from_flow and not problem:
-            problem = self._describe_differences(flow, numberings)
+            problem = self._describe_differences(flow, numberings, traced)
             if problem and flow.has_gaps:
                 self._give_up(f"its first pass was seen only in pieces, by which {problem}")
                 return
@@ -167,20 +167,20 @@ class LevelCheck(PlanCheck):
             fed_by[contradiction.feeder].append(with_level(contradiction.fed))
         return _first_few([f"{with_level(feeder)} feeds {some(fed, 2)}" for feeder, fed in fed_by.items()])
 
-    def _describe_differences(self, flow: Flow, numberings: list[Numbering]) -> str:
+    def _describe_differences(self, flow: Flow, numberings: list[Numbering], traced: Levels) -> str:
         """A sentence, if the flow gives other levels to parameters that it met, and that train."""
         if not numberings:
             uses_levels = any(entry.place.depth and entry.uses_level for entry in self._entries.values())
             return "the flow shows no blocks that follow each other" if uses_levels else ""
         tree = self._tree
-        traced = combine(tree, numberings, ())
         blocks = [block for numbering in numberings if numbering.trunk for block in numbering.trunk.blocks]
         in_blocks = {parameter for block in blocks for parameter in tree.parameters_of(block)}
         blocks_are_frozen = bool(blocks) and all(self._entries[parameter].frozen for parameter in in_blocks)
         misplaced = defaultdict(list)
         for parameter in flow.uses:
             entry, right = self._entries[parameter], traced[parameter]
-            if not entry.uses_level or (blocks_are_frozen and not entry.place.depth):  # or a new input layer
+            is_new_input_layer = blocks_are_frozen and not entry.place.depth
+            if not entry.uses_level or is_new_input_layer:
                 continue
             is_beside_blocks = bool(blocks) and parameter not in in_blocks  # it may go with either neighbour
             if abs(entry.place.depth - right.depth) > is_beside_blocks:

@@ -86,12 +86,13 @@ def _keys_of(source: Any) -> dict[str, Any]:
 def _attributes_of(source: Any) -> dict[str, _Attribute]:
     """The object's and its classes' that speak of the optimizer and are switched on. `to_dict` has only fields."""
     values = ChainMap(getattr(source, "__dict__", {}), *(dict(vars(cls)) for cls in type(source).__mro__))
-    return {
-        name: _Attribute()
-        for name, value in values.items()
-        if OPTIMIZER_WORDS.search(name.lower()) and not name.startswith("_")
-        if value is not None and value is not False and not hasattr(value, "__get__")  # a method or a property
-    }
+    names = [name for name in values if OPTIMIZER_WORDS.search(name.lower()) and not name.startswith("_")]
+    return {name: _Attribute() for name in names if _is_switched_on(values[name])}
+
+
+def _is_switched_on(value: Any) -> bool:
+    is_method_or_property = hasattr(value, "__get__")
+    return value is not None and value is not False and not is_method_or_property
 
 
 def _run_with_mmengine(path: Path) -> Any:

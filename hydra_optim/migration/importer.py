@@ -167,9 +167,10 @@ class _Reader:
         format = FORMATS[self.format]
         recipe = format.read(file, replace(self.launch, overridden=tuple(map(key_of, overrides))))
         recipe.format, recipe.assumed = self.format, file.assumed
-        file.refuse_suspicious(format.own_keys())
+        own_keys = format.own_keys()
+        file.refuse_suspicious(own_keys)
         if format.project_ids:  # mmengine's sections hold the arguments of any class, and its Runner has no forks
-            file.refuse_suspicious_inside(format.own_keys())
+            file.refuse_suspicious_inside(own_keys)
         return recipe
 
     def _repeats(self, key: str, file: Section) -> bool:

@@ -176,8 +176,10 @@ class FrameworkLoop:
         session, progress = self._session, self._progress
         in_use = [inner_optimizer(optimizer) for optimizer in optimizers]
         session.optimizers.start(only=in_use)
-        progress.updates, progress.done = updates, int(epoch) if epochs else updates  # the app's own `ckpt_path`
-        steps, patience = None if epochs else total_steps, sys.maxsize if ranks_by_best else None
+        progress.updates = updates  # a new run starts above 0 with the app's own `ckpt_path`
+        progress.done = int(epoch) if epochs else updates
+        steps = None if epochs else total_steps
+        patience = sys.maxsize if ranks_by_best else None  # ranks by the best, and leaves stopping to the framework
         session.start(self, epochs=epochs, steps=steps, patience=patience)
         plan = session.plan if len(in_use) == 1 else None
         self._layer_monitor = LayerMonitor(in_use[0], session.logbook.add_layer_row, plan=plan)

@@ -163,8 +163,10 @@ def _count_layers(part: Part) -> None:
     """Say what `part` is, and count what it holds. Its children have been counted already."""
     part.is_layer = not part.children or _has_adapters(part)
     part.is_norm = not part.children and _is_norm_class(class_names(part.module))
-    part.layers = [part] if part.is_layer else [layer for child in part.children for layer in child.layers]
-    if not part.is_layer:
+    if part.is_layer:
+        part.layers = [part]
+    else:
+        part.layers = [layer for child in part.children for layer in child.layers]
         part.matrices = sum(child.matrices for child in part.children)
         part.norms = sum(child.norms for child in part.children)
     if part.is_norm:

@@ -89,8 +89,11 @@ class Leaders:
         """The job's own overrides, with the given ones in place of those for the same keys."""
         given_keys = set(map(key_of, self.given))
         added = {key_of(text) for text in job.overrides if text.startswith("+")}  # so the config itself lacks them
-        given = [f"+{text}" if key_of(text) in added and text[0] not in "+~" else text for text in self.given]
-        return [*(text for text in job.overrides if key_of(text) not in given_keys), *given]
+        overrides = [text for text in job.overrides if key_of(text) not in given_keys]
+        for text in self.given:
+            needs_plus = key_of(text) in added and not text.startswith(("+", "~"))
+            overrides.append(f"+{text}" if needs_plus else text)
+        return overrides
 
 
 def _parse(text: str) -> Override:

@@ -135,7 +135,8 @@ def _table(curve: _Phase, warmup: _Phase | None, recipe: Recipe, times: list[flo
     """Drops at `times`, which count from the scheduler's `begin`."""
     gamma = curve.section.get("gamma", 0.1, checks.POSITIVE)
     times = [curve.begin + time for time in times]
-    if late := [time for time in times if not curve.lasts_to_the_end and time >= (curve.end or 0)]:
+    late = [] if curve.lasts_to_the_end else [time for time in times if time >= (curve.end or 0)]
+    if late:
         recipe.notes.append(f"The scheduler's end={curve.end:g} comes before its drop at {late[0]:g}: left out.")
     return choices.stepwise(recipe, choices.drops([time for time in times if time not in late], gamma), curve.unit)
 
